@@ -1,0 +1,5 @@
+import sys
+
+from keepgate.cli.main import main
+
+sys.exit(main())

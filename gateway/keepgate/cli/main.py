@@ -1,0 +1,57 @@
+"""The `keepgate` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from keepgate.errors import KeepgateError
+
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+COMMANDS = {
+    "demo": "run everything at once, on bundled models and real images",
+    "init": "inspect a model and write a commented config",
+    "serve": "run the gateway",
+    "check": "validate the config, model and calibrator without serving",
+    "score": "run the model over labelled examples, writing records",
+    "report": "show how honest a confidence is",
+    "tune": "fit a calibrator and certify thresholds for an error budget",
+    "replay": "show what a config would have done with some records",
+    "export": "write the ledger as records",
+    "feedback": "send a file of labels to a gateway",
+    "loadtest": "send load and drift scenarios to a gateway",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="keepgate",
+        description="Keep an on-device answer or escalate it, within an error budget.",
+        epilog="Exit codes: 0 done, 2 bad input, 3 the goal cannot be met.",
+    )
+    parser.add_argument("--version", action="version", version=f"keepgate {version('keepgate')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        # Only the chosen command is imported, so that serving never loads the offline tools.
+        if arguments[:1] == [name]:
+            module = import_module(f"keepgate.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+    try:
+        return int(args.run(args))
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # The reader left, as `head` does; keep Python from complaining when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (KeepgateError, OSError) as error:
+        print(f"keepgate {args.command}: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT

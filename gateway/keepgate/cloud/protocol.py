@@ -1,0 +1,49 @@
+"""The seam between the gateway and whatever answers in the cloud."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class CloudRequest:
+    id: str
+    """The decision's id; the same on every retry."""
+    input_json: bytes
+    """The caller's original input, as JSON (`null` if the request has only messages)."""
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    via: tuple[str, ...] = ()
+    """The gateways that this request has passed, this one last. Sent as X-Keepgate-Via."""
+
+
+@dataclass(frozen=True, slots=True)
+class CloudAnswer:
+    prediction: Any
+    confidence: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class CloudFailure(Exception):
+    """The cloud gave no usable answer. `reason` is a short fixed name, used as a metric label."""
+
+    def __init__(
+        self,
+        reason: str,
+        detail: str = "",
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class CloudBackend(Protocol):
+    """One attempt at one question. Deadlines, retries and budgets are applied around it."""
+
+    async def ask(self, request: CloudRequest) -> CloudAnswer:
+        """Answer, or raise CloudFailure."""
+        ...

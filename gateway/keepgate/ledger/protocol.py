@@ -1,0 +1,97 @@
+"""The seam between the gateway and its database."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from keepgate.decision import Decision, Label
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """A label or a cloud answer that reached a decision after it was recorded."""
+
+    sequence: int
+    time: float
+    before: Decision
+    after: Decision
+    """`before` and `after` differ only in label, label_time, complaint and the cloud's answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueuedAudit:
+    decision_id: str
+    request: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class StoredState:
+    revision: int
+    value: bytes
+
+
+class Ledger(Protocol):
+    """Every method blocks, is safe from any thread, and raises Unavailable if storage fails.
+
+    Decisions and revisions are two append-only logs. Readers follow them by sequence number, and
+    a later commit never has a lower number, so every replica sees the same history.
+    """
+
+    @property
+    def name(self) -> str:
+        """Random and stored, so replicas that share a database show the same name."""
+        ...
+
+    def append(self, decisions: Sequence[Decision]) -> None:
+        """Commit decisions, and queue each `audit_request`, in one transaction."""
+        ...
+
+    def add_labels(
+        self, labels: Sequence[Label], check: Callable[[int, Decision, Label], None] | None = None
+    ) -> list[Decision]:
+        """Commit all labels or none, and return their decisions as they now stand.
+
+        Raises UnknownDecision, naming the index. `check` sees each label beside its decision, and
+        may raise to refuse the whole list.
+        """
+        ...
+
+    def get(self, decision_id: str) -> Decision | None: ...
+
+    def scan(self, edge_version: str | None = None, since: float = 0.0) -> Iterator[Decision]:
+        """Decisions as they now stand, oldest first, in bounded memory."""
+        ...
+
+    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
+        """Decisions as first recorded (no later label or audit), without inputs or logits."""
+        ...
+
+    def revisions_after(self, sequence: int, limit: int) -> list[Revision]: ...
+
+    def log_ends(self) -> tuple[int, int]:
+        """The newest sequence numbers: of decisions, and of revisions."""
+        ...
+
+    def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
+        """Drawn decisions without a label, newest first, with their inputs."""
+        ...
+
+    def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
+        """The oldest queued audits, hidden from other callers for `lease` seconds."""
+        ...
+
+    def finish_audits(self, answers: Sequence[tuple[str, Any, float | None]]) -> None:
+        """Dequeue (id, prediction, confidence) and store the answer; a None prediction drops it."""
+        ...
+
+    def audit_backlog(self) -> tuple[int, int]:
+        """Queued audits, and their bytes."""
+        ...
+
+    def load_state(self, name: str) -> StoredState | None: ...
+
+    def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
+        """Store revision + 1 unless someone else already has. A new name has revision 0."""
+        ...
+
+    def close(self) -> None: ...
