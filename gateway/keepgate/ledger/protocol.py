@@ -16,6 +16,7 @@ class Revision:
     before: Decision
     after: Decision
     """`before` and `after` differ only in label, label_time, complaint and the cloud's answer."""
+    decision_sequence: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,16 @@ class QueuedAudit:
 class StoredState:
     revision: int
     value: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Horizon:
+    """How far retention has reached. Beyond it nothing is missing; before it only labels remain."""
+
+    decisions: int = 0
+    revisions: int = 0
+    time: float = 0.0
+    """When the newest deleted decision was made."""
 
 
 class Ledger(Protocol):
@@ -72,6 +83,8 @@ class Ledger(Protocol):
         """The newest sequence numbers: of decisions, and of revisions."""
         ...
 
+    def horizon(self) -> Horizon: ...
+
     def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
         """Drawn decisions without a label, newest first, with their inputs."""
         ...
@@ -92,6 +105,26 @@ class Ledger(Protocol):
 
     def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
         """Store revision + 1 unless someone else already has. A new name has revision 0."""
+        ...
+
+    def stored_bytes(self) -> int:
+        """The space that live rows take."""
+        ...
+
+    def row_counts(self) -> tuple[int, int]:
+        """Decisions spared before the horizon, and about how many lie beyond it."""
+        ...
+
+    def delete_oldest(self, limit: int, before: float, labelled: bool) -> int:
+        """Pass over up to `limit` of the oldest decisions made before a time; return how many.
+
+        Without `labelled`, this advances the horizon and spares labelled rows. With it, it deletes
+        the rows that were spared.
+        """
+        ...
+
+    def scrub(self) -> None:
+        """Erase what deleted inputs have left in the database's own log, where that is possible."""
         ...
 
     def close(self) -> None: ...

@@ -1,0 +1,107 @@
+"""A decision as the ledger stores it: a JSON array, a third of the size of a JSON object."""
+
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from keepgate.decision import Decision
+
+
+class _Record(msgspec.Struct, array_like=True, gc=False):
+    """The order of these fields is the stored format: only ever append, and give a default."""
+
+    id: str
+    time: float
+    edge_version: str
+    config_version: str
+    outcome: Any
+    reason: str
+    edge_prediction: Any
+    raw_confidence: float | None
+    confidence: float | None
+    key: str | None
+    slice: str | None
+    margin: float | None
+    novelty: float | None
+    review_chance: float
+    review: bool
+    cloud_chance: float
+    cloud_drawn: bool
+    cloud_failure: str | None
+    cloud_prediction: Any
+    cloud_confidence: float | None
+    latency: float
+    label: Any
+    label_time: float | None
+    complaint: Any
+
+
+def _plain(value: Any) -> Any:
+    """In-process callers may hand over numpy values."""
+    return value.tolist()
+
+
+_fields = attrgetter(*_Record.__struct_fields__)
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_decode = msgspec.json.Decoder(_Record).decode
+_decode_decisions = msgspec.json.Decoder(list[tuple[int, _Record]]).decode
+_decode_revisions = msgspec.json.Decoder(list[tuple[int, int, float, _Record, _Record]]).decode
+
+
+def _decision(record: _Record) -> Decision:
+    # Spelt out, because every decision passes here and ** takes three times as long.
+    return Decision(
+        id=record.id,
+        time=record.time,
+        edge_version=record.edge_version,
+        config_version=record.config_version,
+        outcome=record.outcome,
+        reason=record.reason,
+        edge_prediction=record.edge_prediction,
+        raw_confidence=record.raw_confidence,
+        confidence=record.confidence,
+        key=record.key,
+        slice=record.slice,
+        margin=record.margin,
+        novelty=record.novelty,
+        review_chance=record.review_chance,
+        review=record.review,
+        cloud_chance=record.cloud_chance,
+        cloud_drawn=record.cloud_drawn,
+        cloud_failure=record.cloud_failure,
+        cloud_prediction=record.cloud_prediction,
+        cloud_confidence=record.cloud_confidence,
+        latency=record.latency,
+        label=record.label,
+        label_time=record.label_time,
+        complaint=record.complaint,
+    )
+
+
+def pack(decision: Decision) -> str:
+    """Everything but the logits, the input and the audit request."""
+    return _encode(_fields(decision)).decode()
+
+
+def unpack(record: str, logits: bytes | None = None, input: bytes | None = None) -> Decision:
+    decision = _decision(_decode(record))
+    decision.logits, decision.input = logits, input
+    return decision
+
+
+def pack_change(time: float, before: str, after: str) -> str:
+    return f"{time!r},{before},{after}"
+
+
+def unpack_decision_log(entries: str) -> list[tuple[int, Decision]]:
+    """From `[sequence,record]` entries joined by commas."""
+    return [(number, _decision(record)) for number, record in _decode_decisions(f"[{entries}]")]
+
+
+def unpack_revision_log(entries: str) -> list[tuple[int, float, Decision, Decision, int]]:
+    """From `[sequence,decision sequence,change]` entries joined by commas."""
+    return [
+        (number, time, _decision(before), _decision(after), subject)
+        for number, subject, time, before, after in _decode_revisions(f"[{entries}]")
+    ]

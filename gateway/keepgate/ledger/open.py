@@ -1,0 +1,17 @@
+"""From the config to a ledger."""
+
+import time
+from collections.abc import Callable
+
+from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.settings import LedgerSettings
+from keepgate.ledger.sql import SqlLedger
+from keepgate.ledger.sqlite import SqliteDatabase
+
+
+def open_ledger(
+    settings: LedgerSettings, *, read_only: bool = False, clock: Callable[[], float] = time.time
+) -> Ledger:
+    """Raises ConfigError for what waiting cannot mend. A ledger that is merely down still opens."""
+    assert settings.sqlite_file is not None
+    return SqlLedger(SqliteDatabase(settings.sqlite_file, settings, read_only), clock)

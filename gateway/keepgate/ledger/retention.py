@@ -1,0 +1,43 @@
+"""Which decisions to delete, and when."""
+
+import math
+
+from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.settings import LedgerSettings
+
+_ROWS_PER_COMMIT = 1000
+_COMMITS_PER_STEP = 20
+_LABELLED_AGE_FACTOR = 4
+# Labels are often on their way to recent decisions, so these rows outlast even labelled old ones.
+_FRESH_SHARE = 0.25
+
+
+def prune(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
+    """One bounded step of retention. True if there is more to do."""
+    more = all(_delete_some(ledger, settings, now) for _ in range(_COMMITS_PER_STEP))
+    ledger.scrub()
+    return more
+
+
+def _delete_some(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
+    age = settings.max_age or settings.max_age_labelled
+    if age is not None:
+        labelled_age = settings.max_age_labelled or age * _LABELLED_AGE_FACTOR
+        passed = ledger.delete_oldest(_ROWS_PER_COMMIT, now - age, labelled=False)
+        passed += ledger.delete_oldest(_ROWS_PER_COMMIT, now - labelled_age, labelled=True)
+        if passed:
+            return True
+    return settings.max_size is not None and _shrink(ledger, settings.max_size)
+
+
+def _shrink(ledger: Ledger, max_size: int) -> bool:
+    size = ledger.stored_bytes()
+    if size <= max_size:
+        return False
+    spared, whole = ledger.row_counts()
+    # Large rows, such as stored images, go in smaller steps.
+    rows = max(1, min(_ROWS_PER_COMMIT, (spared + whole) // 50))
+    crowded = whole < _FRESH_SHARE * (spared + whole)
+    return any(
+        ledger.delete_oldest(rows, math.inf, labelled) for labelled in (crowded, not crowded)
+    )

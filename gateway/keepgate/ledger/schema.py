@@ -1,0 +1,86 @@
+"""The ledger's tables, and the steps from each released schema to the next."""
+
+import secrets
+from dataclasses import asdict
+
+from keepgate.errors import ConfigError
+from keepgate.ledger.database import Dialect, Session
+
+UNDRAWN, AWAITING, LABELLED = 0, 1, 2
+"""The values of `review_state`."""
+
+_SCHEMA_1 = (
+    """CREATE TABLE keepgate_meta (
+        version INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        pruned_decisions BIGINT NOT NULL DEFAULT 0,
+        pruned_revisions BIGINT NOT NULL DEFAULT 0,
+        spared BIGINT NOT NULL DEFAULT 0,
+        pruned_time DOUBLE PRECISION NOT NULL DEFAULT 0)""",
+    # `record` never changes; `revised` is the decision with its later label or audit.
+    """CREATE TABLE keepgate_decisions (
+        sequence {serial_key},
+        id TEXT NOT NULL UNIQUE,
+        time DOUBLE PRECISION NOT NULL,
+        edge_version TEXT NOT NULL,
+        review_state SMALLINT NOT NULL,
+        key {blob},
+        record TEXT NOT NULL,
+        revised TEXT,
+        logits {blob},
+        input {blob})""",
+    "CREATE INDEX keepgate_keys ON keepgate_decisions (key, time) WHERE key IS NOT NULL",
+    "CREATE INDEX keepgate_awaiting ON keepgate_decisions (sequence) WHERE review_state = 1",
+    """CREATE TABLE keepgate_revisions (
+        sequence {serial_key},
+        decision BIGINT NOT NULL,
+        change TEXT NOT NULL)""",
+    """CREATE TABLE keepgate_audits (
+        sequence {serial_key},
+        id TEXT NOT NULL UNIQUE,
+        leased_until DOUBLE PRECISION NOT NULL DEFAULT 0,
+        request {blob} NOT NULL)""",
+    """CREATE TABLE keepgate_state (
+        name TEXT PRIMARY KEY,
+        revision BIGINT NOT NULL,
+        value {blob} NOT NULL)""",
+)
+
+MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1]
+"""Entry n leads from schema n to n + 1. A released entry is never edited."""
+
+
+def inspect(session: Session, dialect: Dialect, where: str) -> tuple[int, str]:
+    """The stored schema's version, 0 for none, and the ledger's name. Refuses a newer schema."""
+    if not session.execute(dialect.has_meta_table).fetchall():
+        return 0, ""
+    [(version, name)] = session.execute("SELECT version, name FROM keepgate_meta").fetchall()
+    if version > len(MIGRATIONS):
+        raise ConfigError(
+            f"the ledger {where} has schema {version}, but this keepgate knows only up to "
+            f"{len(MIGRATIONS)}; upgrade keepgate, or point ledger.url at another database"
+        )
+    return version, name
+
+
+def require_current(version: int, where: str) -> None:
+    """For readers, which must not migrate."""
+    if version == 0:
+        raise ConfigError(f"{where} holds no ledger; check ledger.url, or run the gateway first")
+    if version < len(MIGRATIONS):
+        raise ConfigError(
+            f"the ledger {where} has the older schema {version}; start the gateway to upgrade it"
+        )
+
+
+def migrate(session: Session, dialect: Dialect, where: str) -> str:
+    """Bring the schema up to date within the caller's transaction; return the ledger's name."""
+    version, name = inspect(session, dialect, where)
+    for step in MIGRATIONS[version:]:
+        for statement in step:
+            session.execute(statement.format(**asdict(dialect)))
+    if version == 0:
+        name = secrets.token_hex(6)
+        session.execute("INSERT INTO keepgate_meta (version, name) VALUES (0, ?)", [name])
+    session.execute("UPDATE keepgate_meta SET version = ?", [len(MIGRATIONS)])
+    return name

@@ -1,0 +1,62 @@
+"""The `ledger` section of the config."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from keepgate.config.fields import PositiveDuration, RelativePath, Section, Size, config_folder
+
+_SQLITE = "sqlite:///"
+IN_MEMORY = ":memory:"
+
+
+class LedgerSettings(Section):
+    """Where decisions and labels are stored, and for how long."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    url: str = Field(default="sqlite:///keepgate.db", validate_default=True, repr=False)
+    """`sqlite:///FILE`, or `postgresql://USER@HOST/DATABASE` for replicas that share a ledger."""
+    password_env: str | None = None
+    """The environment variable that holds the PostgreSQL password."""
+    password_file: RelativePath | None = None
+    """A file that holds the PostgreSQL password. It is read at every connection."""
+    durability: Literal["process", "power"] = "process"
+    """What a commit survives: a killed `process`, or also a loss of `power`, which is slower."""
+    timeout: PositiveDuration = 2.0
+    """The longest that a reply waits for its commit. After that it is sent unrecorded."""
+    store_inputs: bool = False
+    """Keep each request's input, so that the review queue can show it."""
+    store_logits: bool = True
+    """Keep the model's scores, so that a calibrator can be fitted again from an export."""
+    max_age: PositiveDuration | None = None
+    """Delete unlabelled decisions older than this."""
+    max_age_labelled: PositiveDuration | None = None
+    """Delete labelled decisions older than this. Defaults to four times `max_age`."""
+    max_size: Annotated[Size, Field(ge=1_000_000)] | None = 2_000_000_000
+    """Delete the oldest decisions, unlabelled ones first, to stay under this. `null`: no limit."""
+
+    @field_validator("url")
+    @classmethod
+    def _resolve(cls, url: str, info: ValidationInfo) -> str:
+        if url.startswith(("postgresql://", "postgres://")) or url == _SQLITE + IN_MEMORY:
+            return url
+        file = url.removeprefix(_SQLITE)
+        if file in (url, "") or "\0" in file:
+            # The value is not quoted back: it may hold a password.
+            raise ValueError("write it like sqlite:///keepgate.db or postgresql://user@host/name")
+        return _SQLITE + str((config_folder(info) / Path(file).expanduser()).absolute())
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.password_env is not None and self.password_file is not None:
+            raise ValueError("give password_env or password_file, not both")
+        if self.max_age and self.max_age_labelled and self.max_age_labelled < self.max_age:
+            raise ValueError("max_age_labelled is below max_age; make it at least as long")
+        return self
+
+    @property
+    def sqlite_file(self) -> str | None:
+        """None for PostgreSQL."""
+        return self.url.removeprefix(_SQLITE) if self.url.startswith(_SQLITE) else None

@@ -1,0 +1,257 @@
+"""The ledger, in SQL that SQLite and PostgreSQL both accept."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from keepgate.decision import Decision, Label
+from keepgate.errors import UnknownDecision
+from keepgate.ledger import codec, deletion
+from keepgate.ledger.database import Database, Session
+from keepgate.ledger.protocol import Horizon, QueuedAudit, Revision, StoredState
+from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
+
+_ROWS_PER_INSERT = 64
+_ROWS_PER_SCAN = 500
+_CURRENT = "COALESCE(revised, record)"
+
+
+@cache
+def _insert(rows: int) -> str:
+    """One statement for many rows: each statement makes this thread wait for the GIL again."""
+    return (
+        "INSERT INTO keepgate_decisions"
+        " (id, time, edge_version, review_state, key, record, logits, input)"
+        f" VALUES {','.join(['(?,?,?,?,?,?,?,?)'] * rows)}"
+    )
+
+
+def _review_state(decision: Decision) -> int:
+    if decision.label is not None:
+        return LABELLED
+    if decision.review:
+        return AWAITING
+    return UNDRAWN if decision.complaint is None else LABELLED
+
+
+def _columns(decisions: Sequence[Decision]) -> list[Any]:
+    values: list[Any] = []
+    for each in decisions:
+        key = None if each.key is None else each.key.encode()
+        values += (each.id, each.time, each.edge_version, _review_state(each), key)
+        values += (codec.pack(each), each.logits, each.input)
+    return values
+
+
+def _storable(text: str) -> str:
+    """Callers may ask for any id; those that a database would choke on match nothing."""
+    return text if text.isprintable() else ""
+
+
+def _find(session: Session, id: str | None, key: str | None = None) -> tuple[int, str] | None:
+    select = f"SELECT sequence, {_CURRENT} FROM keepgate_decisions WHERE "
+    if id is not None:
+        rows = session.execute(select + "id = ?", [_storable(id)]).fetchall()
+    else:
+        latest = "key = ? ORDER BY time DESC, sequence DESC LIMIT 1"
+        rows = session.execute(select + latest, [(key or "").encode(errors="replace")]).fetchall()
+    return rows[0] if rows else None
+
+
+def _revise(session: Session, sequence: int, before: str, decision: Decision, now: float) -> None:
+    after = codec.pack(decision)
+    if after != before:
+        session.execute(
+            "UPDATE keepgate_decisions SET revised = ?, review_state = ? WHERE sequence = ?",
+            [after, _review_state(decision), sequence],
+        )
+        session.execute(
+            "INSERT INTO keepgate_revisions (decision, change) VALUES (?, ?)",
+            [sequence, codec.pack_change(now, before, after)],
+        )
+
+
+class SqlLedger:
+    """See `Ledger` for what each method promises."""
+
+    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+        self._database, self._clock = database, clock
+        # A crash may have come between a deletion and its scrub.
+        self._needs_scrub = True
+
+    @property
+    def name(self) -> str:
+        return self._database.name
+
+    def append(self, decisions: Sequence[Decision]) -> None:
+        audits = [(d.id, d.audit_request) for d in decisions if d.audit_request is not None]
+        if not audits and 0 < len(decisions) <= _ROWS_PER_INSERT:
+            self._database.write(_insert(len(decisions)), _columns(decisions))
+            return
+        with self._database.transaction() as session:
+            for start in range(0, len(decisions), _ROWS_PER_INSERT):
+                part = decisions[start : start + _ROWS_PER_INSERT]
+                session.execute(_insert(len(part)), _columns(part))
+            for audit in audits:
+                session.execute("INSERT INTO keepgate_audits (id, request) VALUES (?, ?)", audit)
+
+    def add_labels(
+        self, labels: Sequence[Label], check: Callable[[int, Decision, Label], None] | None = None
+    ) -> list[Decision]:
+        now = self._clock()
+        sequences = []
+        touched: dict[int, tuple[str, Decision]] = {}
+        with self._database.transaction() as session:
+            for index, label in enumerate(labels):
+                found = _find(session, label.id, label.key)
+                if found is None:
+                    what = f"id {label.id!r}" if label.id is not None else f"key {label.key!r}"
+                    raise UnknownDecision(
+                        f"item {index}: no decision has the {what}; check it against the reply. "
+                        "Retention may also have deleted the decision"
+                    )
+                sequence, record = found
+                _, decision = touched.setdefault(sequence, (record, codec.unpack(record)))
+                if check is not None:
+                    check(index, decision, label)
+                if label.complaint:
+                    decision.complaint = label.label
+                elif decision.label is None or repr(decision.label) != repr(label.label):
+                    decision.label, decision.label_time = label.label, now
+                sequences.append(sequence)
+            for sequence, (record, decision) in touched.items():
+                _revise(session, sequence, record, decision, now)
+        return [touched[sequence][1] for sequence in sequences]
+
+    def get(self, decision_id: str) -> Decision | None:
+        query = f"SELECT {_CURRENT}, logits, input FROM keepgate_decisions WHERE id = ?"
+        rows = self._database.read(query, [_storable(decision_id)])
+        return codec.unpack(*rows[0]) if rows else None
+
+    def scan(self, edge_version: str | None = None, since: float = 0.0) -> Iterator[Decision]:
+        query = f"""SELECT sequence, {_CURRENT}, logits, input FROM keepgate_decisions
+            WHERE sequence > ? AND sequence <= ? AND time >= ?
+            AND edge_version = COALESCE(?, edge_version) ORDER BY sequence LIMIT {_ROWS_PER_SCAN}"""
+        after, end = 0, self.log_ends()[0]
+        while rows := self._database.read(query, [after, end, since, edge_version]):
+            after = rows[-1][0]
+            yield from (codec.unpack(*row[1:]) for row in rows)
+
+    def _log(self, table: str, entry: str, after: int, limit: int) -> str:
+        """A stretch of a log as one string: row by row, the GIL would change hands for each."""
+        query = f"""SELECT {self._database.dialect.concatenate}(entry, ',') FROM (
+            SELECT '[' || sequence || ',' || {entry} || ']' AS entry FROM {table}
+            WHERE sequence > ? ORDER BY sequence LIMIT ?) AS stretch"""
+        return self._database.read(query, [after, limit])[0][0] or ""
+
+    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
+        entries = self._log("keepgate_decisions", "record", sequence, limit)
+        return sorted(codec.unpack_decision_log(entries), key=itemgetter(0))
+
+    def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
+        entries = self._log("keepgate_revisions", "decision || ',' || change", sequence, limit)
+        rows = sorted(codec.unpack_revision_log(entries), key=itemgetter(0))
+        return [Revision(*row) for row in rows]
+
+    def log_ends(self) -> tuple[int, int]:
+        [(decisions, revisions, pruned_decisions, pruned_revisions)] = self._database.read(
+            """SELECT (SELECT max(sequence) FROM keepgate_decisions),
+                (SELECT max(sequence) FROM keepgate_revisions), pruned_decisions, pruned_revisions
+            FROM keepgate_meta"""
+        )
+        return max(decisions or 0, pruned_decisions), max(revisions or 0, pruned_revisions)
+
+    def horizon(self) -> Horizon:
+        query = "SELECT pruned_decisions, pruned_revisions, pruned_time FROM keepgate_meta"
+        return Horizon(*self._database.read(query)[0])
+
+    def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
+        query = f"""SELECT {_CURRENT}, logits, input FROM keepgate_decisions
+            WHERE review_state = {AWAITING} AND edge_version = ? AND time >= ?
+            ORDER BY sequence DESC LIMIT ?"""
+        rows = self._database.read(query, [edge_version, since, limit])
+        return [codec.unpack(*row) for row in rows]
+
+    def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
+        now = self._clock()
+        with self._database.transaction() as session:
+            rows = session.execute(
+                """SELECT sequence, id, request FROM keepgate_audits WHERE leased_until <= ?
+                ORDER BY sequence LIMIT ?""",
+                [now, limit],
+            ).fetchall()
+            if rows:
+                session.execute(
+                    """UPDATE keepgate_audits SET leased_until = ?
+                    WHERE leased_until <= ? AND sequence <= ?""",
+                    [now + lease, now, rows[-1][0]],
+                )
+        return [QueuedAudit(id, request) for _, id, request in rows]
+
+    def finish_audits(self, answers: Sequence[tuple[str, Any, float | None]]) -> None:
+        now = self._clock()
+        with self._database.transaction() as session:
+            for id, prediction, confidence in answers:
+                session.execute("DELETE FROM keepgate_audits WHERE id = ?", [id])
+                if prediction is not None and (found := _find(session, id)):
+                    decision = codec.unpack(found[1])
+                    # After a lease ran out, two replicas may answer; the first one stands.
+                    if decision.cloud_prediction is None:
+                        decision.cloud_prediction = prediction
+                        decision.cloud_confidence = confidence
+                        _revise(session, *found, decision, now)
+        self._needs_scrub = True
+
+    def audit_backlog(self) -> tuple[int, int]:
+        query = "SELECT count(*), sum(length(request)) FROM keepgate_audits"
+        [(count, size)] = self._database.read(query)
+        return count, int(size or 0)
+
+    def load_state(self, name: str) -> StoredState | None:
+        query = "SELECT revision, value FROM keepgate_state WHERE name = ?"
+        rows = self._database.read(query, [name])
+        return StoredState(*rows[0]) if rows else None
+
+    def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
+        with self._database.transaction() as session:
+            query = "SELECT revision FROM keepgate_state WHERE name = ?"
+            rows = session.execute(query, [name]).fetchall()
+            if (rows[0][0] if rows else 0) != expected_revision:
+                return False
+            session.execute(
+                """INSERT INTO keepgate_state (name, revision, value) VALUES (?, ?, ?)
+                ON CONFLICT (name)
+                DO UPDATE SET revision = excluded.revision, value = excluded.value""",
+                [name, expected_revision + 1, value],
+            )
+        return True
+
+    def stored_bytes(self) -> int:
+        return self._database.stored_bytes()
+
+    def row_counts(self) -> tuple[int, int]:
+        [(spared, horizon)] = self._database.read(
+            "SELECT spared, pruned_decisions FROM keepgate_meta"
+        )
+        return spared, self.log_ends()[0] - horizon
+
+    def delete_oldest(self, limit: int, before: float, labelled: bool) -> int:
+        with self._database.transaction() as session:
+            delete = deletion.delete_spared if labelled else deletion.advance_horizon
+            passed = delete(session, limit, before)
+        self._needs_scrub |= passed > 0
+        return passed
+
+    def scrub(self) -> None:
+        if self._needs_scrub:
+            self._needs_scrub = False
+            done = False
+            try:
+                done = self._database.scrub()
+            finally:
+                self._needs_scrub |= not done
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,226 @@
+"""A SQLite file as the ledger's database: it may fill up, vanish or be damaged while in use."""
+
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from keepgate.errors import ConfigError, Unavailable
+from keepgate.ledger import schema
+from keepgate.ledger.database import Dialect, Session
+from keepgate.ledger.settings import IN_MEMORY, LedgerSettings
+
+log = logging.getLogger(__name__)
+
+_DIALECT = Dialect(
+    # Without AUTOINCREMENT, the numbers of deleted rows would be given out again.
+    serial_key="INTEGER PRIMARY KEY AUTOINCREMENT",
+    blob="BLOB",
+    concatenate="group_concat",
+    has_meta_table="SELECT 1 FROM sqlite_master WHERE name = 'keepgate_meta'",
+)
+_COMPANIONS = ("-wal", "-shm")
+_FAILURES = (sqlite3.Error, OSError)
+
+
+def _code(error: BaseException) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _is_damage(error: BaseException) -> bool:
+    return _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class SqliteDatabase:
+    """One connection writes and another reads, so that no reader holds up a commit."""
+
+    dialect = _DIALECT
+
+    def __init__(self, file: str, settings: LedgerSettings, read_only: bool) -> None:
+        self.name = ""
+        self._file, self._settings, self._read_only = file, settings, read_only
+        self._in_memory = file == IN_MEMORY
+        # Whoever needs both locks takes the write lock first.
+        self._write_lock = threading.RLock()
+        self._read_lock = self._write_lock if self._in_memory else threading.RLock()
+        self._writer: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None
+        self._inode = 0
+        self._closed = False
+        try:
+            self._connect()
+        except _FAILURES as error:
+            passing = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
+            if read_only or _code(error) not in passing:
+                raise ConfigError(
+                    f"cannot open the ledger {file}: {error}; check ledger.url, and that its "
+                    "folder exists and may be written to"
+                ) from error
+            log.error("starting without the ledger %s: %s", file, error)
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            while True:
+                with self._read_lock:
+                    if self._reader is not None:
+                        return self._reader.execute(sql, parameters).fetchall()
+                with self._write_lock:
+                    self._live_writer()
+        except _FAILURES as error:
+            raise self._failed(error) from error
+
+    def write(self, sql: str, parameters: Sequence[Any]) -> None:
+        with self._write_lock:
+            try:
+                self._live_writer().execute(sql, parameters)
+            except _FAILURES as error:
+                raise self._failed(error) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[Session]:
+        with self._write_lock:
+            try:
+                with self._live_writer() as connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    yield connection
+            except _FAILURES as error:
+                raise self._failed(error) from error
+
+    def stored_bytes(self) -> int:
+        query = """SELECT (page_count - freelist_count) * page_size
+            FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()"""
+        return int(self.read(query)[0][0])
+
+    def scrub(self) -> bool:
+        with self._write_lock, self._read_lock:
+            try:
+                writer = self._live_writer()
+                # Another process may be reading; commits must not wait for it.
+                writer.execute("PRAGMA busy_timeout = 0")
+                try:
+                    return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+                finally:
+                    writer.execute(f"PRAGMA busy_timeout = {self._settings.timeout * 1000:.0f}")
+            except _FAILURES as error:
+                raise self._failed(error) from error
+
+    def close(self) -> None:
+        self._closed = True
+        self._disconnect()
+
+    def _live_writer(self) -> sqlite3.Connection:
+        """SQLite would go on committing to a deleted file, so look before every write."""
+        if self._writer is not None and not self._in_memory and self._find_inode() != self._inode:
+            log.error("the ledger %s was deleted or replaced; opening it afresh", self._file)
+            self._disconnect()
+            # The old file's log must not be applied to the new file.
+            self._set_aside(_COMPANIONS, "orphaned")
+        if self._closed:
+            raise Unavailable("the ledger is closed")
+        return self._writer or self._connect()
+
+    def _find_inode(self) -> int | None:
+        try:
+            return os.stat(self._file).st_ino  # noqa: PTH116 (pathlib doubles the cost)
+        except FileNotFoundError:
+            return None
+
+    def _connect(self) -> sqlite3.Connection:
+        try:
+            return self._open_both()
+        except sqlite3.DatabaseError as error:
+            if self._read_only or not _is_damage(error):
+                raise
+            self._replace_damaged(error)
+            return self._open_both()
+
+    def _open(self, mode: str) -> sqlite3.Connection:
+        return sqlite3.connect(
+            IN_MEMORY if self._in_memory else f"{Path(self._file).absolute().as_uri()}?mode={mode}",
+            uri=True,
+            timeout=self._settings.timeout,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+
+    def _open_both(self) -> sqlite3.Connection:
+        if self._read_only and not Path(self._file).exists():
+            schema.require_current(0, self._file)
+        if not (self._read_only or self._in_memory):
+            Path(self._file).parent.mkdir(parents=True, exist_ok=True)
+        writer = self._open("ro" if self._read_only else "rwc")
+        try:
+            name = self._prepare(writer)
+            reader = writer if self._in_memory else self._open("ro")
+        except BaseException:
+            writer.close()
+            raise
+        self._inode = 0 if self._in_memory else self._find_inode() or 0
+        self._writer, self._reader, self.name = writer, reader, name
+        return writer
+
+    def _prepare(self, connection: sqlite3.Connection) -> str:
+        version, name = schema.inspect(connection, _DIALECT, self._file)
+        if self._read_only:
+            schema.require_current(version, self._file)
+            return name
+        power = self._settings.durability == "power"
+        for pragma in (
+            "journal_mode = WAL",
+            f"synchronous = {'FULL' if power else 'NORMAL'}",
+            f"fullfsync = {power}",
+            # Deleted inputs are overwritten, not just unlinked.
+            "secure_delete = ON",
+            "wal_autocheckpoint = 4000",
+            "journal_size_limit = 33554432",
+        ):
+            connection.execute(f"PRAGMA {pragma}").fetchall()
+        if version < len(schema.MIGRATIONS):
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                name = schema.migrate(connection, _DIALECT, self._file)
+        return name
+
+    def _disconnect(self) -> None:
+        with self._write_lock, self._read_lock:
+            for connection in (self._reader, self._writer):
+                if connection is not None:
+                    with suppress(sqlite3.Error):
+                        connection.close()
+            self._reader = self._writer = None
+
+    def _failed(self, error: BaseException) -> Unavailable:
+        if _is_damage(error) and not self._read_only:
+            with self._write_lock, suppress(OSError):
+                if self._still_damaged():
+                    self._replace_damaged(error)
+        return Unavailable(
+            f"the ledger cannot be used ({error}); check its disk, and send this again later"
+        )
+
+    def _still_damaged(self) -> bool:
+        """Another thread may have met the same damage, and have replaced the file already."""
+        try:
+            with closing(self._open("ro")) as connection:
+                return connection.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
+        except sqlite3.Error as error:
+            return _is_damage(error)
+
+    def _replace_damaged(self, error: BaseException) -> None:
+        # Moved before closing, since closing would write the log into the damaged file.
+        kept = self._set_aside(("", *_COMPANIONS), "damaged")
+        self._disconnect()
+        log.error("the ledger is damaged (%s); it is kept as %s, and a new one begins", error, kept)
+
+    def _set_aside(self, suffixes: Sequence[str], why: str) -> str:
+        kept = f"{self._file}.{why}-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
+        for suffix in suffixes:
+            with suppress(FileNotFoundError):
+                Path(self._file + suffix).rename(kept + suffix)
+        return kept
