@@ -46,17 +46,18 @@ def answer_names(answer: Any) -> tuple[str, ...]:
     return (class_name(answer),)
 
 
-def _parsed(value: Any) -> Hashable:
+def parsed_value(value: Any) -> Hashable:
+    """A JSON value in a form that ignores key order and how a number is spelt."""
     if isinstance(value, dict):
-        return frozenset((key, _parsed(item)) for key, item in value.items())
+        return frozenset((key, parsed_value(item)) for key, item in value.items())
     if isinstance(value, list):
-        return tuple(_parsed(item) for item in value)
+        return tuple(parsed_value(item) for item in value)
     # Python holds True equal to 1; JSON does not.
     return (isinstance(value, bool), value)
 
 
 def _calls(answer: list[Any]) -> Counter[Hashable]:
-    return Counter((call["name"], _parsed(call.get("arguments") or {})) for call in answer)
+    return Counter((call["name"], parsed_value(call.get("arguments") or {})) for call in answer)
 
 
 def compare(answer: Any, label: Any) -> Result:
