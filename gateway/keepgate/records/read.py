@@ -1,0 +1,246 @@
+"""Reading files of records."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from keepgate.answers.compare import class_name
+from keepgate.errors import RequestError
+from keepgate.records import cells
+from keepgate.records.cells import Coded
+from keepgate.records.confidence import NUMBERED, gather_vectors, read_confidence
+from keepgate.records.files import read_table
+from keepgate.records.judge import (
+    UNKNOWN,
+    compare_rows,
+    implied_predictions,
+    is_right,
+    judge,
+    name_classes,
+    require_classes,
+)
+from keepgate.records.records import Bools, Correctness, Records, Source
+from keepgate.records.table import FORMAT_COLUMN, OUTPUT_PREFIX, Table, as_text, column_name, pool
+from keepgate_calibrators.scores import Floats, Scores
+
+COLUMNS = (
+    *("confidence", "logits", "probabilities", "correct", "correct_tool", "label", "prediction"),
+    *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features"),
+)
+_PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
+
+FilePath = str | PathLike[str]
+
+
+def check_column_names(own_names: Mapping[str, str], allowed: Sequence[str]) -> None:
+    for name in own_names:
+        if name not in allowed:
+            raise RequestError(
+                f"--column {name}=…: {name!r} is not one of {', '.join(allowed)}; "
+                "keepgate's name comes first, and the file's own second"
+            )
+
+
+def _load(path: FilePath, own_names: Mapping[str, str]) -> Table:
+    wanted = {column_name(part) for own in own_names.values() for part in own.split(",")}
+    names = {*COLUMNS, *_PLURALS, *wanted}
+    table = read_table(
+        path, lambda name: name in names or any(p.fullmatch(name) for p in NUMBERED.values())
+    )
+    table = gather_vectors(table, own_names)
+    table = table.renamed({name: own for name, own in own_names.items() if name not in NUMBERED})
+    return table.renamed({one: s for s, one in _PLURALS.items() if s in table and one not in table})
+
+
+def _first_of_each(table: Table, names: Sequence[str], known: Bools) -> Bools:
+    """One row for each key: the first with a label, and never one chosen by its result."""
+    key, blank = np.zeros(len(table), np.intp), np.ones(len(table), bool)
+    for name in map(column_name, names):
+        if name not in table:
+            raise table.missing(f"column {name!r}", "Correct --dedupe-by.")
+        text = as_text(table.columns[name])
+        coded = cells.factorize(text.tolist())
+        key = np.unique(key * len(coded.values) + coded.codes, return_inverse=True)[1]
+        blank &= text == ""
+    order = np.argsort(~known, kind="stable")
+    blank[order[np.unique(key[order], return_index=True)[1]]] = True
+    return blank
+
+
+def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
+    if name not in table:
+        return None
+    weight = cells.numbers(table, name)
+    if np.isnan(weight).all() and FORMAT_COLUMN not in table:
+        return None
+    usable = np.isfinite(weight) & (weight > 0)
+    if (bad := needed & ~usable).any():
+        row = int(bad.argmax())
+        raise table.error(
+            row,
+            f"{name} is {'empty' if np.isnan(weight[row]) else weight[row]}; a labelled row's "
+            "weight is 1 over its chance of being labelled. Send labels to a gateway with "
+            "`keepgate feedback`, and export again, to have it worked out",
+        )
+    return np.where(usable, weight, np.nan)
+
+
+def _model_hash(table: Table) -> str | None:
+    if "model_hash" not in table:
+        return None
+    hashes = [value for value in cells.texts(table, "model_hash").values if value]
+    if len(hashes) > 1:
+        raise RequestError(
+            f"{table.name} mixes the answers of models {hashes[0]} and {hashes[1]}; "
+            "use one model's records at a time"
+        )
+    return hashes[0] if hashes else None
+
+
+def _coverage(table: Table, known: Bools) -> float:
+    if FORMAT_COLUMN not in table or "outcome" not in table:
+        return 1.0
+    outcomes = cells.texts(table, "outcome").codes
+    return float(np.isin(outcomes, outcomes[known]).mean())
+
+
+def _answers(
+    table: Table, logits: Floats | None, classes: Sequence[Any] | None
+) -> tuple[Coded | None, Coded | None, Coded | None]:
+    """The edge's predictions, the labels and the cloud's predictions."""
+    if classes is not None and logits is not None and len(classes) != logits.shape[1]:
+        raise RequestError(
+            f"{table.name} has scores for {logits.shape[1]} classes, but the model has "
+            f"{len(classes)}; use records of this model"
+        )
+    predictions, implied, from_ids = None, None, True
+    if "prediction" in table:
+        as_written = cells.answers(table, "prediction")
+        predictions = name_classes(as_written, classes)
+        from_ids = predictions is not as_written
+    elif logits is not None:
+        predictions = implied_predictions(logits, classes)
+        implied = predictions.values[:-1]
+    predicted = [] if predictions is None else predictions.values
+    names = {class_name(value) for value in predicted if isinstance(value, str)}
+
+    def judged(name: str) -> Coded | None:
+        if name not in table:
+            return None
+        if implied is not None and table.columns[name].shape[1:] == (len(implied),):
+            raise table.error(0, f"{name} has a number for each class; give the class itself")
+        found = cells.answers(table, name, names)
+        if from_ids:
+            found = name_classes(found, implied or classes)
+        if implied is not None:
+            require_classes(table, name, found, implied)
+        return found
+
+    return predictions, judged("label"), judged("cloud_prediction")
+
+
+def _nothing_to_judge(records: Records) -> RequestError:
+    table = records.table
+    comparable = records.predictions is not None and records.labels is not None
+    if records.source == "cloud":
+        remedy = "`keepgate export` and `keepgate score --cloud` write the cloud's answers."
+        if comparable:
+            return RequestError(f"{table.name}: no row has a cloud answer. {remedy}")
+        return table.missing("prediction and cloud_prediction to compare", remedy)
+    answered = any(answer is not None for answer in records.cloud_predictions or ())
+    or_cloud = ", or use --source cloud." if answered else "."
+    if comparable or "correct" in table:
+        return RequestError(f"{table.name}: no row has a label. Label some rows{or_cloud}")
+    return table.missing(
+        "`correct`, nor `label` with `prediction`",
+        f"Name yours, as in --column label=truth{or_cloud}",
+    )
+
+
+def _records(
+    table: Table, source: Source, correctness: Correctness, classes: Sequence[Any] | None
+) -> Records:
+    confidence, logits = read_confidence(table)
+    predictions, labels, cloud = _answers(table, logits, classes)
+    reference = cloud if source == "cloud" else labels
+    verdicts = judge(table, predictions, reference, stated=source == "truth")
+    if predictions is not None and "prediction" in table:
+        # A gateway's failed answers have no confidence; anything else is a slip, or a footer.
+        own = FORMAT_COLUMN in table or table.delimiter is None or "correct" in table
+        if not own and (blank := ~predictions.given & verdicts.known).any():
+            raise table.error(int(blank.argmax()), "prediction is empty; fill in or remove the row")
+    cloud_correct = None
+    if source == "truth" and cloud is not None and labels is not None:
+        results = compare_rows(cloud, labels)
+        right = is_right(results, tool_level=correctness == "tool")
+        cloud_correct = np.where(cloud.given & (results != UNKNOWN), right, np.nan)
+    weight_name = "cloud_weight" if source == "cloud" and "cloud_weight" in table else "weight"
+    slices = cells.texts(table, "slice") if "slice" in table else None
+    outputs = {
+        name.removeprefix(OUTPUT_PREFIX): cells.vectors(table, name)
+        for name in table.columns
+        if name.startswith(OUTPUT_PREFIX)
+    }
+    return Records(
+        scores=Scores(
+            confidence=confidence,
+            logits=logits,
+            predictions=None if predictions is None else predictions.tolist(),
+            slices=slices.tolist() if slices is not None and any(slices.values) else None,
+            features=cells.vectors(table, "features") if "features" in table else None,
+            outputs=outputs,
+        ),
+        known=verdicts.known,
+        correct_call=verdicts.correct,
+        correct_tool=verdicts.correct_tool,
+        results=verdicts.results,
+        labels=None if reference is None else reference.tolist(),
+        cloud_predictions=None if cloud is None else cloud.tolist(),
+        cloud_correct=cloud_correct,
+        weight=read_weight(table, weight_name, verdicts.known),
+        flagged=cells.truths(table, "flagged")[0] if "flagged" in table else None,
+        table=table,
+        source=source,
+        correctness=correctness,
+        model_hash=_model_hash(table),
+        coverage=_coverage(table, verdicts.known),
+    )
+
+
+def read_records(
+    paths: FilePath | Sequence[FilePath],
+    columns: Mapping[str, str] | None = None,
+    *,
+    dedupe_by: Sequence[str] = (),
+    source: Source = "truth",
+    correctness: Correctness = "call",
+    classes: Sequence[Any] | None = None,
+    keep_unlabelled: bool = False,
+) -> Records:
+    """Read and pool files of records, or raise RequestError naming the line and the cause.
+
+    `columns` maps keepgate's names to the file's own. `classes` names the model's classes, in the
+    order of its logits. Rows without a label are left out, unless `keep_unlabelled` is set.
+    """
+    own_names = dict(columns or {})
+    check_column_names(own_names, COLUMNS)
+    files = [paths] if isinstance(paths, str | PathLike) else paths
+    table = pool([_load(path, own_names) for path in files])
+    records = _records(table, source, correctness, classes)
+    if dedupe_by:
+        renamed = {column_name(own): name for name, own in own_names.items()}
+        names = [renamed.get(column_name(name), name) for name in dedupe_by]
+        first = _first_of_each(table, names, records.known)
+        table.note(~first, f"repeat an earlier {' and '.join(dedupe_by)}, and are left out")
+        records = records.take(first)
+    table = records.table
+    if np.isnan(records.confidence).all():
+        raise RequestError(f"{table.name}: no row has a confidence")
+    table.note(np.isnan(records.confidence), "have no confidence, so no threshold keeps them")
+    what = "cloud answer" if source == "cloud" else "label"
+    if not keep_unlabelled and not records.known.any():
+        raise _nothing_to_judge(records)
+    table.note(~records.known, f"have no {what}, and enter no error estimate")
+    return records if keep_unlabelled else records.labelled()
