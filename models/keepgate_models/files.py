@@ -1,0 +1,101 @@
+"""Read a model's files once, so that what was hashed is exactly what runs."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from keepgate_models.graph import Graph, read_graph
+from keepgate_models.protocol import ModelError
+from keepgate_models.runtime import open_session
+from keepgate_models.settings import ModelSettings, distinct
+
+
+class ModelFiles:
+    """Remembers every file that a model reads, and the hash of those that shape its scores."""
+
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+        self._digests: list[str] = []
+
+    def read(self, path: Path, role: str, shapes_scores: bool = True) -> bytes:
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise ModelError(
+                f"{path} ({role}) cannot be read: {error.strerror}; put the file there, or "
+                "correct the path, which is relative to the config"
+            ) from error
+        self.paths.append(path)
+        if shapes_scores:
+            self._digests.append(hashlib.sha256(data).hexdigest())
+        return data
+
+    def fingerprint(self, settings: Mapping[str, Any]) -> str:
+        """The file's own SHA-256 if one file is all there is; else a hash over everything."""
+        if len(self._digests) == 1 and not settings:
+            return self._digests[0]
+        parts = json.dumps([self._digests, settings], sort_keys=True)
+        return hashlib.sha256(parts.encode()).hexdigest()
+
+
+def read_labels(settings: ModelSettings, files: ModelFiles) -> list[Any] | None:
+    """The class names that the config gives, if any."""
+    if settings.labels_file is None:
+        return settings.labels
+    data = files.read(settings.labels_file, "edge.labels_file", shapes_scores=False)
+    try:
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        lines = [line.strip() for line in data.decode(encoding).splitlines()]
+        return distinct([line for line in lines if line])
+    except ValueError as error:
+        raise ModelError(
+            f"{settings.labels_file} must be UTF-8 text with one class to a line: {error}"
+        ) from error
+
+
+def open_onnx(path: Path, settings: ModelSettings, files: ModelFiles) -> tuple[Any, Graph]:
+    """A session on the file as it is now, which no later change on disk can affect."""
+    data = files.read(path, "edge.model")
+    try:
+        graph = read_graph(data)
+    except ValueError as error:
+        raise ModelError(f"{path} {_what_it_is(data)}") from error
+    if not graph.external_files:
+        return open_session(data, settings.providers, settings.threads, str(path)), graph
+    # ONNX Runtime maps external data into memory, so overwriting the original would change or
+    # crash the running model. It gets a private copy instead.
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            private = Path(folder, path.name)
+            private.write_bytes(data)
+            for name in sorted(graph.external_files):
+                _copy_external_data(path, Path(name), private.parent, files)
+            return open_session(private, settings.providers, settings.threads, str(path)), graph
+    except OSError as error:
+        raise ModelError(
+            f"{path} has external data, which needs a temporary copy: {error}; "
+            "set TMPDIR to a writable folder with room for it"
+        ) from error
+
+
+def _copy_external_data(model: Path, name: Path, folder: Path, files: ModelFiles) -> None:
+    if name.is_absolute() or ".." in name.parts:
+        raise ModelError(
+            f"{model} keeps weights outside its own folder, in {name}; "
+            "export it again with the data file beside it"
+        )
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(files.read(model.parent / name, f"the weights of {model.name}"))
+
+
+def _what_it_is(data: bytes) -> str:
+    if not data:
+        return "is empty; copy or export the model again"
+    if data.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model; run `git lfs pull`"
+    if data.startswith((b"PK", b"\x80", b"\x89HDF")) or data[8:9] == b"{":
+        return "holds a framework's own weights, not ONNX; export it to ONNX, or use edge.plugin"
+    return "is not an ONNX model, or is cut short; copy or export it again"

@@ -1,0 +1,154 @@
+"""The few facts about an ONNX graph that ONNX Runtime does not tell.
+
+They are read straight from the protobuf encoding: the `onnx` package would add tens of megabytes
+to every install and hold a second copy of the weights. Numbers are field numbers of onnx.proto.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+_Message = defaultdict[int, list[Any]]
+
+_VARINT, _BYTES = 0, 2
+_FIXED_WIDTH = {1: 8, 5: 4}
+_RAW_INTEGERS = {6: "<i4", 7: "<i8"}
+# These pass on their first input's values, at most reshaped or rounded.
+_TRANSPARENT = {
+    "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Dropout",
+    "ZipMap", "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    op: str
+    inputs: list[str]
+    classes: list[Any]
+    """The class labels that a classifier or ZipMap node carries."""
+
+
+@dataclass(slots=True)
+class Graph:
+    ops: set[str] = field(default_factory=set)
+    """Every operator, those in subgraphs and functions included."""
+    external_files: set[str] = field(default_factory=set)
+    producers: dict[str, Node] = field(default_factory=dict)
+    constants: dict[str, _Message] = field(default_factory=dict)
+
+    def origin(self, value: str) -> Node | None:
+        """The last node that really computes this value; None if it is the graph's own input."""
+        node = self.producers.get(value)
+        while node and (node.op in _TRANSPARENT or (node.op == "Concat" and len(node.inputs) == 1)):
+            node = self.producers.get(node.inputs[0])
+        return node
+
+    def classes(self, output: str) -> list[Any] | None:
+        """The classes behind a ZipMap or label output, as scikit-learn's exporter stores them."""
+        if (last := self.producers.get(output)) and last.op == "ZipMap":
+            return last.classes
+        node = self.origin(output)
+        if node and node.op == "ArrayFeatureExtractor" and node.inputs[0] in self.constants:
+            return _tensor_values(self.constants[node.inputs[0]]) or None
+        return (node.classes or None) if node else None
+
+
+def read_graph(data: bytes) -> Graph:
+    """Raises ValueError if the data is not a whole ONNX model."""
+    graph = Graph()
+    try:
+        model = _parse(memoryview(data))
+        main = _parse(model[7][0])
+        graph.producers = _read_body(graph, main)
+        graph.constants = {_text(t[8][0]): t for t in map(_parse, main[5]) if t[8]}
+        for function in model[25]:
+            for node in _parse(function)[7]:
+                _read_node(graph, _parse(node))
+    except (IndexError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError("not an ONNX model") from error
+    return graph
+
+
+def _read_body(graph: Graph, body: _Message) -> dict[str, Node]:
+    producers: dict[str, Node] = {}
+    for node in map(_parse, body[1]):
+        producers |= dict.fromkeys(map(_text, node[2]), _read_node(graph, node))
+    for tensor in body[5]:
+        _note_external_file(graph, tensor)
+    return producers
+
+
+def _read_node(graph: Graph, node: _Message) -> Node:
+    classes: list[Any] = []
+    for attribute in map(_parse, node[5]):
+        if _text(attribute[1][0]).startswith("classlabels_"):
+            classes += [*_integers(attribute[8]), *map(_text, attribute[9])]
+        for tensor in attribute[5] + attribute[10]:
+            _note_external_file(graph, tensor)
+        for subgraph in attribute[6] + attribute[11]:
+            _read_body(graph, _parse(subgraph))
+    op = _text(node[4][0])
+    graph.ops.add(op)
+    return Node(op, [_text(name) for name in node[1]], classes)
+
+
+def _note_external_file(graph: Graph, tensor: memoryview) -> None:
+    for entry in map(_parse, _parse(tensor)[13]):
+        if _text(entry[1][0]) == "location":
+            graph.external_files.add(_text(entry[2][0]))
+
+
+def _tensor_values(tensor: _Message) -> list[Any]:
+    if tensor[9] and tensor[2][0] in _RAW_INTEGERS:
+        return list(np.frombuffer(tensor[9][0], _RAW_INTEGERS[tensor[2][0]]).tolist())
+    return [*_integers(tensor[5] + tensor[7]), *map(_text, tensor[6])]
+
+
+def _text(value: memoryview) -> str:
+    return str(value, "utf-8", "replace")
+
+
+def _integers(values: list[Any]) -> Iterator[int]:
+    """A repeated integer field, packed or not."""
+    for value in values:
+        if isinstance(value, int):
+            yield value
+            continue
+        position = 0
+        while position < len(value):
+            number, position = _varint(value, position)
+            yield number
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value - (value >> 63 << 64), position
+    raise IndexError("an endless number")
+
+
+def _parse(data: memoryview) -> _Message:
+    message: _Message = defaultdict(list)
+    position = 0
+    while position < len(data):
+        tag, position = _varint(data, position)
+        number, encoding = divmod(tag, 8)
+        if encoding == _VARINT:
+            value, position = _varint(data, position)
+            message[number].append(value)
+        elif encoding == _BYTES:
+            size, position = _varint(data, position)
+            if not 0 <= size <= len(data) - position:
+                raise IndexError("cut short")
+            message[number].append(data[position : position + size])
+            position += size
+        else:
+            position += _FIXED_WIDTH[encoding]
+    return message

@@ -1,0 +1,1 @@
+"""From an example as its caller holds it to the tensors that the model takes."""

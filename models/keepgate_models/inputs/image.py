@@ -1,0 +1,146 @@
+"""PNG and JPEG files, resized, cropped and normalised as torchvision and timm do it."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
+
+from keepgate_models.inputs.numeric import Feed, NumericInput, unwrap
+from keepgate_models.protocol import InputError, ModelError
+from keepgate_models.settings import ImageSettings
+from keepgate_models.tensors import FREE, Array, TensorReader
+
+# Named outright, so that a caller's bytes reach no other decoder.
+_DECODERS: dict[bytes, Any] = {
+    b"\x89PN": PngImagePlugin.PngImageFile,
+    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+}
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+
+
+class ImageInput(NumericInput):
+    """Takes an image file, as bytes or base64. Numbers still pass as the finished tensor."""
+
+    def __init__(self, tensors: Mapping[str, TensorReader], settings: ImageSettings) -> None:
+        super().__init__(tensors)
+        self._settings = settings
+        self._name, self._reader = next(iter(tensors.items()))
+        if len(tensors) > 1 or self._reader.kind not in "fi" or self._reader.dtype == np.int8:
+            raise ModelError(
+                "edge.image needs a model with one input, of floats or uint8; "
+                "remove the key and send tensors instead"
+            )
+        self._channels_first, channels, self._height, self._width = self._geometry()
+        self._mode = "L" if channels == 1 else "RGB"
+        if {len(settings.mean), len(settings.std)} - {1, channels}:
+            raise ModelError(f"edge.image.mean and std need 1 or {channels} values each")
+        scaled = (settings.divide_by, any(settings.mean), set(settings.std))
+        if self._reader.kind == "i" and scaled not in ((255, False, {1}), (1, False, {1})):
+            raise ModelError(
+                f"the model takes {self._reader.dtype} pixels, which cannot be normalised; "
+                "remove divide_by, mean and std from edge.image"
+            )
+        if settings.resize and settings.resize < max(self._height, self._width):
+            raise ModelError(
+                f"edge.image.resize ({settings.resize}) is smaller than the crop "
+                f"({self._height} x {self._width}); raise it, or remove it to stretch"
+            )
+        self._mean, self._std = np.float32(settings.mean), np.float32(settings.std)
+
+    def _geometry(self) -> tuple[bool, int, int, int]:
+        """Whether channels come first, their number, the height and the width."""
+        settings, shape = self._settings, self._reader.shape
+        first = settings.layout != "hwc"
+        if len(shape) == 3:
+            if not settings.layout and (shape[0] in (1, 3)) == (shape[2] in (1, 3)):
+                raise ModelError(f"set edge.image.layout: shape {list(shape)} does not show it")
+            first = first if settings.layout else shape[0] in (1, 3)
+            own = shape if first else (shape[2], *shape[:2])
+        else:
+            own = (1, *shape) if len(shape) == 2 else (FREE, FREE, FREE)
+        size = (settings.size,) * 2 if isinstance(settings.size, int) else settings.size
+        height, width = size or own[1:]
+        if FREE in (height, width):
+            raise ModelError(f"set edge.image.size: shape {list(shape)} does not show it")
+        grey = own[0] == 1 or self._reader.size == height * width
+        channels = 1 if settings.channels == "grey" or (grey and not settings.channels) else 3
+        try:
+            self._reader.read(_arrange(np.zeros((height, width, channels)), first))
+        except InputError:
+            raise ModelError(
+                f"edge.image makes {height} x {width} pixels in {channels} channels, but the "
+                f"model takes shape {list(shape)}; correct size, channels or layout"
+            ) from None
+        return first, channels, height, width
+
+    def read(self, example: Any) -> Feed:
+        file = unwrap(example)
+        if not isinstance(file, str | bytes):
+            return super().read(example)
+        image = self._decode(_from_base64(file) if file[:3] not in _DECODERS else file)
+        return self._feed(np.atleast_3d(np.asarray(self._frame(image))))
+
+    def samples(self) -> list[Feed]:
+        shape = (self._height, self._width, len(self._mode))
+        random = np.random.default_rng(0)
+        return [self._feed(random.integers(0, top, shape, np.uint8)) for top in (8, 64, 256)]
+
+    def _feed(self, pixels: Array) -> Feed:
+        if self._settings.channels == "bgr":
+            pixels = pixels[..., ::-1]
+        if self._reader.kind == "f":
+            pixels = (pixels / np.float32(self._settings.divide_by) - self._mean) / self._std
+        return {self._name: self._reader.read(_arrange(pixels, self._channels_first))}
+
+    def _decode(self, file: Any) -> Image.Image:
+        if file[:3] not in _DECODERS:
+            raise InputError("input is not a PNG or JPEG image; send such a file, as base64")
+        try:
+            image = _DECODERS[file[:3]](io.BytesIO(file))
+            self._check_size(*image.size, "the image has")
+            image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I"):
+                # Pillow would clip 16-bit grey to white rather than scale it.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            converted: Image.Image = image.convert("RGBA") if image.mode == "P" else image
+            return converted.convert(self._mode)
+        except InputError:
+            raise
+        except Exception as error:  # Pillow has no one class for a damaged file.
+            raise InputError(f"the image is damaged ({error}); send the whole file") from error
+
+    def _frame(self, image: Image.Image) -> Image.Image:
+        resampling = Image.Resampling[self._settings.interpolation.upper()]
+        if self._settings.resize is None:
+            return image.resize((self._width, self._height), resampling)
+        width, height = (self._settings.resize * side // min(image.size) for side in image.size)
+        self._check_size(width, height, "the image is so narrow that resizing it would make")
+        left, top = round((width - self._width) / 2), round((height - self._height) / 2)
+        image = image.resize((width, height), resampling)
+        return image.crop((left, top, left + self._width, top + self._height))
+
+    def _check_size(self, width: int, height: int, what: str) -> None:
+        if width * height > self._settings.max_pixels:
+            raise InputError(
+                f"{what} {width} x {height} pixels, over the cap of "
+                f"{self._settings.max_pixels}; send a smaller one, or raise edge.image.max_pixels"
+            )
+
+
+def _arrange(pixels: Array, channels_first: bool) -> Array:
+    return pixels.transpose(2, 0, 1) if channels_first else pixels
+
+
+def _from_base64(value: str | bytes) -> bytes:
+    text = value if isinstance(value, str) else value.decode("latin-1")
+    text = text.partition(",")[2] if text.startswith("data:") else text
+    text = text.translate(_URL_SAFE)
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise InputError(
+            "input is not base64; send a PNG or JPEG file's bytes as base64, not its name or URL"
+        ) from None

@@ -1,0 +1,108 @@
+"""Examples that are values already: one tensor, tensors by name, or named features."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.protocol import InputError, ModelError
+from keepgate_models.tensors import FREE, Array, TensorReader
+
+Feed = dict[str, Array]
+"""The model's inputs by name, batch first."""
+
+_SAMPLE_SCALES = (1, 1, 10, 1000)
+
+
+class NumericInput:
+    """Takes a tensor, or an object with a value for each of the model's inputs or columns."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorReader],
+        features: Sequence[str] | None = None,
+        allow_missing: bool = False,
+    ) -> None:
+        self.tensors = tensors
+        self._only = next(iter(tensors)) if len(tensors) == 1 else None
+        self._allow_missing = allow_missing
+        self._columns: dict[str, TensorReader] = {}
+        if features:
+            reader = tensors[self._only] if self._only else None
+            if reader is None or reader.shape not in ((len(features),), (FREE,)):
+                takes = f"shape {list(reader.shape)}" if reader else f"inputs {list(tensors)}"
+                raise ModelError(
+                    f"edge.features names {len(features)} columns, but the model takes {takes}; "
+                    "name every column of its one input, or remove the key"
+                )
+            self._columns = {
+                name: TensorReader(f"input {name!r}", reader.dtype, (1,)) for name in features
+            }
+
+    def read(self, example: Any) -> Feed:
+        if not isinstance(example, dict):
+            if self._only is None:
+                raise InputError(
+                    f"the model has several inputs; send an object with {_listed(self.tensors)}"
+                )
+            return {self._only: self.tensors[self._only].read(example)}
+        if self._only and self._columns and example.keys() != {self._only}:
+            return {self._only: np.hstack(list(self._by_name(self._columns, example).values()))}
+        return self._by_name(self.tensors, example)
+
+    def _by_name(self, readers: Mapping[str, TensorReader], example: dict[Any, Any]) -> Feed:
+        if not example.keys() >= readers.keys():
+            # skl2onnx turns the column "petal width" into the input "petal_width".
+            example = {re.sub(r"\W", "_", str(key)): v for key, v in example.items()} | example
+        if missing := [name for name in readers if name not in example]:
+            unnamed = self._only and not self._columns
+            remedy = "a list of values (or set edge.features)" if unnamed else _listed(readers)
+            raise InputError(f"input lacks {_listed(missing)}; send {remedy}")
+        return {name: self._one(reader, example[name]) for name, reader in readers.items()}
+
+    def _one(self, reader: TensorReader, value: Any) -> Array:
+        if value is None and reader.size == 1 and reader.kind == "f":
+            if not self._allow_missing:
+                raise InputError(
+                    f"{reader.name} is null; send a number, or set edge.allow_missing if the "
+                    "model handles missing values"
+                )
+            return np.full((1, *reader.shape), np.nan, reader.dtype)
+        return reader.read(value)
+
+    def samples(self) -> list[Feed]:
+        """Made-up examples of growing magnitude, to try the model with at start."""
+        random = np.random.default_rng(0)
+        return [
+            {name: _sample(reader, scale, random) for name, reader in self.tensors.items()}
+            for scale in _SAMPLE_SCALES
+        ]
+
+
+def _sample(reader: TensorReader, scale: int, random: np.random.Generator) -> Array:
+    free_size = 64 if len(reader.shape) >= 3 else 8
+    shape = (1, *(free_size if size == FREE else size for size in reader.shape))
+    if reader.kind == "O":
+        return np.full(shape, "example", dtype=object)
+    if reader.kind == "f":
+        return (random.uniform(-1 if scale > 1 else 0, 1, shape) * scale).astype(reader.dtype)
+    # Wider integers may index a table, and only 0 and 1 are sure to be in it.
+    top = 128 if reader.kind == "i" and reader.dtype.itemsize == 1 and scale > 1 else 2
+    return random.integers(0, top, shape).astype(reader.dtype)
+
+
+def unwrap(example: Any) -> Any:
+    """The text or bytes inside a one-element tensor, as the inference protocol delivers them."""
+    value = next(iter(example.values())) if type(example) is dict and len(example) == 1 else example
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        value = value.ravel().tolist()
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    first = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(first, str | bytes) else example
+
+
+def _listed(names: Any) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:12]) + (f" and {len(shown) - 12} more" if len(shown) > 12 else "")

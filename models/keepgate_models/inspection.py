@@ -1,0 +1,199 @@
+"""Settle, once, which output holds a model's answer and what that output means."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.graph import Graph
+from keepgate_models.protocol import ModelError
+from keepgate_models.runner import Runner
+from keepgate_models.scoring import SUM_SLACK, Head, is_fraction
+from keepgate_models.settings import ModelSettings, ScoreKind
+from keepgate_models.signature import TensorInfo
+from keepgate_models.tensors import FREE, Array
+
+logger = logging.getLogger(__name__)
+
+_ENDINGS: dict[str, ScoreKind] = {
+    "Softmax": "probabilities",
+    "Sigmoid": "probabilities",
+    "QLinearSoftmax": "probabilities",
+    "QLinearSigmoid": "probabilities",
+    "LogSoftmax": "logits",
+    "Gemm": "logits",
+    "MatMul": "logits",
+}
+_USUAL_NAMES = {"logits": "logit", "probabilities": "prob"}
+
+
+class UnknownScores(ModelError):
+    """The model does not show whether it gives logits or probabilities."""
+
+
+class UnknownOutput(ModelError):
+    """Several outputs could hold the class scores."""
+
+    def __init__(self, message: str, choices: list[str]) -> None:
+        super().__init__(message)
+        self.choices = choices
+
+
+class Inspection:
+    """What a model declares, what its graph ends in, and what it did with made-up examples."""
+
+    def __init__(self, runner: Runner, graph: Graph, trial: Mapping[str, Array]) -> None:
+        self._runner, self._graph, self._trial = runner, graph, trial
+        self._outputs = {info.name: info for info in runner.outputs}
+
+    def head(self, settings: ModelSettings, labels: list[Any] | None) -> Head:
+        for key in ("output", "confidence_output"):
+            if (name := getattr(settings, key)) and name not in self._outputs:
+                raise ModelError(
+                    f"edge.{key} names {name!r}, but its outputs are {list(self._outputs)}"
+                )
+        own = settings.confidence_output
+        if own and (self._width(own) not in (1, None) or self._outputs[own].dtype.kind != "f"):
+            raise ModelError(f"edge.confidence_output {own!r} must be one float for each example")
+        info = self._choose_output(settings, labels)
+        if self._is_label(info):
+            return self._label_head(info, own, labels)
+        self._check_is_scores(info)
+        kind = self._settle_kind(info.name, settings.scores)
+        origin = self._graph.origin(info.name)
+        independent = origin is not None and origin.op.endswith("Sigmoid")
+        return Head(info.name, kind, self._settle_labels(info, kind, labels), own, independent)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name in self._trial:
+            return tuple(self._trial[name].shape[1:])
+        return self._runner.row_shape(self._outputs[name])
+
+    def _width(self, name: str) -> int | None:
+        return None if FREE in self._shape(name) else math.prod(self._shape(name))
+
+    def _is_label(self, info: TensorInfo) -> bool:
+        return info.dtype.kind != "f" and self._width(info.name) == 1
+
+    def _choose_output(self, settings: ModelSettings, labels: list[Any] | None) -> TensorInfo:
+        if settings.output:
+            return self._outputs[settings.output]
+        rest = [i for i in self._outputs.values() if i.name != settings.confidence_output]
+        choices = [i for i in rest if i.dtype.kind == "f"] or rest
+        usual = [_USUAL_NAMES[settings.scores]] if settings.scores else []
+        for word in [*usual, *_USUAL_NAMES.values()]:
+            if len(named := [i for i in choices if word in i.name.lower()]) == 1:
+                # A lone "probability" beside wider scores may be a confidence head.
+                if self._width(named[0].name) != 1:
+                    return named[0]
+        if labels:
+            choices = [i for i in choices if self._width(i.name) == len(labels)] or choices
+        if len(choices) == 1:
+            return choices[0]
+        if not choices:
+            raise ModelError("its one output cannot be both the answer and the confidence")
+        wide = [i for i in choices if self._width(i.name) != 1]
+        # A lone score beside a wide embedding looks the same as classes beside a confidence.
+        if len(wide) == 1 and choices[0] is wide[0]:
+            return wide[0]
+        names = [info.name for info in choices]
+        raise UnknownOutput(f"set edge.output to the one of {names} with the class scores", names)
+
+    def _label_head(self, info: TensorInfo, own: str | None, labels: list[Any] | None) -> Head:
+        if own is None:
+            raise ModelError(
+                f"output {info.name!r} is a class with no confidence; export the model with its "
+                "logits or probabilities, or set edge.confidence_output"
+            )
+        if labels and (info.dtype.kind == "O" or self._graph.classes(info.name)):
+            raise ModelError(f"output {info.name!r} names its own classes; remove edge.labels")
+        return Head(info.name, None, labels, own)
+
+    def _check_is_scores(self, info: TensorInfo) -> None:
+        if info.dtype.kind != "f":
+            raise ModelError(
+                f"output {info.name!r} is {info.dtype}, and scores must be floats; "
+                "export the model with a float output (quantised inside is fine)"
+            )
+        if sum(size != 1 for size in self._shape(info.name)) > 1:
+            raise ModelError(
+                f"output {info.name!r} has shape {list(self._shape(info.name))} for one example, "
+                "not one score for each class; export a model with a classification head"
+            )
+        origin = self._graph.origin(info.name)
+        if origin and origin.op.endswith("Regressor"):
+            raise ModelError("it is a regressor, which has no confidence; export a classifier")
+
+    def _settle_kind(self, name: str, declared: ScoreKind | None) -> ScoreKind:
+        shown = self._shown_kind(name)
+        if declared and shown and declared != shown:
+            logger.warning(
+                "edge.scores says %s, but output %r looks like %s", declared, name, shown
+            )
+        if kind := declared or shown:
+            return kind
+        raise UnknownScores(
+            f"output {name!r} could hold logits or probabilities; set edge.scores to one of them"
+        )
+
+    def _shown_kind(self, name: str) -> ScoreKind | None:
+        origin = self._graph.origin(name)
+        if origin is None:
+            return None
+        ending = _ENDINGS.get(origin.op)
+        if ending == "probabilities":
+            return ending
+        values = self._trial.get(name, np.empty((0, 0))).astype(np.float64)
+        values = values.reshape(len(values), math.prod(values.shape[1:]))
+        values = values[np.isfinite(values).all(1)]
+        if not is_fraction(values).all():
+            return "logits"
+        # scikit-learn's exporter is the one that writes class labels, and it writes predict_proba.
+        from_sklearn = any(self._graph.classes(output) for output in self._outputs)
+        if from_sklearn and origin.op != "SVMClassifier":
+            return "probabilities"
+        if values.size and values.shape[1] > 1 and np.allclose(values.sum(1), 1, 0, SUM_SLACK):
+            # A constant output that happens to sum to 1 shows nothing.
+            return "probabilities" if from_sklearn or np.ptp(values, axis=0).any() else None
+        return ending
+
+    def _settle_labels(
+        self, info: TensorInfo, kind: ScoreKind, labels: list[Any] | None
+    ) -> list[Any]:
+        label_output = next((i.name for i in self._outputs.values() if self._is_label(i)), None)
+        own = list(info.keys) or (self._graph.classes(label_output) if label_output else None)
+        width = self._width(info.name)
+        count = max(width, 2) if width else len(labels or own or ())
+        if not count:
+            raise ModelError(f"output {info.name!r} does not show its classes; set edge.labels")
+        if label_output and label_output in self._trial and (own or not labels):
+            self._check_against_label(info.name, label_output, own or [*range(count)], own, kind)
+        if labels and len(labels) != count:
+            raise ModelError(
+                f"edge.labels names {len(labels)} classes, but output {info.name!r} scores "
+                f"{count}; name each class once, in output order"
+            )
+        if labels and own and labels != own and {*map(str, labels)} == {*map(str, own)}:
+            if [*map(str, labels)] != [*map(str, own)]:
+                raise ModelError(f"its classes are in the order {own}; put edge.labels in that")
+        return labels or own or [*range(count)]
+
+    def _check_against_label(
+        self, name: str, label: str, classes: list[Any], own: list[Any] | None, kind: ScoreKind
+    ) -> None:
+        """A model that also states its class must mean the same by its scores."""
+        stated = self._trial[label].ravel().tolist()
+        if not own and "label" in label.lower() and not set(stated) <= set(classes):
+            raise ModelError(
+                f"output {label!r} gives classes such as {stated[0]!r}, but their order is not "
+                "in the file; list them in edge.labels"
+            )
+        origin = self._graph.origin(name)
+        by_pairs = origin and origin.op == "SVMClassifier" and kind == "logits" and len(classes) > 2
+        if own and (by_pairs or max(self._width(name) or len(own), 2) != len(own)):
+            raise ModelError(
+                f"output {name!r} does not hold one score for each of its {len(own)} classes; "
+                "export a classifier that has predict_proba"
+            )

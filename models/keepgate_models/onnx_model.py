@@ -1,0 +1,81 @@
+"""An ONNX classifier as a Model."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.files import ModelFiles, open_onnx, read_labels
+from keepgate_models.inputs.choose import choose_input
+from keepgate_models.inputs.numeric import Feed
+from keepgate_models.inspection import Inspection
+from keepgate_models.isolation import answer_safely
+from keepgate_models.protocol import ModelError, ModelOutput
+from keepgate_models.runner import Runner, shapes, stack
+from keepgate_models.settings import ModelSettings
+from keepgate_models.tensors import Array
+
+MAX_FEATURES = 4096
+"""Larger inputs are thinned to at most this many values for the input-space novelty score."""
+
+_SHAPES_SCORES: dict[str, Any] = {
+    "output": True,
+    "confidence_output": True,
+    "features": True,
+    "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
+    "text": {"max_length"},
+}
+
+
+class OnnxModel:
+    """Safe to use from several threads."""
+
+    def __init__(self, path: Path, settings: ModelSettings) -> None:
+        files = ModelFiles()
+        session, graph = open_onnx(path, settings, files)
+        try:
+            self._runner = Runner(session, graph)
+            self._input = choose_input(self._runner.tensor_readers(), settings, files)
+            trial = self._runner.try_out(self._input.samples())
+            inspection = Inspection(self._runner, graph, trial)
+            self.head = inspection.head(settings, read_labels(settings, files))
+        except ModelError as error:
+            error.args = (f"{path}: {error}",)
+            raise
+        self.inputs, self.outputs = self._runner.inputs, self._runner.outputs
+        self.metadata: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
+        self.labels = self.head.labels
+        self.files = tuple(files.paths)
+        self.fingerprint = files.fingerprint(
+            settings.model_dump(mode="json", include=_SHAPES_SCORES, exclude_defaults=True)
+        )
+        self.slow_prepare = bool(settings.image or settings.text)
+        """Whether `prepare` may take long enough to need a thread."""
+        readers = self._input.tensors
+        self._fixed_shapes = all(reader.size for reader in readers.values())
+        has_features = settings.image or (self._fixed_shapes and not settings.text)
+        self._numeric = [n for n, r in readers.items() if has_features and r.kind != "O"]
+
+    def prepare(self, example: Any) -> Feed:
+        return self._input.read(example)
+
+    def run(self, prepared: Sequence[Feed]) -> ModelOutput:
+        # Rows of different sizes run apart: padding would let one row change another's scores.
+        return answer_safely(self._answer, prepared, None if self._fixed_shapes else shapes)
+
+    def _answer(self, rows: Sequence[Feed]) -> ModelOutput:
+        feed = stack(rows)
+        output = self.head.read(self._runner.run(feed, len(rows)), self._features(feed, len(rows)))
+        if output.logits is not None and output.logits.shape[1] != len(self.labels or ()):
+            raise ModelError(f"it scored {output.logits.shape[1]} classes, unlike at start")
+        return output
+
+    def _features(self, feed: Feed, count: int) -> Array | None:
+        if not self._numeric:
+            return None
+        columns = [feed[name].reshape(count, -1) for name in self._numeric]
+        features = columns[0] if len(columns) == 1 else np.hstack(columns)
+        if features.shape[1] > MAX_FEATURES:
+            return features[:, :: -(-features.shape[1] // MAX_FEATURES)].copy()
+        return features

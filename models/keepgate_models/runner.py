@@ -1,0 +1,146 @@
+"""Run an ONNX session on any number of rows, whatever batch size it was exported with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.graph import Graph
+from keepgate_models.inputs.numeric import Feed
+from keepgate_models.protocol import ModelError
+from keepgate_models.runtime import brief
+from keepgate_models.signature import TensorInfo, read_inputs, read_outputs
+from keepgate_models.tensors import FREE, Array, TensorReader
+
+# These may reject a made-up example, such as one with an unknown category.
+_LOOKUPS = {"OneHotEncoder", "Gather", "GatherElements", "GatherND"}
+
+
+class Runner:
+    def __init__(self, session: Any, graph: Graph) -> None:
+        self._session, self._graph = session, graph
+        self.inputs = read_inputs(session)
+        self.outputs = read_outputs(session, graph)
+        self._names = [output.name for output in self.outputs]
+        self._zipmaps = [output for output in self.outputs if output.keys]
+        self._batched = _has_batch_dimension(self.inputs, self.outputs)
+        fixed = [i.shape[0] for i in self.inputs if self._batched and i.shape[0] != FREE]
+        self._batch = fixed[0] if fixed else None
+        if len(set(fixed)) > 1:
+            raise ModelError(
+                f"its inputs disagree on the batch size ({fixed}); "
+                "export it with the batch as every input's first dimension"
+            )
+        # Dynamic quantisation takes its scale from the whole batch, so rows would sway each other.
+        self.shares_batches = self._batched and not any(
+            op.startswith("DynamicQuantize") for op in graph.ops
+        )
+
+    def tensor_readers(self) -> dict[str, TensorReader]:
+        several = len(self.inputs) > 1
+        return {
+            info.name: TensorReader(
+                f"input {info.name!r}" if several else "input", info.dtype, self.row_shape(info)
+            )
+            for info in self.inputs
+        }
+
+    def row_shape(self, info: TensorInfo) -> tuple[int, ...]:
+        return info.shape[1:] if self._batched else info.shape
+
+    def run(self, feed: Feed, count: int) -> dict[str, Array]:
+        """The outputs that have a row for each of the feed's `count` rows."""
+        step = (self._batch or count) if self.shares_batches else 1
+        if count <= step:
+            return self._run_once(feed, count)
+        parts = [
+            self._run_once({n: v[at : at + step] for n, v in feed.items()}, min(step, count - at))
+            for at in range(0, count, step)
+        ]
+        names = [name for name in parts[0] if all(name in part for part in parts)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+    def _run_once(self, feed: Feed, count: int) -> dict[str, Array]:
+        if not self._batched:
+            feed = {name: value[0, ...] for name, value in feed.items()}
+        size = self._batch or count
+        if size > count:
+            # Copies of real rows: zeros could be invalid input, or shift a quantisation scale.
+            feed = {name: value[np.arange(size) % count] for name, value in feed.items()}
+        outputs = dict(zip(self._names, self._session.run(self._names, feed), strict=True))
+        for info in self._zipmaps:
+            rows = [[row[key] for key in info.keys] for row in outputs[info.name]]
+            outputs[info.name] = np.array(rows, np.float32)
+        if size == 1:
+            # A squeeze() in the source model drops a batch dimension of one.
+            return {n: v if v.shape[:1] == (1,) else v[None] for n, v in outputs.items()}
+        return {n: v[:count] for n, v in outputs.items() if v.shape[:1] == (size,)}
+
+    def try_out(self, samples: Sequence[Feed]) -> dict[str, Array]:
+        """Run made-up examples, and stop sharing batches unless that changes no row's outputs.
+
+        The result is empty if the model took none of them.
+        """
+        taken, alone, refusal = [], [], None
+        for sample in samples:
+            try:
+                alone.append(self.run(sample, 1))
+                taken.append(sample)
+            except Exception as error:
+                refusal = error
+        if refusal and not taken and not self._may_refuse_samples():
+            raise ModelError(
+                f"it fails on an input of its own declared shape ({brief(refusal)}); "
+                "export it again, with the shapes that it really takes"
+            )
+        if not taken:
+            self.shares_batches = False
+            return {}
+        alike = [i for i, sample in enumerate(taken) if shapes(sample) == shapes(taken[0])]
+        taken, alone = [taken[i] for i in alike], [alone[i] for i in alike]
+        names = [n for n in alone[0] if len({outputs[n].shape for outputs in alone}) == 1]
+        expected = stack([{name: outputs[name] for name in names} for outputs in alone])
+        if self.shares_batches:
+            self.shares_batches = len(taken) > 1 and self._agrees(taken, expected)
+        return expected
+
+    def _agrees(self, samples: Sequence[Feed], expected: dict[str, Array]) -> bool:
+        try:
+            together = self.run(stack(samples), len(samples))
+        except Exception:  # A batch size of one is often traced into a Reshape.
+            return False
+        return all(name in together and _same(together[name], expected[name]) for name in expected)
+
+    def _may_refuse_samples(self) -> bool:
+        plain = all(i.dtype.kind == "f" and FREE not in self.row_shape(i) for i in self.inputs)
+        return not plain or bool(self._graph.ops & _LOOKUPS)
+
+
+def stack(feeds: Sequence[Feed]) -> Feed:
+    if len(feeds) == 1:
+        return feeds[0]
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def shapes(feed: Feed) -> tuple[tuple[int, ...], ...]:
+    return tuple(value.shape for value in feed.values())
+
+
+def _same(one: Array, other: Array) -> bool:
+    if one.shape != other.shape or one.dtype.kind != "f":
+        return bool(np.array_equal(one, other))
+    # Rounding errors grow with a row's largest value, not with each value.
+    one, other = (np.nan_to_num(a.reshape(len(a), -1)).astype(np.float64) for a in (one, other))
+    scale = np.abs(other).max(1, keepdims=True, initial=0)
+    return bool(np.all(np.abs(one - other) <= 1e-4 * scale + 1e-7))
+
+
+def _has_batch_dimension(inputs: list[TensorInfo], outputs: list[TensorInfo]) -> bool:
+    if not all(info.shape for info in inputs):
+        return False
+    first = inputs[0].shape[0]
+    if first in (FREE, 1):
+        return True
+    if len(inputs) == 1 and len(inputs[0].shape) == 1 and inputs[0].dtype.kind == "f":
+        return False
+    return any(info.shape[:1] in ((first,), (FREE,)) for info in outputs)

@@ -1,0 +1,133 @@
+"""The keys of the config's `edge` section that describe the model."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+ScoreKind = Literal["logits", "probabilities"]
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", ".")) / path.expanduser()
+
+
+def _label(value: Any) -> Any:
+    if not isinstance(value, str | int):
+        raise ValueError(f"{value!r} is not a class name; use text in quotes, or a whole number")
+    return value
+
+
+def distinct(names: list[Any]) -> list[Any]:
+    repeated = [name for name, count in Counter(map(str, names)).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{repeated[0]!r} appears twice; every name must be different")
+    return names
+
+
+_File = Annotated[Path, AfterValidator(_beside_config)]
+_Count = Annotated[int, Field(gt=0, strict=True)]
+_Label = Annotated[
+    Any, PlainValidator(_label), WithJsonSchema({"type": ["string", "integer", "boolean"]})
+]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ImageSettings(_Settings):
+    """Take PNG and JPEG files, as base64 text. Needs the `image` extra."""
+
+    size: _Count | tuple[_Count, _Count] | None = None
+    """The side, or [height, width], that the model sees. Default: the model's own."""
+    resize: _Count | None = None
+    """Scale the shorter side to this, then crop the centre. Default: stretch to `size`."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    """How pixels are resampled."""
+    divide_by: float = Field(255, gt=0)
+    """Pixels (0 to 255) are divided by this first. An integer input gets them unchanged."""
+    mean: list[float] = Field([0], min_length=1)
+    """Subtracted next: one value, or one for each channel."""
+    std: list[Annotated[float, Field(gt=0)]] = Field([1], min_length=1)
+    """Divided by last: one value, or one for each channel."""
+    channels: Literal["rgb", "bgr", "grey"] | None = None
+    """Default: rgb, or grey for a model with one channel."""
+    layout: Literal["chw", "hwc"] | None = None
+    """Channels first or last. Default: read from the model's input shape."""
+    max_pixels: _Count = 25_000_000
+    """A larger image is refused before it is decoded."""
+
+
+class TextSettings(_Settings):
+    """Take text, or a pair of texts. Needs the `text` extra."""
+
+    tokenizer: _File
+    """The model's `tokenizer.json`."""
+    max_length: _Count | None = None
+    """Longer texts are cut to this many tokens. Default: the model's fixed length, or 512."""
+
+
+class ModelSettings(_Settings):
+    """Which model runs at the edge, what it takes, and how its output is read."""
+
+    model: _File | None = None
+    """An ONNX file. Without it (or `plugin`), each request carries its own engine's answer."""
+    task: Literal["classification", "tools"] = "classification"
+    """Whether an answer is a class or a list of tool calls."""
+    plugin: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = None
+    """`package.module:factory` or `file.py:factory`: your own model, built from these settings."""
+    scores: ScoreKind | None = None
+    """What the model's output holds. Default: settled once, at start, if the model shows it."""
+    labels: Annotated[list[_Label], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """Class names, in output order. Default: a scikit-learn model's classes, or 0, 1, 2, ..."""
+    labels_file: _File | None = None
+    """The model's class names, one to a line, in place of `labels`."""
+    output: str | None = None
+    """The output that holds the class scores, if the model has several."""
+    confidence_output: str | None = None
+    """An output from 0 to 1 to use as the raw confidence, in place of the top probability."""
+    features: Annotated[list[str], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """Names of the input's columns, in order, so that callers can send an object."""
+    allow_missing: bool = False
+    """Pass a named feature that is null to the model as NaN, for models that impute."""
+    image: ImageSettings | None = None
+    """How an image file becomes the model's input."""
+    text: TextSettings | None = None
+    """How text becomes the model's input."""
+    providers: list[str | dict[str, dict[str, str | int | bool]]] = Field(
+        ["CPUExecutionProvider"], min_length=1
+    )
+    """ONNX Runtime execution providers, best first; each a name, or `{name: {option: value}}`."""
+    threads: int = Field(1, ge=0, le=1024, strict=True)
+    """Threads for one inference; 0 means one for each core."""
+
+    @model_validator(mode="after")
+    def _no_rival_keys(self) -> Self:
+        for rivals in (("features", "image", "text"), ("labels", "labels_file")):
+            given = [key for key in rivals if getattr(self, key) is not None]
+            if len(given) > 1:
+                raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+        if self.labels_file and not (self.model or self.plugin):
+            raise ValueError("labels_file needs a model; list the classes under labels instead")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plugin_beside_config(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict) and ".py:" in str(data.get("plugin")):
+            file, _, factory = str(data["plugin"]).rpartition(":")
+            return {**data, "plugin": f"{_beside_config(Path(file), info)}:{factory}"}
+        return data
