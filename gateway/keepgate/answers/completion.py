@@ -1,10 +1,13 @@
 """Reading an OpenAI-style chat completion, whether the device or the cloud made it."""
 
+import contextlib
 import math
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from keepgate.answers.compare import class_name
 from keepgate.answers.read import read_answer
@@ -79,10 +82,16 @@ def _is_call_markup(text: str) -> bool:
     )
 
 
+class _StructuredLabel(msgspec.Struct):
+    label: str | int | bool
+
+
 def _label(text: str, labels: Sequence[Any] | None) -> Any:
     """Quotes, a full stop and letter case are forgiven. Looking for a label in prose is not."""
     if not text:
         raise UnusableAnswer("the reply is empty")
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        text = class_name(msgspec.json.decode(text, type=_StructuredLabel).label)
     if not labels:
         return text
     for spell in (str, lambda name: name.strip(_WRAPPING), lambda n: n.strip(_WRAPPING).casefold()):
