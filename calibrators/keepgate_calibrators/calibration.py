@@ -1,0 +1,61 @@
+"""The calibration file: a calibrator and a novelty veto, tied to the model they were fitted on."""
+
+import hashlib
+from os import PathLike
+from pathlib import Path
+
+import msgspec
+
+from keepgate_calibrators.checks import CalibrationError
+from keepgate_calibrators.novelty import Novelty
+from keepgate_calibrators.sliced import Fitted
+
+FORMAT_VERSION = 1
+
+
+class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """What a calibration file holds."""
+
+    version: int = FORMAT_VERSION
+    model_hash: str | None = None
+    """The fingerprint of the model that it was fitted on; None if that is not known."""
+    calibrator: Fitted
+    novelty: Novelty | None = None
+
+    def to_json(self) -> bytes:
+        """The file's content, with one top-level key to a line."""
+        lines = (
+            b'  "%s": %s' % (name.encode(), msgspec.json.encode(value))
+            for name, value in msgspec.structs.asdict(self).items()
+        )
+        return b"{\n" + b",\n".join(lines) + b"\n}\n"
+
+    @property
+    def digest(self) -> str:
+        """A short hash of the content."""
+        return hashlib.sha256(self.to_json()).hexdigest()[:12]
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def load_calibration(path: str | PathLike[str]) -> Calibration:
+    """Read a calibration file, or raise CalibrationError."""
+    remedy = "write it again with `keepgate tune --write`"
+    try:
+        content = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise CalibrationError(
+            f"cannot read the calibrator {path} ({error.strerror}); correct the path, or {remedy}"
+        ) from error
+    try:
+        version = msgspec.json.decode(content, type=_Header).version
+        if version == FORMAT_VERSION:
+            return msgspec.json.decode(content, type=Calibration)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CalibrationError(f"{path} is not a usable calibrator: {error}; {remedy}") from error
+    raise CalibrationError(
+        f"{path} has format version {version}, and this keepgate reads version {FORMAT_VERSION}; "
+        f"upgrade keepgate, or {remedy}"
+    )

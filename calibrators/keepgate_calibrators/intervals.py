@@ -1,0 +1,95 @@
+"""Uncertainty from running sums alone, so that a live monitor need not keep its rows."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv, gammaln, ndtri, xlog1py, xlogy
+
+from keepgate_calibrators.scores import Floats
+
+
+def weighted_interval(
+    sum_w: float,
+    sum_w_wrong: float,
+    sum_w2: float,
+    sum_w2_wrong: float,
+    max_weight: float,
+    level: float = 0.95,
+) -> tuple[float, float]:
+    """A two-sided interval for the weighted error rate `sum_w_wrong / sum_w`.
+
+    `sum_w2` sums squared weights. The wrong and the right mass are each taken as a gamma variable
+    with the observed mean and variance, and each end allows for one more row of `max_weight` on
+    its side, because a heavy error may simply not have been drawn yet. With equal weights this is
+    exactly the Clopper-Pearson interval.
+    """
+    if not sum_w > 0:
+        return 0.0, 1.0
+    # Sums kept by adding and subtracting leave dust where they should be zero.
+    wrong, right = (
+        (mass, squares) if mass > sum_w * 1e-12 and squares > 0 else (0.0, 0.0)
+        for mass, squares in (
+            (sum_w_wrong, sum_w2_wrong),
+            (sum_w - sum_w_wrong, sum_w2 - sum_w2_wrong),
+        )
+    )
+    tail = (1 - level) / 2
+    return (
+        1 - _upper_share(right, wrong, max_weight, tail),
+        _upper_share(wrong, right, max_weight, tail),
+    )
+
+
+def _upper_share(
+    part: tuple[float, float], rest: tuple[float, float], max_weight: float, tail: float
+) -> float:
+    if rest[0] == 0:
+        return 1.0
+    mass, squares = part[0] + max_weight, part[1] + max_weight**2
+    share = float(betaincinv(mass**2 / squares, rest[0] ** 2 / rest[1], 1 - tail))
+    scaled = share * squares / mass
+    return scaled / (scaled + (1 - share) * rest[1] / rest[0])
+
+
+def noise_floor(sum_w: ArrayLike, sum_w2: ArrayLike, sum_w_confidence: ArrayLike) -> float:
+    """The ECE that a perfectly calibrated model would show on average, from sums for each bin."""
+    return _noise(sum_w, sum_w2, sum_w_confidence)[0]
+
+
+def noise_limit(
+    sum_w: ArrayLike, sum_w2: ArrayLike, sum_w_confidence: ArrayLike, level: float = 0.99
+) -> float:
+    """The ECE that a perfectly calibrated model stays under with chance about `level`."""
+    mean, variance = _noise(sum_w, sum_w2, sum_w_confidence)
+    if not variance > 0:
+        return mean
+    # A sum of absolute gaps is skewed; Wilson and Hilferty's cube gives a gamma's quantile.
+    spread = variance / (9 * mean**2)
+    return mean * max(1 - spread + float(ndtri(level)) * math.sqrt(spread), 1) ** 3
+
+
+def _noise(sum_w: ArrayLike, sum_w2: ArrayLike, sum_w_confidence: ArrayLike) -> tuple[float, float]:
+    """Mean and variance of the ECE if each bin's accuracy were binomial around its confidence."""
+    mass, squares, confident = (
+        np.asarray(sums, dtype=np.float64) for sums in (sum_w, sum_w2, sum_w_confidence)
+    )
+    used = (mass > 0) & (squares > 0)
+    if not used.any():
+        return math.nan, math.nan
+    mass = mass[used]
+    rows = np.maximum(mass**2 / squares[used], 1)
+    chance = np.clip(confident[used] / mass, 0, 1)
+    gap = _binomial_deviation(rows, chance) / rows
+    share = mass / mass.sum()
+    variance = np.maximum(chance * (1 - chance) / rows - gap**2, 0)
+    return float(share @ gap), float(share**2 @ variance)
+
+
+def _binomial_deviation(rows: Floats, chance: Floats) -> Floats:
+    """De Moivre's closed form for E|X − np|; the normal limit is too high for sparse bins."""
+    rare = np.minimum(chance, 1 - chance)
+    k = np.floor(rows * rare) + 1
+    log_choose = gammaln(rows + 1) - gammaln(k + 1) - gammaln(rows - k + 1)
+    deviation: Floats = 2 * k * np.exp(log_choose + xlogy(k, rare) + xlog1py(rows - k + 1, -rare))
+    return deviation

@@ -1,0 +1,125 @@
+"""A small model of correctness, which can rank answers better than the confidence does."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import numpy as np
+from msgspec import Meta
+
+from keepgate_calibrators.examples import Examples
+from keepgate_calibrators.numerics import (
+    Stored,
+    are_log_probabilities,
+    below_top,
+    fit_logistic,
+    log_chances,
+    require_logits,
+    sigmoid,
+    soft_targets,
+)
+from keepgate_calibrators.scores import Floats, Scores
+
+_CONFIDENCE_FEATURES = ("log_confidence", "log_doubt")
+_FEATURES = (*_CONFIDENCE_FEATURES, "margin", "entropy", "magnitude")
+_WIDEST_MARGIN = 20.0
+_FEATURE_PENALTY = 1.0
+_CLASS_PENALTY = 4.0
+"""A prior that a class shifts the log odds by about 0.5."""
+
+
+class Learned(Stored, frozen=True, tag="learned"):
+    """Logistic regression on confidence, margin, entropy, magnitude and the predicted class.
+
+    Without logits it has the confidence and the class.
+    """
+
+    intercept: float
+    coefficients: dict[str, float]
+    ranges: dict[str, tuple[float, float]]
+    """What each feature spanned in the fit. Beyond that, a straight line would be a guess."""
+    class_offsets: dict[str, float]
+    classes: Annotated[int, Meta(ge=2)] | None = None
+
+    def __post_init__(self) -> None:
+        if not set(self.coefficients) == set(self.ranges) == set(self._names):
+            raise ValueError(f"`coefficients` and `ranges` must name {', '.join(self._names)}")
+
+    @classmethod
+    def fit(cls, examples: Examples) -> Self:
+        scores, logits = examples.scores, examples.scores.logits
+        if logits is not None and (logits.shape[1] < 2 or not np.isfinite(logits.max(1)).all()):
+            logits = None
+        features = _features(scores.confidence, logits)
+        if logits is not None and are_log_probabilities(logits):
+            features[:, _FEATURES.index("magnitude")] = 0
+        centre, spread = features.mean(axis=0), features.std(axis=0)
+        spread[spread < 1e-9] = np.inf
+        design = np.column_stack([np.ones(len(examples)), (features - centre) / spread])
+        width = design.shape[1]
+        names, groups = np.unique(_classes(scores, logits), return_inverse=True)
+        theta = fit_logistic(
+            design,
+            soft_targets(examples),
+            examples.evidence,
+            penalty=np.array([0.0] + [_FEATURE_PENALTY] * (width - 1)),
+            groups=groups,
+            group_penalty=_CLASS_PENALTY,
+        )
+        slopes = theta[1:width] / spread
+        spans = zip(features.min(axis=0).tolist(), features.max(axis=0).tolist(), strict=True)
+        return cls(
+            intercept=float(theta[0] - slopes @ centre),
+            coefficients=dict(zip(_FEATURES, slopes.tolist(), strict=False)),
+            ranges=dict(zip(_FEATURES, spans, strict=False)),
+            class_offsets=dict(zip(names.tolist(), theta[width:].tolist(), strict=True)),
+            classes=None if logits is None else logits.shape[1],
+        )
+
+    def confidence(self, scores: Scores) -> Floats:
+        logits = None
+        if self.classes is not None:
+            logits = require_logits(scores, "the learned calibrator", self.classes)
+        slopes, lowest, highest = self._arrays
+        features = _features(scores.confidence, logits).clip(lowest, highest)
+        offsets = [self.class_offsets.get(name, 0.0) for name in _classes(scores, logits)]
+        # A matrix product could round a row differently in another batch.
+        return sigmoid((features * slopes).sum(axis=1) + offsets + self.intercept)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return _CONFIDENCE_FEATURES if self.classes is None else _FEATURES
+
+    @cached_property
+    def _arrays(self) -> Floats:
+        return np.array([(self.coefficients[name], *self.ranges[name]) for name in self._names]).T
+
+
+def _features(confidence: Floats, logits: Floats | None) -> Floats:
+    columns = list(log_chances(confidence))
+    if logits is not None:
+        shifted = np.maximum(below_top(logits), -700)
+        odds = np.exp(shifted)
+        total = odds.sum(axis=1)
+        margin = np.minimum(-np.partition(shifted, -2, axis=1)[:, -2], _WIDEST_MARGIN)
+        entropy = np.log(total) - (odds * shifted).sum(axis=1) / total
+        columns += [margin, entropy, logits.max(axis=1)]
+    return np.array(columns).T.copy()
+
+
+def _classes(scores: Scores, logits: Floats | None) -> list[str]:
+    """The top logit's column, which means the same in a file and in serving; else the answer."""
+    if logits is not None:
+        return [str(column) for column in logits.argmax(axis=1).tolist()]
+    if scores.predictions is None:
+        return [""] * len(scores.confidence)
+    return [_name(prediction) for prediction in scores.predictions]
+
+
+def _name(prediction: Any) -> str:
+    if isinstance(prediction, list):
+        calls = (call.get("name") if isinstance(call, Mapping) else call for call in prediction)
+        return f"[{','.join(sorted(map(str, calls)))}]"
+    if isinstance(prediction, float) and prediction.is_integer():
+        return str(int(prediction))
+    return str(prediction).lower() if isinstance(prediction, bool) else str(prediction)

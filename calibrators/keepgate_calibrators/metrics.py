@@ -1,0 +1,193 @@
+"""How honest a confidence is, and how well it ranks. A figure that is unknown is NaN.
+
+Every function takes the confidence of each answer, whether the answer was right, and optionally
+a weight: the inverse of the chance that the row was sampled.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from keepgate_calibrators.checks import Bools, check_rows
+from keepgate_calibrators.scores import Floats
+
+Binning = Literal["width", "mass"]
+
+_SMALLEST_CHANCE = 1e-15
+
+
+def width_edges(bins: int) -> Floats:
+    """i / bins, each the float nearest to it, so that 0.3 falls in the bin that starts at 0.3."""
+    if isinstance(bins, bool) or not isinstance(bins, int | np.integer) or bins < 1:
+        raise ValueError(f"bins is {bins!r}; use a whole number from 1 up, such as 15")
+    return np.arange(bins + 1) / bins
+
+
+def mass_edges(confidence: Floats, weight: Floats, bins: int) -> Floats:
+    """Edges that give each bin about the same weight. Ties stay together, so bins may be fewer."""
+    shares = width_edges(bins)[1:-1]
+    if not len(confidence):
+        return np.array([0.0, 1.0])
+    order = np.argsort(confidence)
+    reached = np.cumsum(weight[order])
+    starts = np.searchsorted(reached, shares * reached[-1] * (1 + 1e-12), side="right")
+    inner = np.unique(confidence[order[np.minimum(starts, len(order) - 1)]])
+    return np.concatenate([[0.0], inner[inner > confidence[order[0]]], [1.0]])
+
+
+def bin_index(confidence: ArrayLike, edges: Floats) -> NDArray[np.intp]:
+    """Bins close on the left, and the last holds 1.0."""
+    return np.searchsorted(edges[1:-1], np.asarray(confidence), side="right")
+
+
+@dataclass(frozen=True, slots=True)
+class Reliability:
+    """The sums behind a reliability diagram, one entry for each bin."""
+
+    edges: Floats
+    rows: NDArray[np.intp]
+    sum_w: Floats
+    sum_w2: Floats
+    sum_w_confidence: Floats
+    sum_w_wrong: Floats
+    sum_w2_wrong: Floats
+    max_weight: Floats
+
+    @property
+    def confidence(self) -> Floats:
+        """Mean confidence; NaN in an empty bin."""
+        return self._mean(self.sum_w_confidence)
+
+    @property
+    def accuracy(self) -> Floats:
+        return self._mean(self.sum_w - self.sum_w_wrong)
+
+    @property
+    def ece(self) -> float:
+        if not self.rows.any():
+            return math.nan
+        gaps = np.abs(self.sum_w - self.sum_w_wrong - self.sum_w_confidence)
+        return float(gaps.sum() / self.sum_w.sum())
+
+    @property
+    def mce(self) -> float:
+        """The largest gap of any bin."""
+        if not self.rows.any():
+            return math.nan
+        return float(np.nanmax(np.abs(self.accuracy - self.confidence)))
+
+    @property
+    def noise_floor(self) -> float:
+        """The ECE that perfect calibration would show, on average, with these rows."""
+        from keepgate_calibrators.intervals import noise_floor
+
+        return noise_floor(self.sum_w, self.sum_w2, self.sum_w_confidence)
+
+    def accuracy_intervals(self, level: float = 0.95) -> Floats:
+        """(bins, 2) bounds on each bin's accuracy; 0 to 1 in an empty bin."""
+        from keepgate_calibrators.intervals import weighted_interval
+
+        sums = (self.sum_w, self.sum_w_wrong, self.sum_w2, self.sum_w2_wrong, self.max_weight)
+        errors = [weighted_interval(*row, level=level) for row in np.column_stack(sums).tolist()]
+        return 1 - np.array(errors)[:, ::-1]
+
+    def _mean(self, sums: Floats) -> Floats:
+        return np.divide(sums, self.sum_w, out=np.full(len(sums), np.nan), where=self.rows > 0)
+
+
+def reliability(
+    confidence: ArrayLike,
+    correct: ArrayLike,
+    bins: int = 15,
+    *,
+    weight: ArrayLike | None = None,
+    binning: Binning = "width",
+) -> Reliability:
+    """Sort answers into bins of equal width or of equal mass."""
+    values, right, w = check_rows(confidence, correct, weight)
+    if binning not in ("width", "mass"):
+        raise ValueError(f"binning is {binning!r}; use 'width' or 'mass'")
+    edges = width_edges(bins) if binning == "width" else mass_edges(values, w, bins)
+    index, size = bin_index(values, edges), len(edges) - 1
+    heaviest = np.zeros(size)
+    np.maximum.at(heaviest, index, w)
+
+    def total(terms: Floats) -> Floats:
+        return np.bincount(index, terms, size).astype(np.float64)
+
+    return Reliability(
+        edges=edges,
+        rows=np.bincount(index, minlength=size),
+        sum_w=total(w),
+        sum_w2=total(w**2),
+        sum_w_confidence=total(w * values),
+        sum_w_wrong=total(w * ~right),
+        sum_w2_wrong=total(w**2 * ~right),
+        max_weight=heaviest,
+    )
+
+
+def ece(
+    confidence: ArrayLike,
+    correct: ArrayLike,
+    bins: int = 15,
+    *,
+    weight: ArrayLike | None = None,
+    binning: Binning = "width",
+) -> float:
+    """Expected calibration error: the mean gap between confidence and accuracy, over bins.
+
+    >>> round(ece([0.92, 1.0, 0.0], [True, False, False], bins=10), 4)
+    0.3067
+    """
+    return reliability(confidence, correct, bins, weight=weight, binning=binning).ece
+
+
+def nll(confidence: ArrayLike, correct: ArrayLike, *, weight: ArrayLike | None = None) -> float:
+    """Log loss of the confidence as a forecast that the answer is right."""
+    values, right, w = check_rows(confidence, correct, weight)
+    chance = np.where(right, values, 1 - values)
+    return _average(-np.log(np.maximum(chance, _SMALLEST_CHANCE)), w)
+
+
+def brier(confidence: ArrayLike, correct: ArrayLike, *, weight: ArrayLike | None = None) -> float:
+    """Mean squared gap between the confidence and whether the answer was right."""
+    values, right, w = check_rows(confidence, correct, weight)
+    return _average((values - right) ** 2, w)
+
+
+def auroc(confidence: ArrayLike, correct: ArrayLike, *, weight: ArrayLike | None = None) -> float:
+    """The chance that a right answer outranks a wrong one; a tie counts half."""
+    return separation(*check_rows(confidence, correct, weight))
+
+
+def separation(score: Floats, positive: Bools, weight: Floats | None = None) -> float:
+    """The AUROC of any score, such as a novelty score, for telling positives from the rest."""
+    w = np.ones(len(score)) if weight is None else weight
+    hits, misses = _by_value(score, positive, w)
+    pairs = hits.sum() * misses.sum()
+    if pairs == 0:
+        return math.nan
+    return float(misses @ (np.cumsum(hits) - hits / 2) / pairs)
+
+
+def aurc(confidence: ArrayLike, correct: ArrayLike, *, weight: ArrayLike | None = None) -> float:
+    """Area under the risk-coverage curve: kept error, averaged over each row's own threshold."""
+    right, wrong = _by_value(*check_rows(confidence, correct, weight))
+    return _average(np.cumsum(wrong) / np.cumsum(right + wrong), right + wrong)
+
+
+def _by_value(score: Floats, positive: Bools, weight: Floats) -> tuple[Floats, Floats]:
+    """The positive and the other weight at each distinct score, highest first."""
+    index = np.unique(-score, return_inverse=True)[1]
+    return (
+        np.bincount(index, weight * positive).astype(np.float64),
+        np.bincount(index, weight * ~positive).astype(np.float64),
+    )
+
+
+def _average(values: Floats, weight: Floats) -> float:
+    return float(values @ weight / weight.sum()) if len(values) else math.nan

@@ -1,0 +1,113 @@
+"""Small numerical pieces that the calibrators share. Only `fit_logistic` needs SciPy."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from keepgate_calibrators.checks import CalibrationError
+from keepgate_calibrators.examples import Examples, Index
+from keepgate_calibrators.scores import Floats, Scores
+
+EDGE = 1e-6
+"""Added before a logarithm, so that exact zeros and ones stay finite and keep their order."""
+
+
+class Stored(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True, tag_field="kind"):
+    """Something that is saved as a JSON object, named by its `kind`."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+def log_chances(confidence: Floats) -> tuple[Floats, Floats]:
+    """log c and log (1 − c)."""
+    clipped = confidence.clip(0, 1)
+    return np.log(clipped + EDGE), np.log(1 - clipped + EDGE)
+
+
+def log_odds(confidence: Floats) -> Floats:
+    right, wrong = log_chances(confidence)
+    return right - wrong
+
+
+def sigmoid(z: Floats) -> Floats:
+    chance: Floats = 1 / (1 + np.exp(-np.maximum(z, -700)))
+    return chance
+
+
+def below_top(logits: Floats) -> Floats:
+    """Each logit minus its row's largest; NaN in a row that has no finite largest."""
+    with np.errstate(invalid="ignore"):
+        shifted: Floats = logits - logits.max(axis=1, keepdims=True)
+    return shifted
+
+
+def log_sum_exp(logits: Floats) -> Floats:
+    total: Floats = logits.max(axis=1) + np.log(np.exp(below_top(logits)).sum(axis=1))
+    return total
+
+
+def are_log_probabilities(logits: Floats) -> bool:
+    """Whether a softmax has already removed the logits' magnitude."""
+    return bool((np.abs(log_sum_exp(logits)) < 0.01).all())
+
+
+def require_logits(scores: Scores, user: str, classes: int | None = None) -> Floats:
+    logits = scores.logits
+    if logits is None:
+        raise CalibrationError(
+            f"{user} needs the model's logits or probabilities, and there are none; "
+            "supply them, or tune again on records that have only a confidence"
+        )
+    if classes is not None and logits.shape[1] != classes:
+        raise CalibrationError(
+            f"{user} was fitted on {classes} classes but got {logits.shape[1]}; "
+            "tune again on this model's records"
+        )
+    return logits
+
+
+def soft_targets(examples: Examples) -> Floats:
+    """Platt's targets just inside 0 and 1, which keep a fit finite on separable rows."""
+    right = examples.evidence @ examples.correct
+    wrong = examples.evidence @ ~examples.correct
+    return np.where(examples.correct, (right + 1) / (right + 2), 1 / (wrong + 2))
+
+
+def fit_logistic(
+    features: Floats,
+    target: Floats,
+    weight: Floats,
+    *,
+    lowest: Sequence[float | None] | None = None,
+    penalty: Floats | float = 0.0,
+    offset: Floats | float = 0.0,
+    groups: Index | None = None,
+    group_penalty: float = 0.0,
+) -> Floats:
+    """Ridge logistic regression: a coefficient for each feature, then one for each group."""
+    from scipy.optimize import minimize
+
+    width = features.shape[1]
+    extra = 0 if groups is None else int(groups.max()) + 1
+    ridge = np.concatenate([np.broadcast_to(penalty, width), np.full(extra, group_penalty)])
+    total = weight.sum()
+
+    def loss(theta: Floats) -> tuple[float, Floats]:
+        z = features @ theta[:width] + offset
+        if groups is not None:
+            z += theta[width:][groups]
+        residual = weight * (sigmoid(z) - target)
+        gradient = ridge * theta
+        gradient[:width] += residual @ features
+        if groups is not None:
+            gradient[width:] += np.bincount(groups, residual, extra)
+        value = weight @ (np.logaddexp(0, z) - target * z) + ridge @ theta**2 / 2
+        return float(value / total), gradient / total
+
+    bounds = [(low, None) for low in lowest or [None] * width] + [(None, None)] * extra
+    start = np.array([low or 0.0 for low, _ in bounds])
+    fit = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-10)
+    return np.asarray(fit.x, dtype=np.float64)

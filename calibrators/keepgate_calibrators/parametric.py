@@ -1,0 +1,144 @@
+"""Calibrators with a few parameters: none, temperature, Platt and beta."""
+
+import math
+from typing import Annotated, Self
+
+import numpy as np
+from msgspec import Meta
+
+from keepgate_calibrators.examples import Examples
+from keepgate_calibrators.numerics import (
+    Stored,
+    below_top,
+    fit_logistic,
+    log_chances,
+    log_odds,
+    require_logits,
+    sigmoid,
+    soft_targets,
+)
+from keepgate_calibrators.scores import Floats, Scores
+
+Positive = Annotated[float, Meta(gt=0)]
+
+TEMPERATURE_BOUNDS = (0.05, 20.0)
+_LEAST_SLOPE = 1e-3
+"""A slope above zero keeps the answers in their order."""
+_LEAST_LOGIT = -1e3
+"""Stands in for the logarithm of a probability that was rounded to zero."""
+
+
+class Identity(Stored, frozen=True, tag="none"):
+    """Leaves the confidence as it is."""
+
+    @classmethod
+    def fit(cls, examples: Examples) -> Self:
+        return cls()
+
+    def confidence(self, scores: Scores) -> Floats:
+        return scores.confidence.clip(0, 1)
+
+
+class Temperature(Stored, frozen=True, tag="temperature"):
+    """Divides the logits by one number; without logits, the confidence's log odds."""
+
+    temperature: Positive
+    classes: Annotated[int, Meta(ge=2)] | None = None
+    """How many logits it expects; None if it scales the confidence alone."""
+
+    @classmethod
+    def fit(cls, examples: Examples) -> Self:
+        """Minimise the log loss of the true classes, or of correctness if they are not all known."""
+        from scipy.optimize import minimize_scalar
+
+        scores, truth = examples.scores, examples.classes
+        logits = softmax_logits(scores)
+        classes = None if logits is None else logits.shape[1]
+        if logits is None:
+            odds = log_odds(scores.confidence)
+            logits = np.column_stack([odds, np.zeros(len(odds))])
+            truth = (~examples.correct).astype(np.intp)
+        shifted = np.maximum(below_top(logits), _LEAST_LOGIT)
+        rows = np.arange(len(shifted))
+        # A true class with a probability of zero has an infinite loss at every temperature.
+        by_class = truth is not None and (truth >= 0).all()
+        by_class = by_class and (shifted[rows, truth] > _LEAST_LOGIT).all()
+
+        def loss(log_temperature: float) -> float:
+            scaled = shifted / math.exp(log_temperature)
+            surprise = np.log(np.exp(scaled).sum(axis=1))
+            if by_class:
+                return float(examples.weight @ (surprise - scaled[rows, truth]))
+            missed = -np.log(np.maximum(-np.expm1(-surprise), 1e-12))
+            return float(examples.weight @ np.where(examples.correct, surprise, missed))
+
+        low, high = (math.log(bound) for bound in TEMPERATURE_BOUNDS)
+        found = minimize_scalar(loss, bounds=(low, high), method="bounded", options={"xatol": 1e-6})
+        # The search never lands on a bound itself, nor is it sure to beat leaving things alone.
+        options = (1.0, *TEMPERATURE_BOUNDS, math.exp(found.x))
+        return cls(min(options, key=lambda option: loss(math.log(option))), classes)
+
+    @property
+    def at_bound(self) -> bool:
+        """Whether the fit wanted to go beyond the allowed range."""
+        return self.temperature in TEMPERATURE_BOUNDS
+
+    def probabilities(self, logits: Floats) -> Floats:
+        """(n, classes) calibrated probabilities."""
+        odds = np.exp(below_top(logits) / self.temperature)
+        shares: Floats = odds / odds.sum(axis=1, keepdims=True)
+        return shares
+
+    def confidence(self, scores: Scores) -> Floats:
+        if self.classes is None:
+            return sigmoid(log_odds(scores.confidence) / self.temperature)
+        logits = require_logits(scores, "the temperature calibrator", self.classes)
+        total = np.exp(below_top(logits) / self.temperature).sum(axis=1)
+        return np.where(np.isnan(scores.confidence), np.nan, 1 / total)
+
+
+def softmax_logits(scores: Scores) -> Floats | None:
+    """The logits, if the confidence is their softmax.
+
+    It is not when it also covers something else, such as a tool call's arguments.
+    """
+    logits = scores.logits
+    if logits is None or logits.shape[1] < 2:
+        return None
+    top = 1 / np.exp(below_top(logits)).sum(axis=1)
+    return logits if (np.abs(top - scores.confidence) < 0.01).all() else None
+
+
+class Platt(Stored, frozen=True, tag="platt"):
+    """A logistic curve through the confidence's log odds."""
+
+    slope: Positive
+    intercept: float
+
+    @classmethod
+    def fit(cls, examples: Examples) -> Self:
+        features = np.column_stack([log_odds(examples.scores.confidence), np.ones(len(examples))])
+        target, lowest = soft_targets(examples), [_LEAST_SLOPE, None]
+        return cls(*fit_logistic(features, target, examples.evidence, lowest=lowest).tolist())
+
+    def confidence(self, scores: Scores) -> Floats:
+        return sigmoid(self.slope * log_odds(scores.confidence) + self.intercept)
+
+
+class Beta(Stored, frozen=True, tag="beta"):
+    """Like Platt, with a slope of its own for each end of the scale, so it can undo a bend."""
+
+    low_slope: Positive
+    high_slope: Positive
+    intercept: float
+
+    @classmethod
+    def fit(cls, examples: Examples) -> Self:
+        right, wrong = log_chances(examples.scores.confidence)
+        features = np.column_stack([right, -wrong, np.ones(len(examples))])
+        target, lowest = soft_targets(examples), [_LEAST_SLOPE, _LEAST_SLOPE, None]
+        return cls(*fit_logistic(features, target, examples.evidence, lowest=lowest).tolist())
+
+    def confidence(self, scores: Scores) -> Floats:
+        right, wrong = log_chances(scores.confidence)
+        return sigmoid(self.low_slope * right - self.high_slope * wrong + self.intercept)
