@@ -1,0 +1,241 @@
+"""Sends a share of kept answers to the cloud, from a durable queue in the ledger."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from keepgate.cloud import reasons
+from keepgate.cloud.link import CloudLink
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.settings import AuditSettings
+from keepgate.errors import Unavailable
+from keepgate.ledger.protocol import Ledger, QueuedAudit
+
+logger = logging.getLogger(__name__)
+
+QUEUE_FORMAT = 1
+
+_LARGEST_ROUND = 64
+_PAUSE = 0.05
+_IDLE_SECONDS = 1.0
+_LONGEST_BACKOFF = 4.0
+_LEASE_MARGIN = 2.0
+_MOST_STRIKES = 5
+_MOST_SUSPECTS = 10_000
+# An admitted audit reaches the ledger within this long, or never.
+_COMMIT_SECONDS = 10.0
+_DROP_REASONS = ("queue_full", "no_cloud", "no_answer")
+
+_Result = tuple[str, Any, float | None]
+
+
+class _Stored(msgspec.Struct, omit_defaults=True):
+    format: int
+    input: msgspec.Raw = msgspec.Raw(b"null")
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    via: tuple[str, ...] = ()
+
+
+class Auditor:
+    """An audit with no answer leaves its decision without a cloud label: never an agreement."""
+
+    def __init__(self, link: CloudLink, ledger: Ledger, settings: AuditSettings) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._woken = asyncio.Event()
+        self._queued: int | None = None
+        self._bytes = 0
+        self._recently_admitted: deque[tuple[float, int]] = deque()
+        self._arrivals = 0
+        self._credit = 1.0
+        self._credited_at = time.monotonic()
+        self._round_size = 1
+        self._backoff = 0.0
+        self._strikes: dict[str, tuple[int, int]] = {}
+        self._unsaved: list[_Result] = []
+        self._answered = 0
+        self._dropped = dict.fromkeys(_DROP_REASONS, 0)
+        self.configure(settings)
+        # Before the first `admit`, so that the cap holds across a restart.
+        with contextlib.suppress(Unavailable):
+            self._queued, self._bytes = ledger.audit_backlog()
+
+    def configure(self, settings: AuditSettings) -> None:
+        self._settings = settings
+        self._link.reserve_for_audits(settings.rate > 0)
+
+    def admit(self, request: CloudRequest) -> bytes | None:
+        """What to store with the decision, or None if the audit is dropped."""
+        if self._link.switched_off:
+            self._dropped["no_cloud"] += 1
+            return None
+        stored = msgspec.json.encode(
+            _Stored(
+                QUEUE_FORMAT,
+                msgspec.Raw(request.input_json),
+                request.messages,
+                request.tools,
+                request.via,
+            )
+        )
+        if self._bytes + len(stored) > self._settings.max_queue:
+            self._dropped["queue_full"] += 1
+            return None
+        self._bytes += len(stored)
+        self._recently_admitted.append((time.monotonic(), len(stored)))
+        self._arrivals += 1
+        return stored
+
+    def wake(self) -> None:
+        """An admitted audit has been committed."""
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until cancelled. Audits in flight then stay queued, and are sent again later."""
+        while True:
+            self._woken.clear()
+            try:
+                sent = await self._send_round()
+                await self._count_backlog()
+            except Unavailable:
+                # The recorder reports a failing ledger already.
+                await asyncio.sleep(_IDLE_SECONDS)
+                continue
+            if self._backoff and sent:
+                await asyncio.sleep(self._backoff)
+            elif self._queued and self._settings.rate:
+                await asyncio.sleep(0 if sent and self._credit >= 1 else 2 * _PAUSE)
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_SECONDS):
+                        await self._woken.wait()
+                # Audits that arrive meanwhile share one round's two ledger writes.
+                await asyncio.sleep(_PAUSE)
+
+    def _room(self) -> int:
+        """How many audits may go now: those just arrived, and a trickle of the backlog."""
+        now, pace = time.monotonic(), self._settings.catch_up_per_second
+        arrivals, self._arrivals = self._arrivals, 0
+        elapsed, self._credited_at = now - self._credited_at, now
+        if not self._settings.rate or not self._link.can_audit():
+            self._credit = 1.0
+            return 0
+        trickle = min(elapsed * pace, max(max(pace, 1.0) - self._credit, 0.0))
+        self._credit += arrivals + trickle
+        return min(int(self._credit), self._round_size)
+
+    async def _send_round(self) -> bool:
+        await self._save()
+        room = self._room()
+        if not room:
+            return False
+        lease = self._link.settings.deadline + _LEASE_MARGIN
+        audits = await asyncio.to_thread(self._ledger.claim_audits, room, lease)
+        if not audits:
+            # Credit for audits that were never committed, or that another replica sent.
+            self._credit = min(self._credit, _LARGEST_ROUND)
+            return False
+        self._credit -= len(audits)
+        results = await asyncio.gather(*map(self._send, audits))
+        finished = [audit for audit, result in zip(audits, results, strict=True) if result]
+        self._unsaved = [result for result in results if result]
+        if len(finished) == len(audits):
+            most = min(_LARGEST_ROUND, max(self._link.settings.max_in_flight // 4, 1))
+            self._round_size = min(self._round_size + len(audits), most)
+        else:
+            self._round_size, self._credit = 1, 1.0
+        self._backoff = 0.0 if finished else min(2 * self._backoff + _PAUSE, _LONGEST_BACKOFF)
+        await self._save()
+        self._bytes -= sum(len(audit.request) for audit in finished)
+        return True
+
+    async def _save(self) -> None:
+        # Answers wait here while the ledger is away, so that none is paid for twice.
+        if self._unsaved:
+            await asyncio.to_thread(self._ledger.finish_audits, self._unsaved)
+            answered = sum(prediction is not None for _, prediction, _ in self._unsaved)
+            self._answered += answered
+            self._dropped["no_answer"] += len(self._unsaved) - answered
+            self._unsaved = []
+
+    async def _send(self, audit: QueuedAudit) -> _Result | None:
+        """What to store for this audit, or None to leave it queued."""
+        name = audit.decision_id
+        try:
+            stored = msgspec.json.decode(audit.request, type=_Stored)
+        except (ValueError, msgspec.DecodeError):
+            logger.warning("a damaged audit was dropped", extra={"decision_id": name})
+            return name, None, None
+        if stored.format > QUEUE_FORMAT:
+            logger.warning(
+                "a newer keepgate queued this audit; upgrade this one", extra={"decision_id": name}
+            )
+            return None
+        request = CloudRequest(name, bytes(stored.input), stored.messages, stored.tools, stored.via)
+        try:
+            answer = await self._link.audit(request)
+        except CloudFailure as failure:
+            if not self._hopeless(name, failure):
+                return None
+            result: _Result = (name, None, None)
+        else:
+            result = (name, answer.prediction, answer.confidence)
+        self._strikes.pop(name, None)
+        return result
+
+    def _hopeless(self, name: str, failure: CloudFailure) -> bool:
+        """An outage drops nothing. An audit that keeps failing while others succeed is dropped."""
+        if failure.reason in reasons.ABOUT_THE_QUESTION:
+            return True
+        if failure.reason in reasons.NOT_ASKED or failure.reason == "cloud_rate_limited":
+            return False
+        answered = self._link.tally.answered
+        strikes, answered_then = self._strikes.pop(name, (0, answered))
+        strikes += answered > answered_then
+        if len(self._strikes) < _MOST_SUSPECTS:
+            self._strikes[name] = (strikes, answered)
+        return strikes >= _MOST_STRIKES
+
+    async def _count_backlog(self) -> None:
+        """Correct our own count of bytes for other replicas' work and for lost commits."""
+        horizon = time.monotonic() - _COMMIT_SECONDS
+        self._queued, stored = await asyncio.to_thread(self._ledger.audit_backlog)
+        recent = self._recently_admitted
+        while recent and recent[0][0] < horizon:
+            recent.popleft()
+        self._bytes = min(max(self._bytes, stored), stored + sum(size for _, size in recent))
+
+    def health(self) -> dict[str, Any]:
+        return {
+            "rate": self._settings.rate,
+            "queued": self._queued,
+            "queued_bytes": self._bytes,
+            "max_queue": self._settings.max_queue,
+            "answered": self._answered,
+            "dropped": self._dropped.copy(),
+        }
+
+    def collect(self) -> Iterable[Metric]:
+        queued = float("nan") if self._queued is None else self._queued
+        yield GaugeMetricFamily("keepgate_audits_queued", "Audits waiting, fleet-wide.", queued)
+        yield GaugeMetricFamily(
+            "keepgate_audits_queued_bytes", "The size of the audit queue, fleet-wide.", self._bytes
+        )
+        yield CounterMetricFamily(
+            "keepgate_audits_answered", "Audits that the cloud answered.", self._answered
+        )
+        dropped = CounterMetricFamily(
+            "keepgate_audits_dropped", "Audits given up, which enter no figure.", labels=["reason"]
+        )
+        for reason, count in self._dropped.items():
+            dropped.add_metric([reason], count)
+        yield dropped

@@ -1,0 +1,124 @@
+"""Builds the backend that a config names, and checks whatever it answers."""
+
+import inspect
+import pkgutil
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keepgate.answers.catalog import Catalog
+from keepgate.answers.read import read_answer
+from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
+from keepgate.cloud.settings import CloudSettings
+from keepgate.errors import ConfigError, KeepgateError
+
+if TYPE_CHECKING:
+    from keepgate.cloud.endpoint import Endpoint
+
+_URL_ENDINGS = {"json": "", "oip": "/infer", "openai": "/chat/completions"}
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedBackend:
+    """Gives a well-formed answer or raises CloudFailure, whatever the backend inside does."""
+
+    backend: CloudBackend
+    catalog: Catalog | None
+    endpoint: "Endpoint | None" = None
+
+    async def ask(self, request: CloudRequest) -> CloudAnswer:
+        try:
+            answer = await self.backend.ask(request)
+            if not isinstance(answer, CloudAnswer):
+                kind = type(answer).__name__
+                raise CloudFailure("cloud_backend_error", f"ask returned {kind}, not a CloudAnswer")
+            return CloudAnswer(
+                self._prediction(answer.prediction, request),
+                _confidence(answer.confidence),
+                int(answer.input_tokens or 0),
+                int(answer.output_tokens or 0),
+            )
+        except CloudFailure:
+            raise
+        except Exception as error:
+            raise CloudFailure("cloud_backend_error", _where(error)) from None
+
+    def _prediction(self, value: Any, request: CloudRequest) -> Any:
+        if value is None:
+            raise CloudFailure("cloud_no_prediction", "the prediction is null")
+        try:
+            prediction = read_answer(value)
+            if isinstance(prediction, list):
+                catalog = Catalog.from_tools(request.tools) if request.tools else self.catalog
+                if catalog is not None and (problem := catalog.problem(prediction)):
+                    raise CloudFailure("cloud_bad_prediction", problem)
+        except KeepgateError as error:
+            raise CloudFailure("cloud_bad_prediction", str(error)) from None
+        return prediction
+
+    async def aclose(self) -> None:
+        if self.endpoint is not None:
+            await self.endpoint.aclose()
+
+
+def _confidence(value: Any) -> float | None:
+    """A score that is not a fraction is unknown; it does not spoil the prediction."""
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= 1:
+        return None
+    return float(value)
+
+
+def _where(error: Exception) -> str:
+    # The message of someone else's exception may hold their key.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {Path(frame.filename).name}, line {frame.lineno}"
+
+
+def open_backend(
+    settings: CloudSettings, labels: Sequence[Any] | None, catalog: Catalog | None
+) -> CheckedBackend:
+    """Raises ConfigError. It contacts nothing, so a gateway starts with its cloud off."""
+    if settings.kind == "plugin":
+        return CheckedBackend(_load_plugin(settings), catalog)
+
+    # The HTTP libraries load only where there is a cloud to call.
+    from keepgate.cloud.endpoint import Endpoint
+    from keepgate.cloud.json_backend import JsonBackend
+    from keepgate.cloud.openai import OpenAIBackend
+
+    endpoint = Endpoint(settings, _URL_ENDINGS[settings.kind])
+    backend: CloudBackend
+    if settings.openai is not None:
+        backend = OpenAIBackend(endpoint, settings.openai, labels, catalog)
+    else:
+        backend = JsonBackend(endpoint)
+    return CheckedBackend(backend, catalog, endpoint)
+
+
+def require_backend(backend: Any, name: str) -> CloudBackend:
+    if not inspect.iscoroutinefunction(getattr(backend, "ask", None)):
+        raise ConfigError(f"{name} is not a cloud backend; give it `async def ask(self, request)`")
+    checked: CloudBackend = backend
+    return checked
+
+
+def _load_plugin(settings: CloudSettings) -> CloudBackend:
+    if settings.plugin is None:
+        raise ConfigError("cloud.plugin is missing; name a factory, as `package.module:factory`")
+    try:
+        factory = pkgutil.resolve_name(settings.plugin)
+    except Exception as error:
+        raise ConfigError(
+            f"cloud.plugin: {settings.plugin} cannot be imported ({error}); write it as "
+            "`package.module:factory`, and install it or put its folder on PYTHONPATH"
+        ) from None
+    try:
+        backend = factory(**settings.options)
+    except Exception as error:
+        raise ConfigError(
+            f"cloud.plugin: {settings.plugin} raised {_where(error)}; check it and cloud.options"
+        ) from None
+    return require_backend(backend, f"cloud.plugin: what {settings.plugin} returns")

@@ -1,0 +1,102 @@
+"""One HTTP address in the cloud: its key, its certificates, and its faults as CloudFailure."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+import msgspec
+
+from keepgate.cloud.credentials import read_credentials, tls_context
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.settings import CloudSettings
+from keepgate.cloud.statuses import status_failure
+from keepgate.cloud.transport import LeanClient, ReplyTooLarge, TlsError
+from keepgate.errors import ConfigError
+
+_USUAL_HEADERS = {
+    "accept": "application/json",
+    "accept-encoding": "identity",
+    "content-type": "application/json",
+    "user-agent": "keepgate",
+}
+
+
+class Endpoint:
+    """Raises ConfigError when built, and afterwards only CloudFailure."""
+
+    def __init__(self, settings: CloudSettings, ending: str = "") -> None:
+        """`ending` completes the URL's path, unless the path already ends that way."""
+        self._settings = settings
+        parts = urlsplit(settings.url or "")
+        path = parts.path.rstrip("/").removesuffix(ending) + ending if ending else parts.path
+        try:
+            url = httpx.URL(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}")
+            self._extensions = {"query": httpx.URL(f"?{parts.query}").query.decode()}
+        except (httpx.InvalidURL, ValueError):
+            raise ConfigError("cloud.url is not a valid address; check its host name") from None
+        self.url = url
+        """Without password or query, so it is safe to show."""
+        self._read_credentials()
+        tls = tls_context(settings.tls) if parts.scheme == "https" else None
+        self._client = LeanClient(tls, settings.max_reply)
+
+    def _read_credentials(self) -> None:
+        self._credentials = read_credentials(self._settings)
+        self._headers = _USUAL_HEADERS | self._credentials.headers
+
+    async def post_json(self, body: bytes, request: CloudRequest) -> Any:
+        return parse_json((await self.send("POST", self.url, request, body)).content)
+
+    async def send(
+        self,
+        method: str,
+        url: httpx.URL,
+        request: CloudRequest,
+        body: bytes = b"",
+        extra_headers: Mapping[str, str] | None = None,
+    ) -> httpx.Response:
+        headers = {**self._headers, **(extra_headers or {}), "x-request-id": request.id}
+        if request.via:
+            headers["x-keepgate-via"] = ", ".join(request.via)
+        call = httpx.Request(
+            method, url, headers=headers, stream=httpx.ByteStream(body), extensions=self._extensions
+        )
+        try:
+            response = await self._client.send(call)
+        except httpx.TransportError as error:
+            raise _transport_failure(error) from None
+        if response.is_success:
+            return response
+        if response.status_code in (401, 403) and self._settings.api_key_file:
+            # The key may have been rotated. If the file is unreadable now, the old key stays.
+            with contextlib.suppress(ConfigError):
+                self._read_credentials()
+        raise status_failure(
+            response.status_code, response.headers, response.content, self._credentials.hide_in
+        )
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        if not body.strip():
+            raise CloudFailure("cloud_empty_reply", "the reply has no body") from None
+        raise CloudFailure("cloud_not_json", "the reply is not JSON; check cloud.url") from None
+
+
+def _transport_failure(error: httpx.TransportError) -> CloudFailure:
+    if isinstance(error, ReplyTooLarge):
+        return CloudFailure("cloud_reply_too_large", f"{error}; see cloud.max_reply")
+    if isinstance(error, TlsError):
+        return CloudFailure("cloud_tls_error", f"{error}; check cloud.tls")
+    if isinstance(error, httpx.ConnectError):
+        return CloudFailure("cloud_unreachable", str(error), retryable=True)
+    if isinstance(error, httpx.ReadError):
+        return CloudFailure("cloud_connection_lost", str(error), retryable=True)
+    return CloudFailure("cloud_bad_reply", f"{error}; check cloud.url")

@@ -1,0 +1,287 @@
+"""Everything between the policy and a cloud backend: deadline, retries, breaker and budgets."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from keepgate.answers.catalog import Catalog
+from keepgate.cloud import reasons
+from keepgate.cloud.backends import CheckedBackend, open_backend, require_backend
+from keepgate.cloud.breaker import Breaker
+from keepgate.cloud.budgets import Priority, RetryBudget, Slots
+from keepgate.cloud.limits import Limits, zero_budget
+from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
+from keepgate.cloud.settings import CloudSettings
+from keepgate.cloud.tally import Tally
+from keepgate.ledger.protocol import Ledger
+
+logger = logging.getLogger(__name__)
+
+_FIRST_BACKOFF = 0.1
+_LONGEST_BACKOFF = 2.0
+_UPKEEP_SECONDS = 1.0
+_DEFAULTS = CloudSettings(kind="plugin")
+
+
+class CloudLink:
+    """Lives as long as the process, on one event loop. `health` and `collect` suit any thread."""
+
+    def __init__(
+        self,
+        settings: CloudSettings | None,
+        ledger: Ledger,
+        *,
+        labels: Sequence[Any] | None = None,
+        catalog: Catalog | None = None,
+        backend: CloudBackend | None = None,
+    ) -> None:
+        """A `backend` object replaces the one that the settings name; their limits still apply."""
+        self._given = None if backend is None else require_backend(backend, type(backend).__name__)
+        self.settings = _DEFAULTS
+        self.tally = Tally()
+        self._backend: CheckedBackend | None = None
+        self._retired: list[tuple[float, CheckedBackend]] = []
+        self._breaker = Breaker(_DEFAULTS.breaker_failures, _DEFAULTS.breaker_cooldown)
+        self._limits = Limits(ledger)
+        self._retry_budget = RetryBudget()
+        self._slots = Slots(_DEFAULTS.max_in_flight)
+        self._auditing = False
+        self._upkeep: asyncio.Task[None] | None = None
+        self.configure(settings, labels=labels, catalog=catalog)
+
+    @property
+    def configured(self) -> bool:
+        return self._backend is not None
+
+    @property
+    def switched_off(self) -> bool:
+        """No call can ever go under this config."""
+        return self._backend is None or zero_budget(self.settings) is not None
+
+    def configure(
+        self,
+        settings: CloudSettings | None,
+        *,
+        labels: Sequence[Any] | None = None,
+        catalog: Catalog | None = None,
+    ) -> None:
+        """Raises ConfigError before changing anything. Keys and certificates are read again."""
+        old, new = self.settings, settings or _DEFAULTS
+        same_plugin = (old.plugin, old.options) == (new.plugin, new.options)
+        backend = None
+        if self._given is not None:
+            backend = CheckedBackend(self._given, catalog)
+        elif new.plugin and same_plugin and self._backend is not None:
+            backend = CheckedBackend(self._backend.backend, catalog)
+        elif settings is not None:
+            backend = open_backend(settings, labels, catalog)
+
+        if self._backend is not None:
+            # Calls in flight finish on the connections that they have.
+            self._retired.append((time.monotonic() + old.deadline, self._backend))
+        self._backend, self.settings = backend, new
+        if old.url != new.url or not same_plugin:
+            self._breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
+        self._breaker.failures, self._breaker.cooldown = new.breaker_failures, new.breaker_cooldown
+        self._slots.limit = new.max_in_flight
+        self._limits.configure(new, self._auditing)
+
+    def reserve_for_audits(self, auditing: bool) -> None:
+        self._auditing = auditing
+        self._limits.configure(self.settings, auditing)
+
+    def note_decision(self) -> None:
+        """Call for every decision, before its escalation: it earns a share of a call."""
+        if share := self._limits.share:
+            share.note_decision()
+
+    async def ask(self, request: CloudRequest, urgent: bool) -> CloudAnswer:
+        """Answer within the deadline, or raise CloudFailure."""
+        return await self._ask(request, Priority.URGENT if urgent else Priority.NORMAL)
+
+    async def audit(self, request: CloudRequest) -> CloudAnswer:
+        """As `ask`, but last in every queue and never retried."""
+        return await self._ask(request, Priority.AUDIT)
+
+    def can_audit(self) -> bool:
+        """Whether an audit would be let through now."""
+        if self.switched_off or self._slots.in_use >= self._slots.limit:
+            return False
+        try:
+            self._breaker.check(time.monotonic())
+            self._limits.check(Priority.AUDIT)
+        except CloudFailure:
+            return False
+        return self._limits.spend is None or self._limits.spend.allows(Priority.AUDIT)
+
+    async def _ask(self, request: CloudRequest, priority: Priority) -> CloudAnswer:
+        started = time.monotonic()
+        if self._backend is None:
+            raise CloudFailure("cloud_not_configured", "the config has no cloud section")
+        backend, breaker, deadline = self._backend, self._breaker, self.settings.deadline
+        try:
+            if refusal := zero_budget(self.settings):
+                raise refusal
+            breaker.check(started)
+            self._limits.check(priority)
+            # A call that got its slot at the last moment would time out and blame the cloud.
+            if not await self._slots.acquire(priority, patience=deadline / 2):
+                raise CloudFailure("cloud_busy", "cloud.max_in_flight calls are in flight")
+            try:
+                answer = await self._guarded(
+                    backend, breaker, request, priority, started + deadline
+                )
+            finally:
+                self._slots.release()
+        except CloudFailure as failure:
+            self.tally.note_failure(failure, request.id)
+            raise
+        self.tally.note_answer(answer, time.monotonic() - started)
+        return answer
+
+    async def _guarded(
+        self,
+        backend: CheckedBackend,
+        breaker: Breaker,
+        request: CloudRequest,
+        priority: Priority,
+        end: float,
+    ) -> CloudAnswer:
+        """The attempts for one question, with their result told to the breaker."""
+        probe = breaker.enter(time.monotonic())
+        try:
+            retries = 0 if probe or priority is Priority.AUDIT else self.settings.retries
+            answer = await self._attempts(backend, breaker, request, priority, end, retries)
+        except CloudFailure as failure:
+            if failure.retry_after:
+                breaker.pause(time.monotonic(), failure.retry_after)
+            elif failure.reason in reasons.ABOUT_THE_QUESTION:
+                breaker.succeeded()
+            # An audit that always fails comes back again and again; alone, it proves nothing.
+            elif failure.reason not in reasons.NOT_ASKED and (probe or priority < Priority.AUDIT):
+                breaker.failed(time.monotonic())
+            raise
+        finally:
+            if probe:
+                breaker.end_probe()
+        if breaker.tripped:
+            logger.info("the cloud answers again", extra={"decision_id": request.id})
+        breaker.succeeded()
+        return answer
+
+    async def _attempts(
+        self,
+        backend: CheckedBackend,
+        breaker: Breaker,
+        request: CloudRequest,
+        priority: Priority,
+        end: float,
+        retries: int,
+    ) -> CloudAnswer:
+        self._retry_budget.earn(self.settings.retry_budget)
+        attempt = 0
+        last: CloudFailure | None = None
+        while True:
+            try:
+                return await self._attempt(backend, request, priority, end, retry=attempt > 0)
+            except CloudFailure as failure:
+                if last is not None and failure.reason in reasons.NOT_ASKED:
+                    raise last from None
+                if attempt >= retries or not failure.retryable or failure.retry_after:
+                    raise
+                last = failure
+            # A kept-alive connection that the cloud had closed says nothing about its health.
+            if attempt > 0 or last.reason != "cloud_connection_lost":
+                wait = random.uniform(0, min(_FIRST_BACKOFF * 2**attempt, _LONGEST_BACKOFF))
+                if time.monotonic() + 2 * wait >= end or not self._retry_budget.take():
+                    raise last
+                await asyncio.sleep(wait)
+            if breaker.state(time.monotonic()) != "closed":
+                raise last
+            attempt += 1
+
+    async def _attempt(
+        self,
+        backend: CheckedBackend,
+        request: CloudRequest,
+        priority: Priority,
+        end: float,
+        retry: bool,
+    ) -> CloudAnswer:
+        spend, charge, sent = self._limits.spend, None, False
+        try:
+            async with asyncio.timeout(end - time.monotonic()):
+                charge = await self._limits.take(request, priority, retry)
+                sent = True
+                self.tally.attempts += 1
+                self.tally.retries += retry
+                answer = await backend.ask(request)
+        except TimeoutError:
+            if not sent:
+                raise CloudFailure("cloud_spend_unknown", "the ledger is too slow") from None
+            raise CloudFailure("cloud_timeout", "no answer within cloud.deadline") from None
+        except CloudFailure as failure:
+            if spend and charge and failure.reason in reasons.NOT_BILLED:
+                spend.refund(charge)
+            raise
+        if spend and charge:
+            spend.settle(charge, answer)
+        return answer
+
+    async def start(self) -> None:
+        self._upkeep = asyncio.create_task(self._keep_up())
+
+    async def _keep_up(self) -> None:
+        while True:
+            while self._retired and self._retired[0][0] < time.monotonic():
+                await self._retired.pop(0)[1].aclose()
+            if spend := self._limits.spend:
+                await spend.sync()
+            await asyncio.sleep(_UPKEEP_SECONDS)
+
+    async def aclose(self) -> None:
+        if self._upkeep is not None:
+            self._upkeep.cancel()
+            await asyncio.wait([self._upkeep])
+        for backend in [self._backend, *(retired for _, retired in self._retired)]:
+            if backend is not None:
+                await backend.aclose()
+        await self._limits.aclose()
+
+    def health(self) -> dict[str, Any]:
+        backend, spend = self._backend, self._limits.spend
+        if backend is None:
+            return {"configured": False}
+        return {
+            "configured": True,
+            "kind": "plugin" if backend.endpoint is None else self.settings.kind,
+            "url": None if backend.endpoint is None else str(backend.endpoint.url),
+            "breaker": self._breaker.state(time.monotonic()),
+            "in_flight": self._slots.in_use,
+            **self.tally.summary(),
+            "spend": spend
+            and {"spent": spend.spent(), "limit": spend.settings.limit, "per": spend.settings.per},
+        }
+
+    def collect(self) -> Iterable[Metric]:
+        yield from self.tally.collect()
+        held = self._breaker.state(time.monotonic()) != "closed"
+        gauges: list[tuple[str, str, float]] = [
+            ("in_flight", "Calls that the cloud has yet to answer.", self._slots.in_use),
+            ("breaker_open", "1 while failures or a Retry-After hold calls back.", held),
+        ]
+        if spend := self._limits.spend:
+            spent, limit = spend.spent(), spend.settings.limit
+            share = spent / limit if spent is not None and limit else math.nan
+            gauges.append(
+                ("spent_ratio", "The share of cloud.spend.limit used, fleet-wide.", share)
+            )
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"keepgate_cloud_{name}", meaning, value=value)

@@ -1,0 +1,179 @@
+"""The config's `cloud` and `audit` sections."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from keepgate.cloud.openai import OpenAISettings
+from keepgate.config.fields import Fraction, PositiveDuration, RelativePath, Section, Size
+
+HEADER_TEXT = re.compile(r"[ -~]*")
+
+
+def _check_url(url: str) -> str:
+    # A URL may hold a password, so no message quotes it.
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"[\x00-\x20\x7f]", url):
+        raise ValueError("this is not an HTTP address; write it like https://host:8001/v1/predict")
+    return url
+
+
+def _check_header_text(text: str) -> str:
+    if not HEADER_TEXT.fullmatch(text):
+        raise ValueError("a header must be one line of ASCII text")
+    return text
+
+
+def _check_variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("give the name of an environment variable, not the key itself")
+    return name
+
+
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+
+
+class TlsSettings(Section):
+    """Whom to trust for an `https` cloud, and how to prove who is calling."""
+
+    ca: RelativePath | None = None
+    """A PEM file of the authorities to trust, in place of the public ones."""
+    cert: RelativePath | None = None
+    """A PEM client certificate."""
+    key: RelativePath | None = None
+    """The certificate's unencrypted private key, unless `cert` holds it too."""
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("key is given without cert; add the client certificate")
+        return self
+
+
+class SpendSettings(Section):
+    """A cap on money, audits included. Use any one currency throughout."""
+
+    limit: NonNegativeFloat
+    """The most to spend in one period, over all replicas. 0 means no cloud calls."""
+    per: Literal["day", "month"] = "day"
+    """The period, by the calendar in UTC."""
+    per_call: NonNegativeFloat = 0.0
+    """The price of one call."""
+    per_million_input_tokens: NonNegativeFloat = 0.0
+    """The price of a million input tokens."""
+    per_million_output_tokens: NonNegativeFloat = 0.0
+    """The price of a million output tokens."""
+    head_start: Fraction = 0.05
+    """The share of `limit` open when a period begins; the rest opens evenly. 1 ends pacing."""
+
+    @property
+    def by_token(self) -> bool:
+        return bool(self.per_million_input_tokens or self.per_million_output_tokens)
+
+    @model_validator(mode="after")
+    def _check_price(self) -> Self:
+        if self.limit and not (self.per_call or self.by_token):
+            raise ValueError("limit needs a price; add per_call, or the prices per million tokens")
+        return self
+
+
+class AuditSettings(Section):
+    """Kept answers that are also sent to the cloud, in the background."""
+
+    rate: Fraction = 0.0
+    """The share of kept answers to audit."""
+    max_queue: Size = 64 * 2**20
+    """The most input bytes waiting in the ledger. Further audits are dropped and counted."""
+    catch_up_per_second: PositiveFloat = 10.0
+    """How fast a backlog is worked off, on top of the audits that are arriving."""
+
+
+class CloudSettings(Section):
+    """Who answers what the edge model cannot be trusted with."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    kind: Literal["json", "oip", "openai", "plugin"] = "json"
+    """The protocol that the cloud speaks, or `plugin` for your own Python backend."""
+    url: Annotated[str, AfterValidator(_check_url)] | None = Field(default=None, repr=False)
+    """Where questions are posted. Redirects are not followed, and no proxy is used."""
+    api_key_env: Annotated[str, AfterValidator(_check_variable_name)] | None = None
+    """The environment variable that holds the cloud's key."""
+    api_key_file: RelativePath | None = None
+    """The file that holds the cloud's key. It is read again when the cloud refuses the key."""
+    api_key_header: HeaderName = "Authorization"
+    """Where the key goes. `Authorization` gets `Bearer KEY`; any other header gets the key."""
+    headers: dict[HeaderName, Annotated[str, AfterValidator(_check_header_text)]] = Field(
+        default={}, repr=False
+    )
+    """More headers for every call."""
+    tls: TlsSettings = TlsSettings()
+    openai: OpenAISettings | None = None
+    plugin: str | None = None
+    """`package.module:factory`, which returns a backend with `async ask(request)`."""
+    options: dict[str, Any] = Field(default={}, repr=False)
+    """Keyword arguments for the plugin's factory."""
+
+    deadline: PositiveDuration = 2.0
+    """The most time for one escalation, waiting and retries included."""
+    retries: NonNegativeInt = 2
+    """The most further attempts for one escalation."""
+    retry_budget: Fraction = 0.2
+    """Retries allowed per escalation in the long run, beyond a store of ten."""
+    breaker_failures: PositiveInt = 5
+    """After this many failed escalations in a row, calls stop."""
+    breaker_cooldown: PositiveDuration = 2.0
+    """How long calls stay stopped before one is let through to test the cloud."""
+    max_in_flight: PositiveInt = 256
+    """The most calls at once. Others wait, for up to half the deadline."""
+    max_reply: Size = Field(default=4 * 2**20, gt=0)
+    """The largest reply, after decompression."""
+
+    max_share: Fraction | None = None
+    """The most cloud questions per decision, audits included. 0 means no cloud calls."""
+    max_per_second: NonNegativeFloat | None = None
+    """The most calls a second from each replica, retries included. 0 means no cloud calls."""
+    audit_reserve: Fraction = 0.1
+    """The part of each budget that escalations leave for audits, while audits are on."""
+    spend: SpendSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_plugin_kind(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("plugin"):
+            return {"kind": "plugin", **given}
+        return given
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.kind != "plugin" and self.url is None:
+            raise ValueError("url is missing; add the address that questions are posted to")
+        if self.kind == "plugin" and self.url is not None:
+            raise ValueError("a plugin does not use url; pass what it needs in options")
+        for key, kind in (("openai", "openai"), ("plugin", "plugin"), ("options", "plugin")):
+            if getattr(self, key) and self.kind != kind:
+                raise ValueError(f"{key} is for kind {kind}; change kind, or remove {key}")
+        if self.kind == "openai" and self.openai is None:
+            raise ValueError("kind openai needs a model; add `openai: {model: NAME}`")
+        if self.api_key_env and self.api_key_file:
+            raise ValueError("give only one of api_key_env and api_key_file")
+        if self.tls != TlsSettings() and urlsplit(self.url or "").scheme != "https":
+            raise ValueError("tls is set, but url is not https; change the url, or remove tls")
+        if self.spend and self.spend.by_token and self.kind in ("json", "oip"):
+            raise ValueError(f"a {self.kind} cloud reports no tokens; use spend.per_call")
+        return self

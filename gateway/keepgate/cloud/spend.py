@@ -1,0 +1,244 @@
+"""A paced cap on money, shared by replicas and safe against a crash.
+
+Money is written to the ledger before it is spent: a replica draws a small advance, pays for calls
+out of it, and gives back the rest when it stops. A crash forfeits the advance, so it can only
+make the gateway spend less.
+"""
+
+import asyncio
+import calendar
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from keepgate.cloud.budgets import Priority
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
+from keepgate.cloud.settings import SpendSettings
+from keepgate.errors import Unavailable
+from keepgate.ledger.protocol import Ledger
+
+STATE_NAME = "cloud-spend"
+STATE_FORMAT = 1
+
+# Whole units, so that ten calls at 0.1 fit a limit of 1 exactly.
+_UNITS = 10**12
+_ADVANCES_PER_LIMIT = 1000
+_PERIODS_KEPT = 40
+_HELD_FOR_URGENT = 0.02
+# Until a reply has shown what calls cost.
+_BYTES_PER_TOKEN = 3
+_GUESSED_TOKENS = 500
+
+# What has been drawn in each period: for escalations, and for audits.
+Drawn = dict[str, list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    period: str
+    purse: int
+    amount: int
+
+
+def _units(money: float) -> int:
+    return round(money * _UNITS)
+
+
+def period_at(now: float, per: str) -> tuple[str, float]:
+    """The period's name, and the share of it that has passed."""
+    moment = datetime.fromtimestamp(now, UTC)
+    of_day = now % 86400 / 86400
+    if per == "day":
+        return moment.date().isoformat(), of_day
+    days = calendar.monthrange(moment.year, moment.month)[1]
+    return moment.date().isoformat()[:7], (moment.day - 1 + of_day) / days
+
+
+class SpendCap:
+    def __init__(
+        self,
+        settings: SpendSettings,
+        ledger: Ledger,
+        audit_reserve: float,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.settings = settings
+        self.audit_reserve = audit_reserve
+        self._ledger = ledger
+        self._clock = clock
+        self._period = ""
+        self._drawn: list[int] | None = None
+        self._purses = [0, 0]
+        self._unrecorded: dict[str, list[int]] = {}
+        self._usual_cost = 0
+        self._syncing: asyncio.Task[None] | None = None
+        self._fault = "the ledger has not been read yet"
+
+    def spent(self) -> float | None:
+        """In this period. It includes other replicas' advances."""
+        period, _ = period_at(self._clock(), self.settings.per)
+        if self._drawn is None or period != self._period:
+            return None
+        return (sum(self._drawn) - sum(self._purses)) / _UNITS
+
+    def allows(self, priority: Priority) -> bool:
+        """As far as is known without asking the ledger."""
+        return self._affordable(priority, max(self._usual_cost, _units(self.settings.per_call)))
+
+    async def charge(self, request: CloudRequest, priority: Priority) -> Charge:
+        """Set aside what the call is likely to cost, or raise CloudFailure."""
+        cost, purse = self._estimate(request), int(priority is Priority.AUDIT)
+        while self._affordable(priority, cost):
+            if self._purses[purse] >= cost and self._drawn is not None:
+                self._purses[purse] -= cost
+                return Charge(self._period, purse, cost)
+            await self.sync(priority, cost)
+            if self._fault:
+                raise CloudFailure("cloud_spend_unknown", self._fault)
+        raise CloudFailure("cloud_over_spend", "cloud.spend allows no more for now")
+
+    def refund(self, charge: Charge) -> None:
+        self._adjust(charge, charge.amount)
+
+    def settle(self, charge: Charge, answer: CloudAnswer) -> None:
+        """Replace the estimate by the true cost, if the cloud counted its tokens."""
+        if self.settings.by_token and (answer.input_tokens > 0 or answer.output_tokens > 0):
+            cost = self._price(max(answer.input_tokens, 0), max(answer.output_tokens, 0))
+            self._usual_cost = max(cost, self._usual_cost * 9 // 10)
+            self._adjust(charge, charge.amount - cost)
+
+    @property
+    def in_debt(self) -> bool:
+        """Calls cost more than was drawn, and the ledger does not know yet."""
+        return min(self._purses) < 0
+
+    async def sync(self, priority: Priority = Priority.URGENT, needed: int = 0) -> None:
+        """Record debts, learn what other replicas drew, and draw an advance if one is needed."""
+        if self._syncing is None or self._syncing.done():
+            self._syncing = asyncio.create_task(self._sync(priority, needed))
+        # A caller's deadline must not lose track of a write that goes through.
+        await asyncio.shield(self._syncing)
+
+    async def aclose(self) -> None:
+        if self._syncing is not None:
+            await self._syncing
+        self._start_period("")
+        if self._unrecorded:
+            with contextlib.suppress(Unavailable):
+                await asyncio.to_thread(self._write, self._unrecorded, "", 0, lambda _: 0)
+            self._unrecorded = {}
+
+    def _price(self, input_tokens: int, output_tokens: int) -> int:
+        prices = self.settings
+        by_token = (
+            input_tokens * _units(prices.per_million_input_tokens)
+            + output_tokens * _units(prices.per_million_output_tokens)
+        ) // 10**6
+        return _units(prices.per_call) + by_token
+
+    def _estimate(self, request: CloudRequest) -> int:
+        if not self.settings.by_token:
+            return _units(self.settings.per_call)
+        size = len(request.input_json) + len(str(request.messages)) + len(str(request.tools))
+        if self._usual_cost:
+            return max(self._usual_cost, self._price(size // _BYTES_PER_TOKEN, 0))
+        return self._price(size // _BYTES_PER_TOKEN + _GUESSED_TOKENS, _GUESSED_TOKENS)
+
+    def _adjust(self, charge: Charge, amount: int) -> None:
+        if charge.period == self._period:
+            self._purses[charge.purse] += amount
+        else:
+            self._unrecorded.setdefault(charge.period, [0, 0])[charge.purse] -= amount
+
+    def _start_period(self, period: str) -> None:
+        old, purses = self._period, self._purses
+        self._period, self._drawn, self._purses = period, None, [0, 0]
+        for purse, left in enumerate(purses):
+            if left:
+                self._adjust(Charge(old, purse, 0), left)
+
+    def _passed(self) -> float:
+        period, passed = period_at(self._clock(), self.settings.per)
+        if period != self._period:
+            self._start_period(period)
+        return passed
+
+    def _room(self, priority: Priority, used: list[int], passed: float) -> int:
+        """What this priority may still spend at this point of the period."""
+        limit = _units(self.settings.limit)
+        opened = round(limit * min(1.0, self.settings.head_start + passed))
+        free = opened - sum(used)
+        for_audits = max(round(opened * self.audit_reserve) - used[1], 0)
+        for_urgent = round(opened * _HELD_FOR_URGENT)
+        if priority is Priority.URGENT:
+            return free - for_audits
+        if priority is Priority.NORMAL:
+            return free - for_audits - for_urgent
+        return max(min(free, for_audits), free - opened // 2)
+
+    def _affordable(self, priority: Priority, cost: int) -> bool:
+        passed = self._passed()
+        if self._drawn is None:
+            return True
+        used = [drawn - left for drawn, left in zip(self._drawn, self._purses, strict=True)]
+        return cost <= self._room(priority, used, passed)
+
+    async def _sync(self, priority: Priority, needed: int) -> None:
+        passed = self._passed()
+        period, purse = self._period, int(priority is Priority.AUDIT)
+        held = [max(left, 0) for left in self._purses]
+        debts = [max(-left, 0) for left in self._purses]
+        changes, self._unrecorded = self._unrecorded, {}
+        changes[period] = [a + b for a, b in zip(changes.get(period, [0, 0]), debts, strict=True)]
+        self._purses = held.copy()
+        # Enough for the calls that are likely to be waiting beside this one.
+        wanted = max(needed, _units(self.settings.limit) // _ADVANCES_PER_LIMIT) if needed else 0
+
+        def advance(drawn: list[int]) -> int:
+            used = [total - left for total, left in zip(drawn, held, strict=True)]
+            room = self._room(priority, used, passed)
+            return max(min(wanted, room - held[purse]), 0) if room >= needed else 0
+
+        try:
+            drawn, granted = await asyncio.to_thread(self._write, changes, period, purse, advance)
+        except Unavailable as error:
+            self._fault = f"spending cannot be recorded: {error}"
+            for name, amounts in changes.items():
+                for index, amount in enumerate(amounts):
+                    self._adjust(Charge(name, index, 0), -amount)
+            return
+        self._fault = ""
+        self._adjust(Charge(period, purse, 0), granted)
+        if period == self._period:
+            self._drawn = drawn
+
+    def _write(
+        self, changes: Drawn, period: str, purse: int, advance: Callable[[list[int]], int]
+    ) -> tuple[list[int], int]:
+        """Blocks. Applies `changes` and draws an advance, again if another replica was first."""
+        while True:
+            stored = self._ledger.load_state(STATE_NAME)
+            periods = _decode(stored.value) if stored else {}
+            for name, amounts in changes.items():
+                before = periods.get(name, [0, 0])
+                periods[name] = [max(a + b, 0) for a, b in zip(before, amounts, strict=True)]
+            drawn = periods.get(period, [0, 0])
+            granted = advance(drawn)
+            if not granted and not any(map(any, changes.values())):
+                return drawn, 0
+            drawn[purse] += granted
+            kept = dict(list(periods.items())[-_PERIODS_KEPT:])
+            value = json.dumps({"format": STATE_FORMAT, "drawn": kept}).encode()
+            if self._ledger.save_state(STATE_NAME, value, stored.revision if stored else 0):
+                return drawn, granted
+
+
+def _decode(value: bytes) -> Drawn:
+    state = json.loads(value)
+    if state["format"] > STATE_FORMAT:
+        raise Unavailable("a newer keepgate wrote the spending record; upgrade this one")
+    drawn: Drawn = state["drawn"]
+    return drawn
