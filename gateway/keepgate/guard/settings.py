@@ -18,7 +18,7 @@ class GuardSettings(Section):
     """What edge answers are judged against: labels sent as feedback, or the cloud's answers."""
     correctness: Literal["call", "tool"] = "call"
     """For tool calls: `call` needs the right tool and arguments, `tool` only the right tool."""
-    outage_limit: Fraction | None = None
+    fallback_limit: Fraction | None = None
     """The error that `adapt` certifies `low` for. Defaults to twice `limit`."""
     label_delay: Duration = 0.0
     """Wait this long after a decision before reading its label, and read in decision order.
@@ -28,7 +28,7 @@ class GuardSettings(Section):
     labels_between_false_alarms: int = Field(default=100_000, ge=1_000, le=10**12, strict=True)
     """The least mean number of labels between false alarms. Lower detects sooner."""
 
-    @field_validator("limit", "outage_limit")
+    @field_validator("limit", "fallback_limit")
     @classmethod
     def _check_testable(cls, limit: float | None) -> float | None:
         if limit in (0, 1):
@@ -38,11 +38,11 @@ class GuardSettings(Section):
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
         if self.limit is None:
-            if self.action == "adapt" or self.outage_limit is not None:
+            if self.action == "adapt" or self.fallback_limit is not None:
                 raise ValueError("there is no error budget to hold; add one, such as limit: 0.05")
-        elif self.outage_limit is not None and self.outage_limit < self.limit:
+        elif self.fallback_limit is not None and self.fallback_limit < self.limit:
             raise ValueError(
-                f"outage_limit ({self.outage_limit}) is under limit ({self.limit}); "
+                f"fallback_limit ({self.fallback_limit}) is under limit ({self.limit}); "
                 "make it at least the limit"
             )
         return self

@@ -1,0 +1,56 @@
+"""The bounded record of recent labels and traffic that every alarm reads."""
+
+import numpy as np
+
+from keepgate.guard.reader import News
+from keepgate.guard.rows import Rows, join, keepable, label_rows, pick, traffic_rows
+from keepgate.guard.settings import GuardSettings
+from keepgate.guard.state import State
+from keepgate.policy import Policy
+
+_TRAFFIC_ROWS = 2048
+
+
+def label_capacity(limit: float | None) -> int:
+    """Labels held on each side of `high`: enough for about 250 errors at the limit."""
+    return int(np.clip(250 / (limit or 1), 5_000, 25_000))
+
+
+def remember_traffic(state: State, news: News, settings: GuardSettings, policy: Policy) -> None:
+    new = traffic_rows(news.traffic, settings, policy)
+    traffic = join(state.traffic[-(_TRAFFIC_ROWS - len(new)) :], new)
+    kept = int(new["kept"].sum())
+    state.kept_chance.note(pick(traffic, traffic["kept"]), kept)
+    state.other_chance.note(pick(traffic, ~traffic["kept"]), len(new) - kept)
+    state.traffic = traffic
+
+
+def sort_out_labels(
+    state: State, news: News, settings: GuardSettings, policy: Policy
+) -> tuple[Rows, bool]:
+    """Apply corrections in place. Returns the first-time labels, and whether a verdict changed."""
+    held, changed = state.labels, False
+    first_time = [d for id, d in news.labelled.items() if id not in news.corrected]
+    new = label_rows(first_time, settings, policy)
+    repeats = label_rows([news.labelled[id] for id in news.corrected], settings, policy)
+    if settings.label_delay:
+        # A label can reach a decision just as it falls due, and so be read from both logs.
+        known = np.isin(new["id"], held["id"])
+        new, repeats = pick(new, ~known), join(repeats, pick(new, known))
+    if len(repeats):
+        _, at, source = np.intersect1d(held["id"], repeats["id"], return_indices=True)
+        changed = bool((held["wrong"][at] != repeats["wrong"][source]).any())
+        held["wrong"][at] = repeats["wrong"][source]
+    new["stake"] = np.where(
+        new["kept"], state.kept_chance.stakes(new), state.other_chance.stakes(new)
+    )
+    return new, changed
+
+
+def forget_oldest(labels: Rows, high: float, capacity: int) -> Rows:
+    """Each side of `high` has its own room, or escalations would crowd out the scarcer audits."""
+    if len(labels) <= capacity:
+        return labels
+    above = keepable(labels, high)
+    newer = np.where(above, above[::-1].cumsum()[::-1], (~above)[::-1].cumsum()[::-1])
+    return pick(labels, newer <= capacity)

@@ -1,0 +1,188 @@
+"""Everything the guard remembers, and how replicas share it through the ledger."""
+
+import hashlib
+import io
+import json
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from keepgate.config.fields import Section
+from keepgate.errors import ConfigError
+from keepgate.guard.alarms import Alarm
+from keepgate.guard.early import EarlyWarning
+from keepgate.guard.reader import Cursors
+from keepgate.guard.rows import LABEL, TRAFFIC, Rows
+from keepgate.guard.settings import GuardSettings
+from keepgate.guard.weights import LeastChance
+from keepgate.ledger.protocol import Ledger
+from keepgate.policy import Policy
+
+FORMAT = 1
+
+EventKind = Literal["alarm", "contained", "cleared", "moved", "yielded", "relearned"]
+
+
+class Event(msgspec.Struct, frozen=True):
+    time: float
+    event: EventKind
+    alarm: str | None
+    low: float | None
+    high: float | None
+    reason: str
+
+
+class Freshness(msgspec.Struct):
+    """Which labels describe the present traffic, and when they were last looked at."""
+
+    start: float = 0.0
+    """Decisions made before this are stale."""
+    improved: bool = False
+    """The start is a change for the better."""
+    next_review: int = 0
+    next_certificate: int = 0
+
+
+class State(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    settings: dict[str, Any]
+    policy: str
+    """A digest of the configured policy."""
+    cursors: Cursors
+    saved: float = 0.0
+    labels_read: int = 0
+    labels: Rows = msgspec.field(default_factory=lambda: np.zeros(0, LABEL))
+    traffic: Rows = msgspec.field(default_factory=lambda: np.zeros(0, TRAFFIC))
+    kept_chance: LeastChance = msgspec.field(default_factory=LeastChance)
+    other_chance: LeastChance = msgspec.field(default_factory=LeastChance)
+    kept_error: Alarm = msgspec.field(default_factory=Alarm)
+    fresh: Freshness = msgspec.field(default_factory=Freshness)
+    contained: bool = False
+    raised: tuple[float, float] | None = None
+    """`low` and `high`, while they differ from the configured ones."""
+    raised_at: float = 0.0
+    calibration: Alarm = msgspec.field(default_factory=Alarm)
+    calibration_fresh: Freshness = msgspec.field(default_factory=Freshness)
+    calibration_sure: bool = True
+    early: EarlyWarning = msgspec.field(default_factory=EarlyWarning)
+    history: list[Event] = []
+
+
+class _Newest(msgspec.Struct):
+    """The config that started last. It is stored again after each event, as a cheap signal."""
+
+    format: int
+    config: str
+    since: float
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def digest(*sections: Section) -> str:
+    # Without the defaults, so that a key added by an upgrade does not look like an edit.
+    values = [
+        {
+            name: value
+            for name, value in section
+            if value != type(section).model_fields[name].default
+        }
+        for section in sections
+    ]
+    text = json.dumps(values, sort_keys=True, default=sorted)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _pack_array(array: np.ndarray[Any, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _decode(value: bytes, kind: Any) -> Any:
+    stored = msgspec.msgpack.decode(value, type=_Header).format
+    if stored > FORMAT:
+        raise ConfigError(
+            f"the guard's state in the ledger has format {stored}, and this keepgate reads up to "
+            f"{FORMAT}; upgrade keepgate, or use another ledger"
+        )
+    return msgspec.msgpack.decode(
+        value, type=kind, dec_hook=lambda _, data: np.load(io.BytesIO(data), allow_pickle=False)
+    )
+
+
+class Store:
+    """One state for each edge version and config, so replicas in mid-rollout never fight."""
+
+    _SIDE_BY_SIDE, _ABANDONED = 60.0, 600.0
+
+    def __init__(
+        self, ledger: Ledger, settings: GuardSettings, policy: Policy, edge_version: str
+    ) -> None:
+        self._ledger = ledger
+        self._config = digest(settings, policy)
+        self._newest_name = f"guard/{edge_version}"
+        self._name = f"{self._newest_name}/{self._config}"
+        self._revision = self._signal = 0
+        self._announce = False
+
+    def _newest(self) -> tuple[int, _Newest | None]:
+        stored = self._ledger.load_state(self._newest_name)
+        return (stored.revision, _decode(stored.value, _Newest)) if stored else (0, None)
+
+    def open(self) -> tuple[State | None, bool]:
+        """The state to go on from, and whether it was another config's."""
+        self._signal, newest = self._newest()
+        self._revision = -1
+        own = self.reload()
+        self._announce = newest is None or newest.config != self._config
+        if newest is None or newest.config == self._config:
+            return own, False
+        stored = self._ledger.load_state(f"{self._newest_name}/{newest.config}")
+        if stored is None:
+            return own, False
+        other: State = _decode(stored.value, State)
+        if own and own.saved > max(
+            newest.since + self._SIDE_BY_SIDE, other.saved - self._ABANDONED
+        ):
+            # Both configs have been running, so this is a restart and not an edit.
+            self._announce = False
+            return own, False
+        return other, True
+
+    def reload(self) -> State | None:
+        """The stored state, if it is not the one last read or written here."""
+        stored = self._ledger.load_state(self._name)
+        if stored is None:
+            self._revision = 0
+        elif stored.revision != self._revision:
+            state: State = _decode(stored.value, State)
+            self._revision = stored.revision
+            return state
+        return None
+
+    def poll(self) -> State | None:
+        """The stored state, if another replica has recorded an event in it."""
+        stored = self._ledger.load_state(self._newest_name)
+        if stored is None or stored.revision == self._signal:
+            return None
+        state = self.reload()
+        self._signal = stored.revision
+        return state
+
+    def save(self, state: State, now: float, signal: bool) -> bool:
+        """False if another replica saved first."""
+        state.saved = now
+        value = msgspec.msgpack.encode(state, enc_hook=_pack_array)
+        if not self._ledger.save_state(self._name, value, self._revision):
+            return False
+        self._revision += 1
+        while signal or self._announce:
+            revision, newest = self._newest()
+            if newest is None or self._announce:
+                newest = _Newest(FORMAT, self._config, now)
+            if self._ledger.save_state(self._newest_name, msgspec.msgpack.encode(newest), revision):
+                signal = self._announce = False
+        return True

@@ -1,0 +1,102 @@
+"""The guard as /v1/stats and /metrics show it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from keepgate.guard import early
+from keepgate.guard.alarms import Alarm
+from keepgate.guard.watch import Watch
+from keepgate.policy import NEVER, finite_or_none
+
+
+def _alarm(alarm: Alarm | early.EarlyWarning, idle: str, level: int, unit: str) -> dict[str, Any]:
+    firing = alarm.since is not None
+    progress = math.log(max(alarm.statistic, 1)) / math.log(level)
+    return {
+        "state": "firing" if firing else idle,
+        "since": alarm.since,
+        "detail": alarm.detail,
+        "evidence": 1.0 if firing else min(progress, 1.0),
+        "mean_between_false_alarms": level,
+        "unit": unit,
+    }
+
+
+def _message(watch: Watch, unanswered: float | None) -> str:
+    state = watch.state
+    if watch.settings.limit is None:
+        return "No error budget is set; add guard.limit to the config to get an alarm."
+    if state.kept_error.since is None:
+        if state.raised:
+            return "The alarm is over; the thresholds return as fresh labels certify them."
+        if not state.labels["kept"].any():
+            return "No kept answer has a label yet, so the error budget is not being checked."
+        return "No sign that kept error is above the limit."
+    if state.contained:
+        return "The configured thresholds are not safe now; the raised ones hold the budget."
+    message = f"Kept error passed the limit ({state.kept_error.detail})."
+    if state.raised and watch.high == NEVER:
+        message += " Nothing is kept until labels on the other answers certify a threshold."
+    elif state.raised:
+        message += " The thresholds are raised."
+    if unanswered:
+        message += f" The cloud did not answer {unanswered:.0%} of the answers no longer kept."
+    return message
+
+
+def describe(watch: Watch) -> dict[str, Any]:
+    state, settings = watch.state, watch.settings
+    level = settings.labels_between_false_alarms
+    kept = _alarm(state.kept_error, "quiet" if settings.limit else "off", level, "kept labels")
+    if state.contained:
+        kept["state"] = "contained"
+    idle = "learning" if state.early.learning else "quiet"
+    unanswered = watch.unanswered_share()
+    return {
+        "alarm": kept["state"] == "firing",
+        "message": _message(watch, unanswered),
+        "action": settings.action,
+        "source": settings.source,
+        "limit": settings.limit,
+        "labels": state.labels_read,
+        "adapting": state.raised is not None,
+        "configured": {
+            "low": finite_or_none(watch.configured.low),
+            "high": finite_or_none(watch.configured.high),
+        },
+        "unanswered_share": unanswered,
+        "alarms": {
+            "kept_error": kept,
+            "calibration": _alarm(state.calibration, "quiet", level, "labels"),
+            "traffic": _alarm(state.early, idle, early.LEVEL, "decisions"),
+        },
+    }
+
+
+def metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    firing = GaugeMetricFamily("keepgate_guard_alarm", "1 while firing.", labels=["alarm"])
+    evidence = GaugeMetricFamily(
+        "keepgate_guard_evidence_ratio",
+        "Progress toward the alarm, on a log scale; 1 fires.",
+        labels=["alarm"],
+    )
+    for name, alarm in status["alarms"].items():
+        firing.add_metric([name], alarm["state"] == "firing")
+        evidence.add_metric([name], alarm["evidence"])
+    yield firing
+    yield evidence
+    for name, key, text in (
+        ("adapting", "adapting", "1 while the thresholds are above the configured ones."),
+        ("limit_ratio", "limit", "The error budget of kept answers."),
+        (
+            "unanswered_ratio",
+            "unanswered_share",
+            "Share of the answers taken out of kept that the cloud did not answer.",
+        ),
+    ):
+        value = math.nan if status[key] is None else float(status[key])
+        yield GaugeMetricFamily(f"keepgate_guard_{name}", text, value=value)

@@ -1,0 +1,223 @@
+"""The guard's rules: when alarms start and end, and when thresholds move. No storage, no clock."""
+
+import numpy as np
+
+from keepgate.guard import adapt, alarms, early, memory
+from keepgate.guard.reader import News
+from keepgate.guard.rows import Rows, join, keepable, pick
+from keepgate.guard.settings import GuardSettings
+from keepgate.guard.state import Event, EventKind, Freshness, State
+from keepgate.policy import NEVER, Policy, finite_or_none
+
+MAX_HISTORY = 200
+_CLOUD_COPES, _CLOUD_FAILS = 0.02, 0.1
+_DECISIONS_TO_JUDGE_CLOUD = 100
+_SETTLING_ERRORS = 25
+
+
+class Watch:
+    def __init__(self, settings: GuardSettings, configured: Policy, state: State) -> None:
+        self.settings, self.configured, self.state = settings, configured, state
+        self.unsaved: list[Event] = []
+        self._now = 0.0
+
+    @property
+    def thresholds(self) -> tuple[float, float]:
+        return self.state.raised or (self.configured.low, self.configured.high)
+
+    @property
+    def high(self) -> float:
+        return self.thresholds[1]
+
+    def unanswered_share(self) -> float | None:
+        if self.state.raised is None:
+            return None
+        return adapt.unanswered_share(self._since_raised(self.state.traffic), self.configured)
+
+    def record(self, now: float, kind: EventKind, alarm: str | None, reason: str) -> None:
+        low, high = map(finite_or_none, self.thresholds)
+        event = Event(now, kind, alarm, low, high, reason)
+        self.state.history = [*self.state.history[1 - MAX_HISTORY :], event]
+        self.unsaved = [*self.unsaved[1 - MAX_HISTORY :], event]
+
+    def absorb(self, news: News, now: float) -> None:
+        state, self._now = self.state, now
+        state.cursors = news.cursors
+        if news.traffic:
+            memory.remember_traffic(state, news, self.settings, self.configured)
+            self._watch_traffic(news)
+        if news.labelled:
+            self._watch_labels(news)
+        if (limit := self.settings.limit) and (state.kept_error.since is not None or state.raised):
+            self._review_kept_error(limit)
+            self._check_containment()
+        if state.calibration.since is not None:
+            self._review_calibration()
+
+    def configured_error(self) -> adapt.Estimate:
+        """What the configured `high` would let through, on fresh labels."""
+        return adapt.kept_error_at(self.configured.high, *self._fresh(), self.high)
+
+    def _note(self, kind: EventKind, alarm: str | None, reason: str) -> None:
+        self.record(self._now, kind, alarm, reason)
+
+    def _fresh(self) -> tuple[Rows, Rows]:
+        labels, traffic, start = self.state.labels, self.state.traffic, self.state.fresh.start
+        return pick(labels, labels["time"] >= start), pick(traffic, traffic["time"] >= start)
+
+    def _since_raised(self, rows: Rows) -> Rows:
+        return pick(rows, rows["time"] > self.state.raised_at)
+
+    def _watch_traffic(self, news: News) -> None:
+        warning = self.state.early
+        since = warning.since
+        warning.observe(news.traffic, self._now)
+        if since is None and warning.detail:
+            self._note("alarm", "traffic", warning.detail)
+        elif since is not None and warning.since is None:
+            self._note("cleared", "traffic", "the traffic matches its reference again")
+        elif since is not None and self._now - since > early.RELEARN_AFTER:
+            self.state.early = early.EarlyWarning()
+            self._note("relearned", "traffic", "the change lasted a week, and is the new reference")
+
+    def _watch_labels(self, news: News) -> None:
+        state, settings = self.state, self.settings
+        new, corrected = memory.sort_out_labels(state, news, settings, self.configured)
+        # While an alarm is on, betting again would tell nothing, unless the thresholds can move.
+        if settings.limit and (state.kept_error.since is None or settings.action == "adapt"):
+            now_kept = new["kept"] & keepable(new, self.high)
+            new["kept_error"] = now_kept & (new["time"] >= state.fresh.start)
+        if state.calibration.since is None:
+            scored = np.isfinite(new["confidence"])
+            new["calibration"] = scored & (new["time"] >= state.calibration_fresh.start)
+        labels = state.labels = join(state.labels, new)
+        state.labels_read += len(new)
+        if corrected:
+            # A bet cannot be taken back, so all are placed again.
+            new = labels
+            state.kept_error.restart()
+            state.calibration.restart()
+            state.fresh.next_review = state.calibration_fresh.next_review = 0
+
+        level = settings.labels_between_false_alarms
+        if settings.limit and (
+            finding := alarms.watch_kept_error(
+                state.kept_error, pick(new, new["kept_error"]), labels, settings.limit, level
+            )
+        ):
+            self._raise_kept_error(finding)
+        tolerance = settings.calibration_tolerance
+        if finding := alarms.watch_calibration(
+            state.calibration, pick(new, new["calibration"]), labels, tolerance, level
+        ):
+            state.calibration = alarms.Alarm(self._now, finding.detail)
+            state.calibration_fresh = Freshness(finding.onset)
+            state.calibration_sure = finding.sure
+            labels["calibration"] = False
+            self._note("alarm", "calibration", finding.detail)
+        state.labels = memory.forget_oldest(
+            labels, self.high, memory.label_capacity(settings.limit)
+        )
+
+    def _raise_kept_error(self, finding: alarms.Finding) -> None:
+        state = self.state
+        since = state.kept_error.since
+        state.kept_error = alarms.Alarm(self._now if since is None else since, finding.detail)
+        state.labels["kept_error"] = False
+        state.fresh, state.contained = Freshness(finding.onset), False
+        self._note("alarm", "kept_error", finding.detail)
+        if self.settings.action == "adapt":
+            self.raise_thresholds(self._now)
+
+    def raise_thresholds(self, now: float) -> None:
+        self._now = self.state.raised_at = now
+        self._recertify("kept error passed the limit", *self._fresh())
+
+    def _due(self, fresh: Freshness) -> bool:
+        """Whether enough labels have come for another look. If so, drop those that went stale."""
+        state = self.state
+        if state.labels_read < fresh.next_review:
+            return False
+        labels = pick(state.labels, state.labels["time"] >= fresh.start)
+        fresh.next_review = state.labels_read + int(np.clip(len(labels) // 20, 5, 100))
+        if (change := adapt.last_change(labels)) and change[0] > fresh.start:
+            fresh.start, fresh.improved = change
+            fresh.next_certificate = 0
+        return True
+
+    def _review_calibration(self) -> None:
+        state = self.state
+        if not self._due(state.calibration_fresh):
+            return
+        fresh = pick(state.labels, state.labels["time"] >= state.calibration_fresh.start)
+        tolerance = self.settings.calibration_tolerance
+        if alarms.calibrated_again(fresh, state.calibration_sure, tolerance):
+            state.calibration = alarms.Alarm()
+            self._note("cleared", "calibration", "fresh labels match their confidence again")
+
+    def _review_kept_error(self, limit: float) -> None:
+        state = self.state
+        start = state.fresh.start
+        if not self._due(state.fresh):
+            return
+        if state.raised and state.labels_read >= state.fresh.next_certificate:
+            trend = "the error fell" if state.fresh.improved else "the error rose"
+            self._recertify("more labels" if state.fresh.start == start else trend, *self._fresh())
+        error = self.configured_error()
+        detail = f"at the configured thresholds, kept error is {error}"
+        if state.kept_error.since is None:
+            if state.raised and error.lower > limit:
+                state.kept_error.since, state.kept_error.detail = self._now, detail
+                state.contained = True
+                self._note("contained", "kept_error", detail)
+        elif error.within(limit):
+            state.kept_error, state.contained = alarms.Alarm(), False
+            state.labels["kept_error"] = False
+            self._note("cleared", "kept_error", detail)
+        elif state.raised and not state.contained:
+            self._try_containment(limit)
+
+    def _recertify(self, cause: str, labels: Rows, traffic: Rows) -> None:
+        state, limit = self.state, self.settings.limit
+        assert limit is not None
+        before = self.thresholds
+        low, high = adapt.recertify(labels, traffic, self.settings, self.configured, self.high)
+        count = int(keepable(labels, self.configured.high).sum())
+        state.fresh.next_certificate = state.labels_read + int(np.clip(len(labels) // 4, 20, 1000))
+        if state.fresh.improved and count * limit < _SETTLING_ERRORS:
+            # Having few labels since things got better is no reason to keep less.
+            low, high = min(low, before[0]), min(high, before[1])
+        if (low, high) == before:
+            return
+        state.raised = None if high == self.configured.high else (low, high)
+        if state.raised is None:
+            found = "certify the configured thresholds again"
+        elif high == NEVER:
+            found = "certify no threshold, so nothing is kept"
+        else:
+            found = f"certify kept error of at most {limit * 100:g}% from {high:.4f} up"
+        self._note("moved", "kept_error", f"{cause}: {count} fresh labels {found}")
+
+    def _try_containment(self, limit: float) -> None:
+        labels, traffic = map(self._since_raised, self._fresh())
+        if len(traffic) < _DECISIONS_TO_JUDGE_CLOUD:
+            return
+        error = adapt.kept_error_at(self.high, labels, traffic, self.high)
+        if error.within(limit) and (self.unanswered_share() or 0) <= _CLOUD_COPES:
+            self.state.contained = True
+            reason = f"at the raised thresholds, kept error is {error}; the cloud answers the rest"
+            self._note("contained", "kept_error", reason)
+
+    def _check_containment(self) -> None:
+        state = self.state
+        if not state.contained:
+            return
+        if state.raised is None:
+            state.contained = False
+        elif self.high == NEVER:
+            state.contained = False
+            self._note("alarm", "kept_error", "no threshold is shown to be safe any more")
+        elif (share := self.unanswered_share() or 0) > _CLOUD_FAILS:
+            state.contained = False
+            reason = f"the cloud did not answer {share:.0%} of the answers that are no longer kept"
+            self._note("alarm", "kept_error", reason)

@@ -1,0 +1,80 @@
+"""How much each label counts, given that labels are not an even sample of the traffic."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from keepgate.guard.rows import Rows
+from keepgate_calibrators.scores import Floats
+
+_RECENT_DECISIONS = 200
+_MAX_PERIODS = 128
+_LABELS_PER_STRATUM, _MAX_STRATA = 100, 10
+_UNEVEN = 3.0
+"""Standard errors between a stratum's share of the labels and of the traffic."""
+
+
+class LeastChance(msgspec.Struct):
+    """The smallest chance of a label that decisions had, over time.
+
+    A bet must be bounded, so a label's weight is taken relative to the largest weight of its time.
+    A sampling rate that is the same for all decisions, however low, then costs no evidence.
+    """
+
+    starts: list[float] = []
+    chances: list[float] = []
+
+    def note(self, traffic: Rows, new: int) -> None:
+        """Take in the last `new` rows of the traffic."""
+        chances = traffic["chance"][-(new + _RECENT_DECISIONS) :]
+        chances = chances[chances > 0]
+        if not new or not len(chances) or [chances.min()] == self.chances[-1:]:
+            return
+        self.starts.append(max([float(traffic["time"][-new:].min()), *self.starts[-1:]]))
+        self.chances.append(float(chances.min()))
+        if len(self.starts) > _MAX_PERIODS:
+            # Merge the two neighbours for which that loses least.
+            loss = np.abs(np.diff(np.log(self.chances)))[:-1] * np.diff(self.starts[1:])
+            loss += np.abs(np.diff(np.log(self.chances)))[:-1] * np.diff(self.starts[:-1])
+            first = int(np.argmin(loss))
+            self.chances[first : first + 2] = [min(self.chances[first : first + 2])]
+            del self.starts[first + 1]
+
+    def stakes(self, labels: Rows) -> Floats:
+        """Each label's relative weight, within (0, 1]."""
+        if not self.starts:
+            return np.ones(len(labels))
+        period = np.maximum(np.searchsorted(self.starts, labels["time"], side="right") - 1, 0)
+        stakes: Floats = np.minimum(np.array(self.chances)[period] / labels["chance"], 1.0)
+        return stakes
+
+
+def match_traffic(labels: Rows, traffic: Rows, high: float) -> tuple[Floats, float]:
+    """Weights that give the labels the traffic's mix of confidence, and how far down they reach.
+
+    Outcomes differ in their chance of a label and in how many labels come back, and outcome
+    follows confidence, so this corrects for both. The second value is the confidence below which
+    traffic has gone unlabelled, or -inf.
+    """
+    stake = labels["stake"].astype(np.float64)
+    if not len(labels) or not len(traffic):
+        return stake, -math.inf
+    strata = int(np.clip(len(labels) // _LABELS_PER_STRATUM, 2, _MAX_STRATA))
+    ranked = np.sort(traffic["confidence"])
+    edges = np.unique(np.r_[ranked[np.arange(1, strata) * len(ranked) // strata], high])
+    stratum = np.searchsorted(edges, labels["confidence"], side="right")
+    labelled = np.bincount(stratum, stake, len(edges) + 1)
+    seen = np.diff(np.r_[0, np.searchsorted(ranked, edges), len(ranked)])
+
+    # Weights estimated from an even sample would only add noise.
+    size = stake.sum() ** 2 / (stake @ stake)
+    label_share, traffic_share = labelled / stake.sum(), seen / len(ranked)
+    share = (label_share * size + seen) / (size + len(ranked))
+    noise = np.sqrt(share * (1 - share) * (1 / size + 1 / len(ranked)))
+    if (np.abs(label_share - traffic_share) <= _UNEVEN * noise + 1e-9).all():
+        return stake, -math.inf
+
+    unlabelled = np.flatnonzero((labelled == 0) & (traffic_share > 0.01))
+    reach = float(np.r_[edges, math.inf][unlabelled[-1]]) if len(unlabelled) else -math.inf
+    return stake * (seen[stratum] + 1) / labelled[stratum], reach
