@@ -34,7 +34,7 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     review: bool = True
     """Drawn for a true label."""
     cloud_chance: float = 0.0
-    """The chance that the cloud was to be asked: the audit rate if kept, else 1; 0 if local only."""
+    """The chance of being meant for the cloud: the audit rate if kept, else 1; 0 if local only."""
     cloud_drawn: bool = False
     """The cloud was to be asked, whether or not it answered."""
     cloud_failure: str | None = None

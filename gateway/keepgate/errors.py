@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: it names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KeepgateError(Exception):
     """Base of every error that keepgate raises on purpose."""
@@ -19,3 +22,21 @@ class UnknownDecision(KeepgateError):
 
 class Unavailable(KeepgateError):
     """The gateway is overloaded or cannot store anything now; the same call may work later."""
+
+
+class BadItem(RequestError):
+    """One item of a list is malformed, so the whole list is refused."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"item {index}: {problem}")
+        self.index = index
+        self.problem = problem
+
+
+@contextmanager
+def single_item() -> Iterator[None]:
+    """Drops the index from an error, for a caller who sent one item and not a list."""
+    try:
+        yield
+    except BadItem as error:
+        raise RequestError(error.problem) from None

@@ -61,7 +61,7 @@ class Policy(Section):
 
 
 class Reason(IntEnum):
-    """Why the policy kept an answer or asked the cloud. Everything after LOW_CONFIDENCE is a veto."""
+    """Why the policy kept an answer or asked the cloud. All after LOW_CONFIDENCE are vetoes."""
 
     CONFIDENT = 0
     UNCERTAIN = 1
@@ -89,6 +89,7 @@ class Evidence:
     """None for a row means that the edge model failed on it."""
     margin: NDArray[np.float64] | None = None
     """Raw top-two probability gap, NaN where unknown; see `top_two_gap`."""
+    novelty: NDArray[np.float64] | None = None
     novel: NDArray[np.bool_] | None = None
     flagged: NDArray[np.bool_] | None = None
     """The edge engine warned about its own answer."""

@@ -1,0 +1,109 @@
+"""Runs the edge model off the event loop, on whatever is already waiting."""
+
+import asyncio
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from queue import SimpleQueue
+from typing import Any
+
+from keepgate.cascade.assess import Assessment, assess_own_answer, prepare, run_model
+from keepgate.cascade.setup import Setup
+from keepgate.errors import BadItem, RequestError
+from keepgate.messages import PredictRequest
+
+
+@dataclass(slots=True)
+class _Job:
+    setup: Setup
+    requests: Sequence[PredictRequest]
+    keep_outputs: bool
+    done: asyncio.Future[list[Assessment]]
+    rows: list[Any] = field(default_factory=list)
+    """Prepared examples at first, then assessments."""
+    error: Exception | None = None
+
+
+class Batcher:
+    """Never waits for a batch to fill: requests gather only while the model is busy."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[_Job] = []
+        self._busy = False
+        self._handed_over: SimpleQueue[list[_Job] | None] = SimpleQueue()
+        threading.Thread(target=self._work, name="keepgate-model", daemon=True).start()
+
+    def assess(
+        self, setup: Setup, requests: Sequence[PredictRequest], keep_outputs: bool
+    ) -> asyncio.Future[list[Assessment]]:
+        done: asyncio.Future[list[Assessment]] = self._loop.create_future()
+        self._waiting.append(_Job(setup, requests, keep_outputs, done))
+        if not self._busy:
+            self._busy = True
+            # One turn of the loop later, requests that arrived together are all waiting.
+            self._loop.call_soon(self._hand_over)
+        return done
+
+    def close(self) -> None:
+        self._handed_over.put(None)
+
+    def _hand_over(self) -> None:
+        jobs, self._waiting = self._waiting, []
+        self._busy = bool(jobs)
+        if jobs:
+            self._handed_over.put(jobs)
+
+    def _work(self) -> None:
+        while (jobs := self._handed_over.get()) is not None:
+            for _, group in groupby(jobs, key=lambda job: id(job.setup)):
+                _run(list(group))
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._finish, jobs)
+
+    def _finish(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            if job.done.cancelled():
+                continue
+            if job.error is not None:
+                job.done.set_exception(job.error)
+            else:
+                job.done.set_result(job.rows)
+        self._hand_over()
+
+
+def _run(jobs: list[_Job]) -> None:
+    setup = jobs[0].setup
+    model = setup.edge.model
+    for job in jobs:
+        try:
+            for request in job.requests:
+                job.rows.append(
+                    prepare(setup, model, request) if model else assess_own_answer(setup, request)
+                )
+        except RequestError as error:
+            job.error = BadItem(len(job.rows), str(error))
+        except Exception as error:
+            job.error = error
+    if model is None:
+        return
+
+    sound = [job for job in jobs if job.error is None]
+    requests = [request for job in sound for request in job.requests]
+    prepared = [example for job in sound for example in job.rows]
+    keep_outputs = any(job.keep_outputs for job in sound)
+    size = setup.config.edge.max_batch
+    assessments: Iterator[Assessment] = (
+        row
+        for at in range(0, len(requests), size)
+        for row in run_model(
+            setup, model, requests[at : at + size], prepared[at : at + size], keep_outputs
+        )
+    )
+    try:
+        for job in sound:
+            job.rows = [next(assessments) for _ in job.requests]
+    except Exception as error:
+        for job in sound:
+            job.error = error

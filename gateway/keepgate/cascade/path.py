@@ -1,0 +1,173 @@
+"""The path of a request: edge model, calibrator, policy, cloud if needed, ledger."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+from keepgate.cascade.assess import Assessment
+from keepgate.cascade.batcher import Batcher
+from keepgate.cascade.counters import Counters
+from keepgate.cascade.setup import Setup
+from keepgate.cloud.audits import Auditor
+from keepgate.cloud.link import CloudLink
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.decision import Decision
+from keepgate.errors import RequestError, Unavailable
+from keepgate.ledger.recorder import Recorder
+from keepgate.messages import PredictRequest
+from keepgate.parsing import to_json
+from keepgate.policy import REASON_NAMES, Reason
+
+log = logging.getLogger(__name__)
+
+
+class RequestPath:
+    def __init__(self, link: CloudLink, auditor: Auditor, recorder: Recorder) -> None:
+        self.name = os.urandom(6).hex()
+        """Marks requests that this gateway passes on, so that it knows one that comes back."""
+        self.counters = Counters()
+        self.pending = 0
+        self._link = link
+        self._auditor = auditor
+        self._recorder = recorder
+        self._batcher = Batcher()
+        # Its own generator: a host program that seeds the global one must not repeat our ids.
+        self._random = Random()
+
+    async def decide(
+        self,
+        setup: Setup,
+        requests: Sequence[PredictRequest],
+        via: tuple[str, ...],
+        outputs: list[Any] | None,
+    ) -> list[Decision]:
+        limits, count = setup.config.server, len(requests)
+        if count > limits.max_batch:
+            raise RequestError(
+                f"{count} examples are too many; send at most {limits.max_batch} at once "
+                "(server.max_batch)"
+            )
+        if self.pending and self.pending + count > limits.max_pending:
+            raise Unavailable("the gateway is overloaded (server.max_pending); try again shortly")
+        if not count:
+            return []
+        started = time.perf_counter()
+        self.pending += count
+        try:
+            rows = await self._batcher.assess(setup, requests, outputs is not None)
+            if outputs is not None:
+                outputs.extend(row.outputs or {} for row in rows)
+            decisions = await self._settle(setup, requests, rows, via)
+            for decision in decisions:
+                decision.latency = time.perf_counter() - started
+            await self._recorder.record(decisions)
+        finally:
+            self.pending -= count
+        self._note(decisions, time.perf_counter() - started)
+        return decisions
+
+    async def _settle(
+        self,
+        setup: Setup,
+        requests: Sequence[PredictRequest],
+        rows: list[Assessment],
+        via: tuple[str, ...],
+    ) -> list[Decision]:
+        decisions, escalations = [], []
+        for request, row in zip(requests, rows, strict=True):
+            decision = self._open_decision(setup, request, row)
+            decisions.append(decision)
+            self._link.note_decision()
+            may_leave = not request.local_only and (
+                request.input is not None or request.messages is not None
+            )
+            if row.reason == Reason.CONFIDENT:
+                if may_leave and self._link.configured:
+                    self._draw_audit(setup, decision, request, via)
+            elif may_leave:
+                escalations.append((decision, self._question(decision, request, via)))
+            else:
+                _go_without_cloud(decision, "local_only")
+        if len(escalations) == 1:
+            await self._escalate(*escalations[0])
+        elif escalations:
+            # Those with no fallback have first claim on the budget.
+            escalations.sort(key=lambda pair: pair[0].reason == "uncertain")
+            await asyncio.gather(*(self._escalate(*pair) for pair in escalations))
+        return decisions
+
+    def _open_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
+        now, config = time.time(), setup.config
+        review_chance = setup.monitor.review_chance(config.review)
+        store_input = (
+            config.ledger.store_inputs
+            and request.input is not None
+            and (config.ledger.is_local or not request.local_only)
+        )
+        return Decision(
+            id=f"{int(now * 1000):011x}{self._random.getrandbits(68):017x}",
+            time=now,
+            edge_version=setup.edge.version,
+            config_version=setup.config_version,
+            outcome="kept",
+            reason=REASON_NAMES[row.reason],
+            edge_prediction=row.prediction,
+            raw_confidence=row.raw_confidence,
+            confidence=row.confidence,
+            key=None if request.key is None else str(request.key),
+            slice=request.slice,
+            margin=row.margin,
+            novelty=row.novelty,
+            logits=row.logits,
+            review_chance=review_chance,
+            review=self._random.random() < review_chance,
+            input=to_json(request.input) if store_input else None,
+        )
+
+    def _question(
+        self, decision: Decision, request: PredictRequest, via: tuple[str, ...]
+    ) -> CloudRequest:
+        input_json = decision.input or to_json(request.input)
+        return CloudRequest(
+            decision.id, input_json, request.messages, request.tools, (*via, self.name)
+        )
+
+    def _draw_audit(
+        self, setup: Setup, decision: Decision, request: PredictRequest, via: tuple[str, ...]
+    ) -> None:
+        decision.cloud_chance = setup.config.audit.rate
+        if self._random.random() < decision.cloud_chance:
+            decision.cloud_drawn = True
+            decision.audit_request = self._auditor.admit(self._question(decision, request, via))
+
+    async def _escalate(self, decision: Decision, question: CloudRequest) -> None:
+        decision.cloud_chance, decision.cloud_drawn = 1.0, True
+        try:
+            answer = await self._link.ask(question, urgent=decision.reason != "uncertain")
+        except CloudFailure as failure:
+            _go_without_cloud(decision, failure.reason)
+        else:
+            decision.outcome = "escalated"
+            decision.cloud_prediction = answer.prediction
+            decision.cloud_confidence = answer.confidence
+
+    def _note(self, decisions: list[Decision], seconds: float) -> None:
+        for decision in decisions:
+            self.counters.count(decision, seconds)
+            if decision.audit_request is not None:
+                self._auditor.wake()
+            if log.isEnabledFor(logging.DEBUG):
+                extra = {"decision_id": decision.id}
+                log.debug("%s (%s)", decision.outcome, decision.reason, extra=extra)
+
+    def close(self) -> None:
+        self._batcher.close()
+
+
+def _go_without_cloud(decision: Decision, failure: str) -> None:
+    decision.outcome = "fallback" if decision.reason == "uncertain" else "abstained"
+    decision.cloud_failure = failure

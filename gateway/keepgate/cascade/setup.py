@@ -1,0 +1,111 @@
+"""Everything that switches together when the config changes."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keepgate.answers.catalog import Catalog, load_catalog
+from keepgate.config.files import Signature, signature
+from keepgate.config.schema import Config
+from keepgate.edge import Edge, load_edge, scores_of
+from keepgate.errors import ConfigError
+from keepgate.guard.guard import Guard
+from keepgate.ledger.protocol import Ledger
+from keepgate.monitor.monitor import Monitor
+from keepgate_calibrators import CalibrationError
+from keepgate_models import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """A config and the files that it names, read and checked."""
+
+    config: Config
+    config_version: str
+    edge: Edge
+    catalog: Catalog | None
+    model_files: dict[Path, Signature]
+
+    @property
+    def labels(self) -> Sequence[Any] | None:
+        model = self.edge.model
+        return model.labels if model is not None else self.config.edge.labels
+
+
+@dataclass(frozen=True, slots=True)
+class Setup(Loaded):
+    """A request holds one of these from start to end, so it never sees half of a change."""
+
+    monitor: Monitor
+    guard: Guard
+
+
+def load(
+    config: Config, content: bytes, previous: Loaded | None = None, model: Model | None = None
+) -> Loaded:
+    """Read the files that a config names, keeping `previous`'s model if it is unchanged."""
+    # Taken before loading, so that a swap during the load is noticed afterwards.
+    files = {config.edge.model: signature(config.edge.model)} if config.edge.model else {}
+    if model is None and previous is not None and _same_model(config, previous):
+        model = previous.edge.model
+    edge = load_edge(config, model=model)
+    for path in getattr(edge.model, "files", ()):
+        files.setdefault(path, signature(path))
+    _try_together(edge, config)
+    catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
+    version = hashlib.sha256(content + edge.version.encode()).hexdigest()[:12]
+    return Loaded(config, version, edge, catalog, files)
+
+
+def example_input(model: Model | None) -> Any:
+    """A valid input, from models that can make one up."""
+    return model.example() if model is not None and hasattr(model, "example") else None
+
+
+def _try_together(edge: Edge, config: Config) -> None:
+    example = example_input(edge.model)
+    if edge.model is None or edge.calibration is None or example is None:
+        return
+    try:
+        edge.evidence(scores_of(edge.model.run([edge.model.prepare(example)]), [None]))
+    except CalibrationError as error:
+        raise ConfigError(f"the calibrator {config.calibrator} does not fit: {error}") from error
+
+
+def _same_model(config: Config, previous: Loaded) -> bool:
+    return config.edge == previous.config.edge and all(
+        signature(path) == seen for path, seen in previous.model_files.items()
+    )
+
+
+def attach(loaded: Loaded, ledger: Ledger, previous: Setup | None = None) -> Setup:
+    """Give a loaded config its monitor and guard, keeping those that the change leaves alone."""
+    config, version = loaded.config, loaded.edge.version
+
+    def unchanged(*sections: str) -> bool:
+        return (
+            previous is not None
+            and previous.edge.version == version
+            and all(getattr(previous.config, name) == getattr(config, name) for name in sections)
+        )
+
+    level = config.guard.correctness
+    if previous and unchanged("monitor") and previous.config.guard.correctness == level:
+        monitor = previous.monitor
+    else:
+        monitor = Monitor(ledger, config.monitor, version, level=level)
+    if previous and unchanged("guard", "policy"):
+        guard = previous.guard
+    else:
+        guard = Guard(ledger, config.guard, config.policy, version)
+    return Setup(
+        config,
+        loaded.config_version,
+        loaded.edge,
+        loaded.catalog,
+        loaded.model_files,
+        monitor,
+        guard,
+    )

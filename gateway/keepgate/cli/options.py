@@ -1,0 +1,25 @@
+"""Flags that several commands share."""
+
+import argparse
+from pathlib import Path
+
+from keepgate.config.fields import parse_duration
+
+
+def add_config_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-c",
+        "--config",
+        type=Path,
+        default=Path("keepgate.yaml"),
+        metavar="FILE",
+        help="the config (keepgate.yaml)",
+    )
+
+
+def duration(text: str) -> float:
+    """Seconds, from `90` or `90s` or `1.5m`."""
+    try:
+        return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,40 @@
+import argparse
+from pathlib import Path
+
+from keepgate.cascade.service import Service
+from keepgate.cascade.setup import load
+from keepgate.cli.options import add_config_argument
+from keepgate.config.load import parse_config, read_config
+from keepgate.config.schema import Config
+from keepgate.http.access import Access
+from keepgate.http.server import listen, run_loop, serve
+from keepgate.logs import start_logging
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (127.0.0.1)")
+    parser.add_argument("--port", type=int, default=8000, help="8000; 0 picks a free one")
+    parser.add_argument(
+        "--allow-unauthenticated",
+        action="store_true",
+        help="listen beyond loopback with no API key",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    def access(config: Config) -> Access:
+        settings = config.server
+        if args.allow_unauthenticated:
+            settings = settings.model_copy(update={"allow_unauthenticated": True})
+        return Access(settings, args.host)
+
+    start_logging()
+    path = Path(args.config).absolute()
+    content = read_config(path)
+    config = parse_config(content, path)
+    access(config)
+    service = Service(load(config, content), (path, content))
+    with listen(args.host, args.port) as listener:
+        run_loop(serve(service, listener, access))
+    return 0

@@ -1,0 +1,62 @@
+"""A request and its answer, without a web framework: what the busy routes are written against."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from keepgate.errors import KeepgateError, Unavailable, UnknownDecision
+from keepgate.parsing import to_json
+
+log = logging.getLogger(__name__)
+
+Headers = Sequence[tuple[bytes, bytes]]
+JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
+
+
+class Call(msgspec.Struct, gc=False):
+    body: bytes
+    """Already decompressed, and within the size limit."""
+    headers: dict[bytes, bytes]
+    """Names are in lower case."""
+    via: tuple[str, ...] = ()
+    """The gateways that the request has already passed."""
+
+
+class Answer(msgspec.Struct, gc=False):
+    status: int
+    body: bytes
+    headers: Headers = JSON_HEADERS
+
+
+Handler = Callable[[Call], Awaitable[Answer]]
+
+
+class Refusal(KeepgateError):
+    """An error that only HTTP has, with its status."""
+
+    def __init__(self, status: int, message: str, headers: Headers = ()) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+
+def json_answer(value: Any) -> Answer:
+    return Answer(200, to_json(value))
+
+
+def error_answer(error: Exception) -> Answer:
+    status, message = 400, str(error)
+    headers: Headers = ()
+    if isinstance(error, Refusal):
+        status, headers = error.status, error.headers
+    elif isinstance(error, UnknownDecision):
+        status = 404
+    elif isinstance(error, Unavailable):
+        status, headers = 503, [(b"retry-after", b"1")]
+    elif not isinstance(error, KeepgateError):
+        log.error("a request failed", exc_info=error)
+        status, message = 500, "keepgate failed on this request; its log has the cause"
+    body = to_json({"error": message.encode(errors="replace").decode()})
+    return Answer(status, body, [*JSON_HEADERS, *headers])

@@ -1,0 +1,91 @@
+"""Listens on a socket, and drains on SIGTERM or Ctrl-C."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from keepgate.cascade.service import Service
+from keepgate.config.schema import Config
+from keepgate.errors import KeepgateError
+from keepgate.http.access import Access
+from keepgate.http.app import create_app
+from keepgate.http.door import Door
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 25
+"""Under the 30 s that Kubernetes allows by default."""
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep idle connections, so that they close first."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise KeepgateError(
+            f"cannot listen on {host} port {port} ({cause}); choose another with --port or --host"
+        ) from None
+
+
+def run_loop(work: Coroutine[Any, Any, None]) -> None:
+    if sys.platform == "win32":
+        asyncio.run(work)
+    else:
+        import uvloop
+
+        uvloop.run(work)
+
+
+@asynccontextmanager
+async def open_server(
+    service: Service, access: Callable[[Config], Access] = lambda config: Access(config.server)
+) -> AsyncIterator[tuple[uvicorn.Server, FastAPI]]:
+    """Starts the service, and closes it once the server has drained."""
+    await service.start()
+    try:
+        app = create_app(service)
+        server = uvicorn.Server(
+            uvicorn.Config(
+                Door(service, app, access),
+                interface="asgi3",
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=DRAIN_SECONDS,
+            )
+        )
+        # uvicorn raises the signal again after draining; the ledger must still be closed then.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        # What start-up built lives for good, so the collector need not walk it again.
+        gc.freeze()
+        yield server, app
+    finally:
+        await service.aclose()
+
+
+async def serve(
+    service: Service, listener: socket.socket, access: Callable[[Config], Access]
+) -> None:
+    async with open_server(service, access) as (server, _):
+        host, port = listener.getsockname()[:2]
+        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        await server.serve([listener])
+    log.info("stopped")

@@ -1,0 +1,94 @@
+"""Turns callers' JSON into messages, or into an error that names the cause."""
+
+import re
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from keepgate.errors import RequestError
+from keepgate.messages import BatchRequest, FeedbackRequest, PredictRequest
+
+MAX_NESTING = 32
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_POSITION = re.compile(r"\(byte (\d+)\)")
+_TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep; flatten it"
+
+Message = TypeVar("Message")
+
+
+class Parser(Generic[Message]):
+    """Reads one kind of message from JSON or from Python values, with the same checks."""
+
+    def __init__(self, kind: Any, example: str) -> None:
+        self._kind = kind
+        self._decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(kind)
+        self._remedy = f"send something like {example}"
+
+    def from_json(self, body: bytes) -> Message:
+        try:
+            return self._decoder.decode(body.removeprefix(_BYTE_ORDER_MARK))
+        except msgspec.ValidationError as error:
+            raise self._invalid(error) from None
+        except msgspec.DecodeError as error:
+            raise RequestError(f"{_malformed(body, error)}; {self._remedy}") from None
+        except UnicodeError:
+            raise RequestError("the body is not UTF-8; encode the JSON as UTF-8") from None
+        except RecursionError:
+            raise RequestError(_TOO_DEEP) from None
+
+    def from_values(self, values: Any) -> Message:
+        try:
+            message: Message = msgspec.convert(values, self._kind)
+        except msgspec.ValidationError as error:
+            raise self._invalid(error) from None
+        return message
+
+    def _invalid(self, error: msgspec.ValidationError) -> RequestError:
+        cause = re.sub(r"matching regex '.*'", "without control characters", str(error))
+        return RequestError(f"{cause[:300].replace('`$.', '`')}; {self._remedy}")
+
+
+PREDICT = Parser[PredictRequest](PredictRequest, '{"input": [0.1, 0.9]}')
+BATCH = Parser[BatchRequest](BatchRequest, '{"items": [{"input": [0.1, 0.9]}]}')
+_A_LABEL = '{"id": "…", "label": "cat"}'
+FEEDBACK = Parser[FeedbackRequest | list[FeedbackRequest]](
+    FeedbackRequest | list[FeedbackRequest], f"{_A_LABEL}, or a list of those"
+)
+FEEDBACK_LIST = Parser[list[FeedbackRequest]](list[FeedbackRequest], f"[{_A_LABEL}]")
+
+
+def _malformed(body: bytes, error: msgspec.DecodeError) -> str:
+    if not body.strip():
+        return "the body is empty"
+    if position := _POSITION.search(str(error)):
+        at = int(position[1])
+        if found := re.search(rb"NaN|Infinity", body[max(at - 1, 0) : at + 12]):
+            return f"{found[0].decode()} at byte {at} is not JSON; numbers must be finite"
+    return f"the body is not valid JSON ({str(error).removeprefix('JSON is malformed: ')})"
+
+
+def check_nesting(*values: Any) -> None:
+    level: list[Any] = [value for value in values if isinstance(value, list | dict)]
+    for _ in range(MAX_NESTING):
+        if not level:
+            return
+        level = [
+            child
+            for value in level
+            for child in (value.values() if isinstance(value, dict) else value)
+            if isinstance(child, list | dict)
+        ]
+    if level:
+        raise RequestError(_TOO_DEEP)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise RequestError(f"a {type(value).__name__} cannot be sent as JSON; use lists and numbers")
+
+
+to_json = msgspec.json.Encoder(enc_hook=_plain).encode
+"""JSON for plain values, messages and numpy arrays; bytes become base64."""
