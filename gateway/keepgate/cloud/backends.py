@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from keepgate.answers.catalog import Catalog
 from keepgate.answers.read import read_answer
+from keepgate.cloud.oip_settings import OipSettings
+from keepgate.cloud.openai import OpenAIBackend
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.errors import ConfigError, KeepgateError
@@ -87,12 +89,14 @@ def open_backend(
     # The HTTP libraries load only where there is a cloud to call.
     from keepgate.cloud.endpoint import Endpoint
     from keepgate.cloud.json_backend import JsonBackend
-    from keepgate.cloud.openai import OpenAIBackend
+    from keepgate.cloud.oip_backend import OipBackend
 
     endpoint = Endpoint(settings, _URL_ENDINGS[settings.kind])
     backend: CloudBackend
     if settings.openai is not None:
         backend = OpenAIBackend(endpoint, settings.openai, labels, catalog)
+    elif settings.kind == "oip":
+        backend = OipBackend(endpoint, settings.oip or OipSettings(), labels)
     else:
         backend = JsonBackend(endpoint)
     return CheckedBackend(backend, catalog, endpoint)

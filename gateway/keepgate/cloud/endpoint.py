@@ -52,7 +52,7 @@ class Endpoint:
     async def send(
         self,
         method: str,
-        url: httpx.URL,
+        url: httpx.URL | str,
         request: CloudRequest,
         body: bytes = b"",
         extra_headers: Mapping[str, str] | None = None,

@@ -15,10 +15,12 @@ from pydantic import (
     model_validator,
 )
 
+from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai import OpenAISettings
 from keepgate.config.fields import Fraction, PositiveDuration, RelativePath, Section, Size
 
 HEADER_TEXT = re.compile(r"[ -~]*")
+_KIND_OF_KEY = {"oip": "oip", "openai": "openai", "plugin": "plugin", "options": "plugin"}
 
 
 def _check_url(url: str) -> str:
@@ -123,6 +125,7 @@ class CloudSettings(Section):
     )
     """More headers for every call."""
     tls: TlsSettings = TlsSettings()
+    oip: OipSettings | None = None
     openai: OpenAISettings | None = None
     plugin: str | None = None
     """`package.module:factory`, which returns a backend with `async ask(request)`."""
@@ -165,7 +168,7 @@ class CloudSettings(Section):
             raise ValueError("url is missing; add the address that questions are posted to")
         if self.kind == "plugin" and self.url is not None:
             raise ValueError("a plugin does not use url; pass what it needs in options")
-        for key, kind in (("openai", "openai"), ("plugin", "plugin"), ("options", "plugin")):
+        for key, kind in _KIND_OF_KEY.items():
             if getattr(self, key) and self.kind != kind:
                 raise ValueError(f"{key} is for kind {kind}; change kind, or remove {key}")
         if self.kind == "openai" and self.openai is None:

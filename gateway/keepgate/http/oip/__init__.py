@@ -1,0 +1,1 @@
+"""The gateway as an Open Inference Protocol server."""

@@ -1,0 +1,78 @@
+"""The gateway seen as one model: its name, its inputs and its outputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keepgate.answers.compare import class_name
+from keepgate.cascade.setup import Setup
+from keepgate.http.calls import Refusal
+from keepgate.messages import Reply
+from keepgate.oip.messages import TensorMetadata
+from keepgate.oip.tensors import Array
+from keepgate.parsing import to_json
+
+PREFIX = "keepgate_"
+"""Names a gateway's output even where the model has one of the same name."""
+
+
+def _text(prediction: Any) -> str:
+    if prediction is None:
+        return ""
+    return to_json(prediction).decode() if isinstance(prediction, list) else class_name(prediction)
+
+
+def _confidences(replies: Sequence[Reply]) -> Array:
+    return np.array([math.nan if r.confidence is None else r.confidence for r in replies])
+
+
+GATEWAY_OUTPUTS: dict[str, tuple[str, Callable[[Sequence[Reply]], Array | list[str]]]] = {
+    "prediction": ("BYTES", lambda replies: [_text(reply.prediction) for reply in replies]),
+    "confidence": ("FP64", _confidences),
+    "outcome": ("BYTES", lambda replies: [reply.outcome for reply in replies]),
+    "reason": ("BYTES", lambda replies: [reply.reason for reply in replies]),
+    "decision_id": ("BYTES", lambda replies: [reply.id for reply in replies]),
+    "review": ("BOOL", lambda replies: np.array([reply.review for reply in replies])),
+}
+
+
+def require_model(setup: Setup, name: str) -> None:
+    if setup.edge.model is None:
+        raise Refusal(404, "this gateway has no edge.model to serve; use /v1/predict")
+    if name != setup.config.edge.name:
+        raise Refusal(
+            404,
+            f"there is no model {name[:100]!r}; use {setup.config.edge.name!r}, or set edge.name",
+        )
+
+
+def model_outputs(setup: Setup) -> Sequence[Any]:
+    return getattr(setup.edge.model, "outputs", ())
+
+
+def gateway_output_names(own_names: Sequence[str]) -> list[str]:
+    return [PREFIX + name if name in own_names else name for name in GATEWAY_OUTPUTS]
+
+
+def _batched(info: Any) -> TensorMetadata:
+    # The gateway takes any number of rows, even for a model whose batch is fixed.
+    return TensorMetadata(info.name, info.datatype, [-1, *info.shape[1:]])
+
+
+def describe_inputs(setup: Setup) -> list[TensorMetadata]:
+    """Empty for a plugin that declares none."""
+    edge = setup.config.edge
+    if edge.image or edge.text or edge.task == "tools":
+        return [TensorMetadata("input", "BYTES", [-1, 1])]
+    return [_batched(info) for info in getattr(setup.edge.model, "inputs", ())]
+
+
+def describe_outputs(setup: Setup) -> list[TensorMetadata]:
+    own = [_batched(info) for info in model_outputs(setup)]
+    names = gateway_output_names([tensor.name for tensor in own])
+    return own + [
+        TensorMetadata(name, datatype, [-1])
+        for name, (datatype, _) in zip(names, GATEWAY_OUTPUTS.values(), strict=True)
+    ]
