@@ -9,11 +9,8 @@ import numpy as np
 from keepgate.records.cells import numbers, vectors
 from keepgate.records.table import Table, column_name
 from keepgate_calibrators.scores import Floats
+from keepgate_models.scoring import RANGE_SLACK, SMALLEST_PROBABILITY, SUM_SLACK
 
-ROUNDING = 1e-3
-"""How far outside 0 to 1 a probability may lie, as float32 sums do."""
-_SUM_TOLERANCE = 0.02
-_SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
 NUMBERED = {
     "logits": re.compile(r"logits?[_.]?(\d+)"),
     "probabilities": re.compile(r"prob(?:s|a|ability|abilities)?[_.]?(\d+)"),
@@ -47,7 +44,7 @@ def gather_vectors(table: Table, own_names: Mapping[str, str]) -> Table:
 
 
 def _fractions(table: Table, name: str, values: Floats) -> Floats:
-    outside = (values < -ROUNDING) | (values > 1 + ROUNDING)
+    outside = (values < -RANGE_SLACK) | (values > 1 + RANGE_SLACK)
     if outside.any():
         where = np.unravel_index(outside.argmax(), values.shape)
         remedy = "write a percentage with its % sign" if values.ndim == 1 else "are these logits?"
@@ -64,13 +61,13 @@ def _from_probabilities(table: Table) -> tuple[Floats, Floats]:
         probabilities = np.hstack([1 - probabilities, probabilities])
     total = probabilities.sum(axis=1)
     # Rounding each class to two decimals can move the sum by half a hundredth a class.
-    slack = min(0.1, max(_SUM_TOLERANCE, 0.005 * probabilities.shape[1]))
+    slack = min(0.1, max(SUM_SLACK, 0.005 * probabilities.shape[1]))
     if (off := np.abs(total - 1) > slack).any():
         row = int(off.argmax())
         raise table.error(
             row, f"probabilities sum to {total[row]:.4g}, not 1; give every class's probability"
         )
-    return probabilities.max(axis=1), np.log(np.maximum(probabilities, _SMALLEST))
+    return probabilities.max(axis=1), np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
 
 
 def _from_logits(table: Table) -> tuple[Floats, Floats]:

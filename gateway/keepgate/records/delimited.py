@@ -63,9 +63,17 @@ def _fit(name: str, line: int, row: list[str], width: int, named: int) -> list[s
     return (row + [""] * width)[:width]
 
 
+def _trimmed(cells: tuple[str, ...]) -> Column:
+    """Padding is dropped, except after the apostrophe that marks a cell as literal."""
+    column = np.array(cells, dtype=TEXT)
+    trimmed, literal = np.strings.strip(column), np.strings.startswith(column, "'")
+    trimmed[literal] = column[literal]
+    return trimmed
+
+
 def _block(rows: list[list[str]], names: list[str]) -> tuple[int, dict[str, Column]]:
     return len(rows), {
-        name: np.strings.strip(np.array(cells, dtype=TEXT))
+        name: _trimmed(cells)
         for name, cells in zip(names, zip(*rows, strict=True), strict=True)
         if name
     }

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from keepgate.records.read import read_records
@@ -31,6 +32,16 @@ def add_column_argument(parser: argparse.ArgumentParser, example: str) -> None:
         type=_mapping,
         metavar="NAME=YOURS",
         help=f"the file's own name for a column, as in {example}; repeatable",
+    )
+
+
+def add_output_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="a .csv, .jsonl or .npz file (default: CSV on standard output)",
     )
 
 

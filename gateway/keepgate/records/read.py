@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from keepgate.answers.compare import class_name
 from keepgate.errors import RequestError
@@ -30,6 +31,9 @@ COLUMNS = (
     *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features"),
 )
 _PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
+
+ENOUGH_COVERAGE = 0.9
+"""Below this share, labels say nothing about the traffic as a whole."""
 
 FilePath = str | PathLike[str]
 
@@ -99,11 +103,30 @@ def _model_hash(table: Table) -> str | None:
     return hashes[0] if hashes else None
 
 
+def _strata(table: Table) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """An exported row's stratum (`edge version/outcome`), and its edge version, as numbers."""
+    if FORMAT_COLUMN not in table or "stratum" not in table:
+        return np.zeros(len(table), np.intp), np.zeros(len(table), np.intp)
+    strata = cells.texts(table, "stratum")
+    versions = cells.factorize([str(name).rpartition("/")[0] for name in strata.values])
+    return strata.codes, versions.codes[strata.codes]
+
+
+def covered_rows(table: Table, known: Bools) -> Bools:
+    """The rows that the labels speak for.
+
+    An outcome without labels leaves a hole in one part of the confidence's range. An edge version
+    without any is only a stretch of time that nobody labelled.
+    """
+    strata, versions = _strata(table)
+    return np.isin(strata, strata[known]) | ~np.isin(versions, versions[known])
+
+
 def _coverage(table: Table, known: Bools) -> float:
-    if FORMAT_COLUMN not in table or "outcome" not in table:
-        return 1.0
-    outcomes = cells.texts(table, "outcome").codes
-    return float(np.isin(outcomes, outcomes[known]).mean())
+    strata, versions = _strata(table)
+    return float(
+        np.isin(strata, strata[known]).sum() / (np.isin(versions, versions[known]).sum() or 1)
+    )
 
 
 def _answers(
@@ -157,6 +180,11 @@ def _nothing_to_judge(records: Records) -> RequestError:
         "`correct`, nor `label` with `prediction`",
         f"Name yours, as in --column label=truth{or_cloud}",
     )
+
+
+def require_labels(records: Records) -> None:
+    if not records.known.any():
+        raise _nothing_to_judge(records)
 
 
 def _records(
@@ -240,7 +268,7 @@ def read_records(
         raise RequestError(f"{table.name}: no row has a confidence")
     table.note(np.isnan(records.confidence), "have no confidence, so no threshold keeps them")
     what = "cloud answer" if source == "cloud" else "label"
-    if not keep_unlabelled and not records.known.any():
-        raise _nothing_to_judge(records)
+    if not keep_unlabelled:
+        require_labels(records)
     table.note(~records.known, f"have no {what}, and enter no error estimate")
     return records if keep_unlabelled else records.labelled()

@@ -1,6 +1,6 @@
 """Edge answers beside what is known about their correctness."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from keepgate.records.cells import numbers
 from keepgate.records.table import Table
+from keepgate_calibrators.examples import take_scores
 from keepgate_calibrators.scores import Floats, Scores
 
 Bools = NDArray[np.bool_]
@@ -102,18 +103,9 @@ class Records:
     def take(self, index: NDArray[Any]) -> "Records":
         """The rows at these positions, or under this mask."""
         rows = np.flatnonzero(index) if index.dtype == bool else index
-        scores = self.scores
-        outputs: Mapping[str, Any] = {name: array[rows] for name, array in scores.outputs.items()}
         return replace(
             self,
-            scores=Scores(
-                confidence=scores.confidence[rows],
-                logits=_take(scores.logits, rows),
-                predictions=_take(scores.predictions, rows),
-                slices=_take(scores.slices, rows),
-                features=_take(scores.features, rows),
-                outputs=outputs,
-            ),
+            scores=take_scores(self.scores, rows),
             known=self.known[rows],
             correct_call=self.correct_call[rows],
             correct_tool=_take(self.correct_tool, rows),

@@ -1,0 +1,86 @@
+"""Whether one set of answers is wrong more often than another, beyond chance."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaln, logsumexp
+
+from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.intervals import weighted_interval
+from keepgate_calibrators.scores import Floats
+
+SIGNIFICANCE = 0.05
+"""The chance of a false finding that each analysis allows itself, over all of its tests."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """The weighted sums of some answers."""
+
+    rows: int
+    mass: float
+    wrong: float
+    squares: float
+    wrong_squares: float
+    heaviest: float
+
+    @classmethod
+    def of(cls, correct: Bools, weight: Floats) -> Self:
+        wrong = weight[~correct]
+        sums = (weight.sum(), wrong.sum(), weight @ weight, wrong @ wrong, weight.max(initial=0))
+        return cls(len(weight), *map(float, sums))
+
+    @property
+    def error(self) -> float:
+        return min(self.wrong / self.mass, 1.0) if self.rows else math.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """95% bounds on the error; unknown without rows."""
+        if not self.rows:
+            return math.nan, math.nan
+        return weighted_interval(
+            self.mass, self.wrong, self.squares, self.wrong_squares, self.heaviest
+        )
+
+    @property
+    def effective_counts(self) -> tuple[int, int]:
+        """Wrong and right rows of an unweighted sample that would tell as much (Kish)."""
+        if not self.rows:
+            return 0, 0
+        rows = round(self.mass**2 / self.squares)
+        wrong = round(rows * self.error)
+        return wrong, rows - wrong
+
+
+def chance_of_worse(worse: Tally, better: Tally) -> float:
+    """Fisher's one-sided p-value for `worse` being wrong more often than `better`."""
+    (wrong, right), (other_wrong, other_right) = worse.effective_counts, better.effective_counts
+    rows, others, all_wrong = wrong + right, other_wrong + other_right, wrong + other_wrong
+    here = np.arange(wrong, min(rows, all_wrong) + 1)
+    ways = _log_choose(rows, here) + _log_choose(others, all_wrong - here)
+    return min(1.0, math.exp(logsumexp(ways) - float(_log_choose(rows + others, all_wrong))))
+
+
+def _log_choose(n: int, k: NDArray[np.int_] | int) -> Floats:
+    return np.asarray(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1), dtype=np.float64)
+
+
+def holm(p_values: list[float]) -> list[float]:
+    """P-values that allow for having run all of these tests."""
+    order = np.argsort(p_values)
+    scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.minimum(np.maximum.accumulate(scaled), 1)
+    return [float(value) for value in adjusted]
+
+
+def fitting_half(confidence: Floats, correct: Bools, weight: Floats) -> Bools:
+    """A random half of the rows, the same whatever order the rows come in."""
+    fitting = np.empty(len(confidence), bool)
+    draw = np.random.default_rng(0).permutation(len(confidence)) < len(confidence) // 2
+    fitting[np.lexsort((weight, correct, confidence))] = draw
+    return fitting

@@ -1,0 +1,115 @@
+"""Whether a calibration fitted on one slice of the traffic holds on another."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.contrast import SIGNIFICANCE, fitting_half, holm
+from keepgate_calibrators.examples import Examples
+from keepgate_calibrators.metrics import ece, reliability
+from keepgate_calibrators.parametric import Beta
+from keepgate_calibrators.scores import Floats, Scores
+
+FEWEST_ROWS = 60
+_MOST_SLICES = 8
+_MOST_ROWS = 40_000
+"""Of each slice. More would take longer, and change no figure that matters."""
+_TRIFLING_ECE = 0.01
+
+Rows = tuple[Floats, Bools, Floats]
+"""Confidence, correctness and weight."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    fitted_on: str
+    tested_on: str
+    extra_ece: float
+    p_value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """Every list has an entry for each tested slice, measured on its held-out half."""
+
+    slices: list[str]
+    held_out_rows: list[int]
+    ece: list[list[float]]
+    """`ece[fitted][tested]`."""
+    ece_pooled: list[float]
+    ece_raw: list[float]
+    noise_floor: list[float]
+    failures: list[Failure]
+    """Where another slice's fit is worse than the slice's own, beyond noise; worst first."""
+
+
+def _halves(confidence: Floats, correct: Bools, weight: Floats) -> tuple[Examples, Examples]:
+    scored = np.flatnonzero(~np.isnan(confidence))
+    order = scored[np.lexsort((weight[scored], correct[scored], confidence[scored]))]
+    if len(order) > _MOST_ROWS:
+        order = np.random.default_rng(0).choice(order, _MOST_ROWS, replace=False)
+    rows = Examples.of(Scores(confidence[order]), correct[order], weight[order])
+    fitting = fitting_half(rows.scores.confidence, rows.correct, rows.weight)
+    return rows.take(np.flatnonzero(fitting)), rows.take(np.flatnonzero(~fitting))
+
+
+def _chance_of_worse_fit(borrowed: Floats, own: Floats, rows: Examples) -> float:
+    """A one-sided paired test of the Brier scores."""
+    extra = (borrowed - rows.correct) ** 2 - (own - rows.correct) ** 2
+    mean = np.average(extra, weights=rows.weight)
+    spread = math.sqrt(((rows.weight * (extra - mean)) ** 2).sum()) / rows.weight.sum()
+    return float(ndtr(-mean / spread)) if spread > 0 else float(mean <= 0)
+
+
+def transfer_matrix(slices: Mapping[str, Rows], bins: int = 15) -> Transfer | None:
+    """Fit a beta calibrator on half of each slice, and test it on the other half of every slice.
+
+    It takes the first eight slices that have enough rows, and gives None for fewer than two.
+    """
+    names = [name for name, rows in slices.items() if (~np.isnan(rows[0])).sum() >= FEWEST_ROWS]
+    names = names[:_MOST_SLICES]
+    if len(names) < 2:
+        return None
+    fitting, held_out = zip(*(_halves(*slices[name]) for name in names), strict=True)
+    fits = [Beta.fit(rows) for rows in fitting]
+    pooled = Beta.fit(
+        Examples.of(
+            Scores(np.concatenate([rows.scores.confidence for rows in fitting])),
+            np.concatenate([rows.correct for rows in fitting]),
+            np.concatenate(
+                [
+                    rows.weight * slices[name][2].sum() / rows.weight.sum()
+                    for name, rows in zip(names, fitting, strict=True)
+                ]
+            ),
+        )
+    )
+
+    def error(confidence: Floats, rows: Examples) -> float:
+        return ece(confidence, rows.correct, bins, weight=rows.weight)
+
+    said = [[fit.confidence(rows.scores) for rows in held_out] for fit in fits]
+    matrix = [list(map(error, row, held_out)) for row in said]
+    pairs = [(i, j) for i in range(len(names)) for j in range(len(names)) if i != j]
+    p_values = holm([_chance_of_worse_fit(said[i][j], said[j][j], held_out[j]) for i, j in pairs])
+    failures = [
+        Failure(names[i], names[j], matrix[i][j] - matrix[j][j], p_value)
+        for (i, j), p_value in zip(pairs, p_values, strict=True)
+        if p_value < SIGNIFICANCE and matrix[i][j] - matrix[j][j] > _TRIFLING_ECE
+    ]
+    return Transfer(
+        slices=names,
+        held_out_rows=list(map(len, held_out)),
+        ece=matrix,
+        ece_pooled=[error(pooled.confidence(rows.scores), rows) for rows in held_out],
+        ece_raw=[error(rows.scores.confidence, rows) for rows in held_out],
+        noise_floor=[
+            reliability(said[j][j], rows.correct, bins, weight=rows.weight).noise_floor
+            for j, rows in enumerate(held_out)
+        ],
+        failures=sorted(failures, key=lambda failure: -failure.extra_ece),
+    )

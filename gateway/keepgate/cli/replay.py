@@ -1,0 +1,70 @@
+"""`keepgate replay`: what this config would have done."""
+
+import argparse
+import math
+
+import msgspec
+
+from keepgate.cli.options import add_config_argument
+from keepgate.config.load import load_config
+from keepgate.edge import load_edge
+from keepgate.records.options import add_record_arguments, records_from_args
+from keepgate.records.replay import Replay, replay
+from keepgate.report.render import grid_lines
+from keepgate.report.sections import Grid, cell, span
+from keepgate.report.verdict import percent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    add_record_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def _describe(result: Replay, has_cloud: bool) -> list[str]:
+    error = "disagreement with the cloud" if result.source == "cloud" else "error"
+
+    def rate(value: float, low: float, high: float) -> str:
+        if math.isnan(value):
+            return f"{error} unknown"
+        return f"{error} {value:.2%} (95% interval {span(low, high, '.2%')})"
+
+    low, high = ("never" if value is None else f"{value:g}" for value in result.policy.values())
+    kept = rate(result.kept_error, result.kept_error_low, result.kept_error_high)
+    outage = rate(result.outage_error, result.outage_error_low, result.outage_error_high)
+    lines = [
+        f"With low {low} and high {high}, on {result.rows:,} rows "
+        f"({result.labelled_rows:,} judged):",
+        f"  kept       {result.kept:7.2%}  {kept}",
+        f"  not kept   {result.escalated:7.2%}",
+        "If the cloud cannot answer:" if has_cloud else "The config has no cloud, so:",
+        f"  served     {result.kept + result.outage_fallback:7.2%}  {outage}",
+        f"  abstained  {result.outage_abstained:7.2%}",
+    ]
+    if not math.isnan(result.overall_accuracy):
+        lines.append(f"Overall accuracy with the cloud: {percent(result.overall_accuracy, 2)}")
+    reasons = [[name, f"{count:,}"] for name, count in result.reasons.items()]
+    lines += ["", *grid_lines(Grid(["reason", "rows"], reasons))]
+    if result.slices:
+        rows = [
+            [
+                *(name, f"{part.rows:,}", cell(part.kept), cell(part.kept_error)),
+                span(part.kept_error_low, part.kept_error_high),
+            ]
+            for name, part in result.slices.items()
+        ]
+        lines += ["", *grid_lines(Grid(["slice", "rows", "kept", error, "95% interval"], rows))]
+    return [*lines, "", "The guard and the cloud's budgets are not replayed."]
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
+    edge = load_edge(config)
+    classes = edge.model.labels if edge.model is not None else config.edge.labels
+    records = records_from_args(args, classes, keep_unlabelled=True)
+    result = replay(records, edge, config.policy, has_cloud=config.cloud is not None)
+    if args.json:
+        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    else:
+        print("\n".join(_describe(result, config.cloud is not None)))
+    return 0

@@ -1,0 +1,46 @@
+"""`keepgate report`: how honest is this confidence?"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from keepgate.errors import RequestError
+from keepgate.records.options import add_record_arguments, positive_integer, records_from_args
+from keepgate.records.read import require_labels
+from keepgate.records.write import refuse_overwrite, replacing
+from keepgate.report.build import build_report
+from keepgate.report.render import as_html, as_json, as_text
+
+_MOST_BINS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_record_arguments(parser)
+    parser.add_argument(
+        "--bins", type=positive_integer, default=15, metavar="N", help="ECE bins (default 15)"
+    )
+    parser.add_argument(
+        "--target",
+        type=float,
+        default=0.05,
+        help="the kept error that the verdict and the band aim for (default 0.05)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.target < 1:
+        raise RequestError(f"--target is {args.target:g}; give a fraction, such as 0.05")
+    if args.bins > _MOST_BINS:
+        raise RequestError(f"--bins is {args.bins}; use at most {_MOST_BINS}")
+    refuse_overwrite(args.html, args.records)
+    records = records_from_args(args, keep_unlabelled=True)
+    require_labels(records)
+    report = build_report(records, args.bins, args.target)
+    if args.html is not None:
+        with replacing(args.html) as stream:
+            stream.write(as_html(report).encode())
+        print(f"wrote {args.html}", file=sys.stderr)
+    print(as_json(report) if args.json else as_text(report))
+    return 0

@@ -1,0 +1,158 @@
+"""What a policy would have done with some records, through the function that serves it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepgate.edge import Edge
+from keepgate.errors import RequestError
+from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide, finite_or_none
+from keepgate.records.cells import texts
+from keepgate.records.read import ENOUGH_COVERAGE, covered_rows
+from keepgate.records.records import Bools, Correctness, Records, Source
+from keepgate_calibrators import CalibrationError
+from keepgate_calibrators.contrast import Tally
+
+FORMAT = 1
+_MOST_SLICES = 50
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Shares are of all traffic. Errors come from the labelled rows, and are NaN if unknown."""
+
+    rows: int
+    labelled_rows: int
+    kept: float
+    escalated: float
+    """Not kept: the cloud is asked."""
+    outage_fallback: float
+    outage_abstained: float
+    kept_error: float
+    kept_error_low: float
+    kept_error_high: float
+    outage_error: float
+    """Of the kept and fallback answers together."""
+    outage_error_low: float
+    outage_error_high: float
+    overall_accuracy: float
+    """Known only where the cloud's answer is there for every escalated, labelled row."""
+
+
+@dataclass(frozen=True)
+class Replay(Outcomes):
+    format: int
+    source: Source
+    correctness: Correctness
+    policy: dict[str, float | None]
+    decisions: dict[str, int]
+    """Rows by outcome, if a configured cloud always answers."""
+    reasons: dict[str, int]
+    slices: dict[str, Outcomes]
+
+
+def _as_served(records: Records, edge: Edge) -> Evidence | None:
+    """What an exported ledger recorded, if this very model and calibrator made it."""
+    table, confidence = records.table, records.numbers("calibrated_confidence")
+    if confidence is None or "edge_version" not in table or edge.calibration is None:
+        return None
+    if texts(table, "edge_version").values != [edge.version]:
+        return None
+    evidence = replace(edge, calibration=None).evidence(records.scores, records.flagged)
+    veto, novelty = edge.calibration.novelty, records.numbers("novelty")
+    if veto is None:
+        return replace(evidence, confidence=confidence)
+    if novelty is None:
+        return None
+    return replace(evidence, confidence=confidence, novel=~(novelty <= veto.threshold))
+
+
+def evidence_of(records: Records, edge: Edge) -> Evidence:
+    """What the policy would know about each row, if this edge had answered it."""
+    if records.model_hash not in (None, edge.fingerprint):
+        raise RequestError(
+            f"{records.table.name} holds the answers of model {records.model_hash}, but the config "
+            f"serves {edge.fingerprint}; run `keepgate score` with this config"
+        )
+    try:
+        evidence = edge.evidence(records.scores, records.flagged)
+    except CalibrationError as error:
+        if (served := _as_served(records, edge)) is None:
+            raise RequestError(
+                f"{records.table.name} lacks what the config's calibrator needs: {error}. "
+                "`keepgate score -o records.npz` writes all of it"
+            ) from error
+        evidence = served
+    if evidence.margin is None:
+        evidence = replace(evidence, margin=records.numbers("margin"))
+    return evidence
+
+
+def reasons_for(records: Records, edge: Edge, policy: Policy) -> NDArray[np.int8]:
+    """The policy's `Reason` for each row."""
+    if records.predictions is None and (policy.always_escalate or policy.high_by_class):
+        raise records.table.missing(
+            "prediction", "policy.always_escalate and policy.high_by_class need one."
+        )
+    return decide(policy, evidence_of(records, edge))
+
+
+def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows: Bools) -> Outcomes:
+    weight = np.ones(len(records)) if records.weight is None else records.weight
+    traffic, known = records.traffic_weight, records.known
+    kept, served = rows & (reasons == Reason.CONFIDENT), rows & (reasons <= Reason.UNCERTAIN)
+
+    def share(part: Bools) -> float:
+        return float(traffic[part].sum() / traffic[rows].sum())
+
+    def error(part: Bools, correct: Bools = records.correct) -> tuple[float, float, float]:
+        if covered[part].sum() < ENOUGH_COVERAGE * part.sum():
+            return math.nan, math.nan, math.nan
+        tally = Tally.of(correct[part & known], weight[part & known])
+        return tally.error, *tally.interval
+
+    overall, cloud = math.nan, records.cloud_correct
+    if cloud is not None and not np.isnan(cloud[rows & ~kept & known]).any():
+        overall = 1 - error(rows, np.where(kept, records.correct, cloud == 1))[0]
+    return Outcomes(
+        int(rows.sum()),
+        int((rows & known).sum()),
+        *map(share, (kept, rows & ~kept, served & ~kept, rows & ~served)),
+        *error(kept),
+        *error(served),
+        overall,
+    )
+
+
+def replay(records: Records, edge: Edge, policy: Policy, has_cloud: bool) -> Replay:
+    """`records` may hold rows without labels; they count as traffic."""
+    reasons = reasons_for(records, edge, policy)
+    covered = covered_rows(records.table, records.known)
+    counts = np.bincount(reasons, minlength=len(Reason)).tolist()
+    asks = np.full(len(records), has_cloud)
+    if (local_only := records.numbers("local_only")) is not None:
+        asks &= local_only != 1
+    outcomes = {
+        "kept": reasons == Reason.CONFIDENT,
+        "escalated": asks & (reasons > Reason.CONFIDENT),
+        "fallback": ~asks & (reasons == Reason.UNCERTAIN),
+        "abstained": ~asks & (reasons > Reason.UNCERTAIN),
+    }
+    slices = {}
+    if records.slices is not None:
+        coded = texts(records.table, "slice")
+        for code in np.argsort(-np.bincount(coded.codes), kind="stable")[:_MOST_SLICES].tolist():
+            name = coded.values[code] or "(empty)"
+            slices[name] = _outcomes(records, reasons, covered, coded.codes == code)
+    return Replay(
+        **vars(_outcomes(records, reasons, covered, np.ones(len(records), bool))),
+        format=FORMAT,
+        source=records.source,
+        correctness=records.correctness,
+        policy={"low": finite_or_none(policy.low), "high": finite_or_none(policy.high)},
+        decisions={name: int(rows.sum()) for name, rows in outcomes.items()},
+        reasons={name: count for name, count in zip(REASON_NAMES, counts, strict=True) if count},
+        slices=slices,
+    )
