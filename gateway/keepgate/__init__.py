@@ -36,13 +36,18 @@ __all__ = [
     "UnknownDecision",
 ]
 
-# Lightest first, and loaded on first use, so that a client never imports the server.
-_HOMES = ("errors", "cloud.protocol", "messages", "client", "cascade.in_process")
+# Loaded on first use, so that a client never imports the server, nor a server the client.
+_HOMES = {
+    "cascade.in_process": ("AsyncCascade", "Cascade"),
+    "client": ("AsyncClient", "Client", "GatewayError"),
+    "cloud.protocol": ("CloudAnswer", "CloudBackend", "CloudFailure", "CloudRequest"),
+    "errors": ("ConfigError", "KeepgateError", "RequestError", "Unavailable", "UnknownDecision"),
+    "messages": ("DecisionReply", "FeedbackReply", "Reply"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for home in _HOMES:
-            if found := getattr(import_module(f"keepgate.{home}"), name, None):
-                return found
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"keepgate.{home}"), name)
     raise AttributeError(f"module 'keepgate' has no attribute {name!r}")

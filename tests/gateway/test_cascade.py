@@ -115,7 +115,7 @@ async def test_a_reply_waits_for_its_commit(config, tmp_path):
         release.set()
         await reply
         with sqlite3.connect(tmp_path / "l.db") as outsider:
-            assert outsider.execute("select count(*) from decisions").fetchone() == (1,)
+            assert outsider.execute("select count(*) from keepgate_decisions").fetchone() == (1,)
 
 
 async def test_overload_is_refused_not_queued(config, tmp_path):

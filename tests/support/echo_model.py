@@ -18,6 +18,7 @@ class EchoModel:
         self.batches = []
 
     def prepare(self, example):
+        example = example.tolist() if isinstance(example, np.ndarray) else example
         if example == "unreadable":
             raise InputError("this input is unreadable; send two probabilities")
         return example
