@@ -1,9 +1,13 @@
 """Deleting old rows, so that what lies beyond the horizon is always whole."""
 
 from itertools import takewhile
+from operator import itemgetter
 
 from keepgate.ledger.database import Session
 from keepgate.ledger.schema import LABELLED
+
+_TIME_TO_READ = 60.0
+"""Seconds for which every revision stays, so that each replica has seen it."""
 
 
 def advance_horizon(session: Session, limit: int, before: float) -> int:
@@ -25,7 +29,7 @@ def advance_horizon(session: Session, limit: int, before: float) -> int:
             "UPDATE keepgate_meta SET pruned_time = ? WHERE pruned_time < ?", [newest, newest]
         )
         _delete_orphaned_audits(session)
-    return count + _delete_revisions(session, limit, end or start)
+    return count
 
 
 def delete_spared(session: Session, limit: int, before: float) -> int:
@@ -37,6 +41,19 @@ def delete_spared(session: Session, limit: int, before: float) -> int:
         session.execute("UPDATE keepgate_meta SET spared = spared - ?", [count])
         _delete_orphaned_audits(session)
     return count
+
+
+def delete_revisions(session: Session, limit: int, now: float) -> int:
+    """Only from the log's start, and none that a rebuild of the figures would need."""
+    query = """SELECT sequence, decision <= (SELECT pruned_decisions FROM keepgate_meta)
+        AND time < ? FROM keepgate_revisions ORDER BY sequence LIMIT ?"""
+    before = now - _TIME_TO_READ
+    if not any(spent for _, spent in session.execute(query, [before, 1]).fetchall()):
+        return 0
+    spent = list(takewhile(itemgetter(1), session.execute(query, [before, limit]).fetchall()))
+    session.execute("DELETE FROM keepgate_revisions WHERE sequence <= ?", [spent[-1][0]])
+    session.execute("UPDATE keepgate_meta SET pruned_revisions = ?", [spent[-1][0]])
+    return len(spent)
 
 
 def _oldest(
@@ -54,19 +71,6 @@ def _oldest(
         [horizon, limit, before],
     ).fetchall()
     return count, end, newest
-
-
-def _delete_revisions(session: Session, limit: int, horizon: int) -> int:
-    """Only from the log's start, and none that a rebuild of the figures would need."""
-    query = "SELECT sequence, decision FROM keepgate_revisions ORDER BY sequence LIMIT ?"
-    first = session.execute(query, [1]).fetchall()
-    if not first or first[0][1] > horizon:
-        return 0
-    rows = session.execute(query, [limit]).fetchall()
-    spent = [sequence for sequence, _ in takewhile(lambda row: row[1] <= horizon, rows)]
-    session.execute("DELETE FROM keepgate_revisions WHERE sequence <= ?", [spent[-1]])
-    session.execute("UPDATE keepgate_meta SET pruned_revisions = ?", [spent[-1]])
-    return len(spent)
 
 
 def _delete_orphaned_audits(session: Session) -> None:

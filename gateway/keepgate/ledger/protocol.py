@@ -41,6 +41,20 @@ class Horizon:
     """When the newest deleted decision was made."""
 
 
+HEAD = -(2**62)
+"""The part of a checkpoint that describes the others."""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointChange:
+    time: float
+    expected_head: bytes | None
+    parts: dict[int, tuple[float, bytes]]
+    """For each part to write: when it may be deleted, and its value."""
+    whole: bool
+    """Delete the parts that are not given."""
+
+
 class Ledger(Protocol):
     """Every method blocks, is safe from any thread, and raises Unavailable if storage fails.
 
@@ -73,8 +87,10 @@ class Ledger(Protocol):
         """Decisions as they now stand, oldest first, in bounded memory."""
         ...
 
-    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
-        """Decisions as first recorded (no later label or audit), without inputs or logits."""
+    def decisions_after(
+        self, sequence: int, limit: int, *, current: bool = False
+    ) -> list[tuple[int, Decision]]:
+        """Decisions as first recorded, or as they now stand; without inputs or logits."""
         ...
 
     def revisions_after(self, sequence: int, limit: int) -> list[Revision]: ...
@@ -85,8 +101,12 @@ class Ledger(Protocol):
 
     def horizon(self) -> Horizon: ...
 
+    def first_sequence(self, edge_version: str, since: float) -> int | None:
+        """No decision of this version and period has a lower number. None if there is none."""
+        ...
+
     def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
-        """Drawn decisions without a label, newest first, with their inputs."""
+        """A random pick of the drawn decisions that have no label, with their inputs."""
         ...
 
     def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
@@ -105,6 +125,14 @@ class Ledger(Protocol):
 
     def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
         """Store revision + 1 unless someone else already has. A new name has revision 0."""
+        ...
+
+    def load_checkpoint(self, name: str, head_only: bool = False) -> dict[int, bytes]:
+        """State too large to write whole each time, as numbered parts."""
+        ...
+
+    def save_checkpoint(self, name: str, change: CheckpointChange) -> bool:
+        """Write all the parts, unless the head is no longer the expected one."""
         ...
 
     def stored_bytes(self) -> int:

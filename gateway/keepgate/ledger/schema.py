@@ -30,10 +30,11 @@ _SCHEMA_1 = (
         logits {blob},
         input {blob})""",
     "CREATE INDEX keepgate_keys ON keepgate_decisions (key, time) WHERE key IS NOT NULL",
-    "CREATE INDEX keepgate_awaiting ON keepgate_decisions (sequence) WHERE review_state = 1",
+    "CREATE INDEX keepgate_reviews ON keepgate_decisions (edge_version, review_state, sequence)",
     """CREATE TABLE keepgate_revisions (
         sequence {serial_key},
         decision BIGINT NOT NULL,
+        time DOUBLE PRECISION NOT NULL,
         change TEXT NOT NULL)""",
     """CREATE TABLE keepgate_audits (
         sequence {serial_key},
@@ -44,6 +45,12 @@ _SCHEMA_1 = (
         name TEXT PRIMARY KEY,
         revision BIGINT NOT NULL,
         value {blob} NOT NULL)""",
+    """CREATE TABLE keepgate_checkpoints (
+        name TEXT NOT NULL,
+        part BIGINT NOT NULL,
+        expires DOUBLE PRECISION NOT NULL,
+        value {blob} NOT NULL,
+        PRIMARY KEY (name, part))""",
 )
 
 MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1]

@@ -9,6 +9,8 @@ from keepgate.config.fields import PositiveDuration, RelativePath, Section, Size
 
 _SQLITE = "sqlite:///"
 IN_MEMORY = ":memory:"
+_MOST_LOGITS = 100
+_FIXED_AT_START = ("url", "password_env", "password_file", "durability", "timeout")
 
 
 class LedgerSettings(Section):
@@ -28,8 +30,8 @@ class LedgerSettings(Section):
     """The longest that a reply waits for its commit. After that it is sent unrecorded."""
     store_inputs: bool = False
     """Keep each request's input, so that the review queue can show it."""
-    store_logits: bool = True
-    """Keep the model's scores, so that a calibrator can be fitted again from an export."""
+    store_logits: bool | Literal["auto"] = "auto"
+    """Keep the scores, to fit a calibrator from an export. `auto`: for up to 100 classes."""
     max_age: PositiveDuration | None = None
     """Delete unlabelled decisions older than this."""
     max_age_labelled: PositiveDuration | None = None
@@ -60,3 +62,15 @@ class LedgerSettings(Section):
     def sqlite_file(self) -> str | None:
         """None for PostgreSQL."""
         return self.url.removeprefix(_SQLITE) if self.url.startswith(_SQLITE) else None
+
+    @property
+    def is_local(self) -> bool:
+        return self.sqlite_file is not None
+
+    def stores_logits(self, classes: int) -> bool:
+        return classes <= _MOST_LOGITS if self.store_logits == "auto" else self.store_logits
+
+    def needs_restart(self, previous: Self) -> str | None:
+        """A changed key that a running gateway cannot apply."""
+        changed = (key for key in _FIXED_AT_START if getattr(self, key) != getattr(previous, key))
+        return next(changed, None)

@@ -10,11 +10,20 @@ from keepgate.decision import Decision, Label
 from keepgate.errors import UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database, Session
-from keepgate.ledger.protocol import Horizon, QueuedAudit, Revision, StoredState
+from keepgate.ledger.protocol import (
+    HEAD,
+    CheckpointChange,
+    Horizon,
+    QueuedAudit,
+    Revision,
+    StoredState,
+)
+from keepgate.ledger.review_queue import pick_awaiting
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
 
 _ROWS_PER_INSERT = 64
 _ROWS_PER_SCAN = 500
+_ROWS_PER_SKIP = 20_000
 _CURRENT = "COALESCE(revised, record)"
 
 
@@ -68,8 +77,8 @@ def _revise(session: Session, sequence: int, before: str, decision: Decision, no
             [after, _review_state(decision), sequence],
         )
         session.execute(
-            "INSERT INTO keepgate_revisions (decision, change) VALUES (?, ?)",
-            [sequence, codec.pack_change(now, before, after)],
+            "INSERT INTO keepgate_revisions (decision, time, change) VALUES (?, ?, ?)",
+            [sequence, now, codec.pack_change(now, before, after)],
         )
 
 
@@ -80,6 +89,7 @@ class SqlLedger:
         self._database, self._clock = database, clock
         # A crash may have come between a deletion and its scrub.
         self._needs_scrub = True
+        self._last_search = (("", ""), 0.0, 0)
 
     @property
     def name(self) -> str:
@@ -134,7 +144,9 @@ class SqlLedger:
         query = f"""SELECT sequence, {_CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence > ? AND sequence <= ? AND time >= ?
             AND edge_version = COALESCE(?, edge_version) ORDER BY sequence LIMIT {_ROWS_PER_SCAN}"""
-        after, end = 0, self.log_ends()[0]
+        end = self.log_ends()[0]
+        first = 1 if edge_version is None else self.first_sequence(edge_version, since)
+        after = end if first is None else first - 1
         while rows := self._database.read(query, [after, end, since, edge_version]):
             after = rows[-1][0]
             yield from (codec.unpack(*row[1:]) for row in rows)
@@ -146,8 +158,12 @@ class SqlLedger:
             WHERE sequence > ? ORDER BY sequence LIMIT ?) AS stretch"""
         return self._database.read(query, [after, limit])[0][0] or ""
 
-    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
-        entries = self._log("keepgate_decisions", "record", sequence, limit)
+    def decisions_after(
+        self, sequence: int, limit: int, *, current: bool = False
+    ) -> list[tuple[int, Decision]]:
+        entries = self._log(
+            "keepgate_decisions", _CURRENT if current else "record", sequence, limit
+        )
         return sorted(codec.unpack_decision_log(entries), key=itemgetter(0))
 
     def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
@@ -167,12 +183,38 @@ class SqlLedger:
         query = "SELECT pruned_decisions, pruned_revisions, pruned_time FROM keepgate_meta"
         return Horizon(*self._database.read(query)[0])
 
+    def first_sequence(self, edge_version: str, since: float) -> int | None:
+        # One look-up for each state is what lets the index answer.
+        lowest = """(SELECT min(sequence) FROM keepgate_decisions
+            WHERE edge_version = ? AND review_state = ?)"""
+        states = [edge_version, UNDRAWN, edge_version, AWAITING, edge_version, LABELLED]
+        [firsts] = self._database.read(f"SELECT {lowest}, {lowest}, {lowest}", states)
+        first = min((number for number in firsts if number is not None), default=None)
+        if first is None:
+            return None
+        # Times need not rise with the sequence, so older rows are read; but only once.
+        question = (self.name, edge_version)
+        asked, earlier, answer = self._last_search
+        if asked == question and earlier <= since:
+            first = max(first, answer)
+        query = """SELECT sequence FROM keepgate_decisions
+            WHERE sequence >= ? AND sequence < ? AND time >= ? ORDER BY sequence LIMIT 1"""
+        for start in range(first, self.log_ends()[0] + 1, _ROWS_PER_SKIP):
+            if rows := self._database.read(query, [start, start + _ROWS_PER_SKIP, since]):
+                self._last_search = (question, since, rows[0][0])
+                return int(rows[0][0])
+        return None
+
     def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
+        first = self.first_sequence(edge_version, since)
+        if first is None:
+            return []
+        picked = pick_awaiting(self._database, edge_version, first, self.log_ends()[0], limit)
         query = f"""SELECT {_CURRENT}, logits, input FROM keepgate_decisions
-            WHERE review_state = {AWAITING} AND edge_version = ? AND time >= ?
-            ORDER BY sequence DESC LIMIT ?"""
-        rows = self._database.read(query, [edge_version, since, limit])
-        return [codec.unpack(*row) for row in rows]
+            WHERE sequence = ? AND time >= ?"""
+        return [
+            codec.unpack(*row) for n in picked for row in self._database.read(query, [n, since])
+        ]
 
     def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
         now = self._clock()
@@ -228,6 +270,28 @@ class SqlLedger:
             )
         return True
 
+    def load_checkpoint(self, name: str, head_only: bool = False) -> dict[int, bytes]:
+        query = "SELECT part, value FROM keepgate_checkpoints WHERE name = ?"
+        return dict(self._database.read(query + f" AND part = {HEAD}" * head_only, [name]))
+
+    def save_checkpoint(self, name: str, change: CheckpointChange) -> bool:
+        with self._database.transaction() as session:
+            query = "SELECT value FROM keepgate_checkpoints WHERE name = ? AND part = ?"
+            heads = session.execute(query, [name, HEAD]).fetchall()
+            if (heads[0][0] if heads else None) != change.expected_head:
+                return False
+            session.execute("DELETE FROM keepgate_checkpoints WHERE expires < ?", [change.time])
+            if change.whole:
+                session.execute("DELETE FROM keepgate_checkpoints WHERE name = ?", [name])
+            for part, (expires, value) in change.parts.items():
+                session.execute(
+                    """INSERT INTO keepgate_checkpoints (name, part, expires, value)
+                    VALUES (?, ?, ?, ?) ON CONFLICT (name, part)
+                    DO UPDATE SET expires = excluded.expires, value = excluded.value""",
+                    [name, part, expires, value],
+                )
+        return True
+
     def stored_bytes(self) -> int:
         return self._database.stored_bytes()
 
@@ -239,8 +303,11 @@ class SqlLedger:
 
     def delete_oldest(self, limit: int, before: float, labelled: bool) -> int:
         with self._database.transaction() as session:
-            delete = deletion.delete_spared if labelled else deletion.advance_horizon
-            passed = delete(session, limit, before)
+            if labelled:
+                passed = deletion.delete_spared(session, limit, before)
+            else:
+                passed = deletion.advance_horizon(session, limit, before)
+                passed += deletion.delete_revisions(session, limit, self._clock())
         self._needs_scrub |= passed > 0
         return passed
 

@@ -1,0 +1,71 @@
+"""Plain words on why a figure is unknown, or should be doubted."""
+
+from collections.abc import Iterator
+
+from keepgate.decision import OUTCOMES
+from keepgate.monitor.estimator import MIN_COVERAGE
+from keepgate.monitor.figures import Population, Sample
+from keepgate.monitor.tallies import Draw
+
+LOW_RESPONSE = 0.8
+_NOTABLE_SHARE = 0.01
+_HOW_TO_GET_LABELS = {
+    "truth": "send labels to /v1/feedback for the replies that have review: true",
+    "cloud": "configure a cloud and set audit.rate above 0",
+}
+_WHY_NO_CHANCE = {
+    "truth": "review.rate was 0",
+    "cloud": "they were local only, or audit.rate was 0",
+}
+
+
+def caveats(population: Population) -> list[dict[str, str]]:
+    if not any(population.counts.values()):
+        return []
+    found = [
+        {"source": source, "code": code, "message": message}
+        for source, sample in population.samples.items()
+        for code, message in _about(source, sample)
+    ]
+    if late := population.feedback_apart()["late"]:
+        message = (
+            f"{late} labels came after their decisions had left the window. They are stored, but "
+            "enter no figure; lengthen monitor.window to count them."
+        )
+        found.append({"source": "truth", "code": "late_labels", "message": message})
+    return found
+
+
+def _about(source: str, sample: Sample) -> Iterator[tuple[str, str]]:
+    remedy = _HOW_TO_GET_LABELS[source]
+    if not sample.labels:
+        yield "no_labels", f"Without labels, error and ECE are unknown; {remedy}."
+        return
+    kept = sample.strata["kept"]
+    if kept.decisions and not kept.labels:
+        yield "no_kept_labels", f"No kept answer has a label, so kept error is unknown; {remedy}."
+    if sample.coverage < MIN_COVERAGE:
+        bare = [name for name, each in sample.strata.items() if each.decisions and not each.labels]
+        yield (
+            "low_coverage",
+            f"ECE and edge error are unknown: {1 - sample.coverage:.0%} of traffic is in outcomes "
+            f"with no label ({', '.join(bare)}).",
+        )
+    for outcome in OUTCOMES:
+        stratum, response = sample.strata[outcome], sample.response_rate(outcome)
+        if not stratum.labels:
+            continue
+        if response is not None and response < LOW_RESPONSE:
+            yield (
+                "low_response",
+                f"Only {stratum.labels} of {sample.draws[outcome][Draw.DRAWN]:.0f} drawn {outcome} "
+                "decisions have a label. The figures hold only if whether a label arrives is "
+                "unrelated to whether the answer was right.",
+            )
+        unreachable = 1 - sample.draws[outcome][Draw.REACHABLE] / stratum.decisions
+        if unreachable >= _NOTABLE_SHARE:
+            yield (
+                "never_drawn",
+                f"{unreachable:.0%} of {outcome} decisions could never get a label "
+                f"({_WHY_NO_CHANCE[source]}). The figures take them to be like the rest.",
+            )

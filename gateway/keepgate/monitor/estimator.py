@@ -1,0 +1,94 @@
+"""From sums over a biased sample of labels to figures about all traffic.
+
+Each outcome is a stratum. Within one, a label weighs the inverse of its chance of being drawn;
+those weights are then scaled to add up to the outcome's known number of decisions, which
+corrects for the labels that never came back.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from keepgate.monitor.tallies import Floats, Level, Sum
+from keepgate_calibrators.intervals import weighted_interval
+
+MIN_COVERAGE = 0.9
+"""Figures about all traffic are unknown unless this share of it is in outcomes with labels."""
+STRICT_COVERAGE = 0.99
+"""The same for figures about a part, where the unlabelled rest is likely to be the worst of it."""
+
+_POWER_OF_WEIGHT = np.array([0, 1, 2, 1, 1, 2, 1, 2])
+
+
+class Rate(NamedTuple):
+    """A share with its 95% interval; all None if unknown."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stratum:
+    decisions: float
+    sums: Floats
+    """The columns of `Sum`, over this stratum's labels."""
+    heaviest: float
+    """The weight that an error which was not drawn might have had."""
+
+    @property
+    def labels(self) -> int:
+        return round(self.sums[Sum.COUNT])
+
+    @property
+    def scale(self) -> float:
+        return self.decisions / float(self.sums[Sum.W]) if self.labels else 0.0
+
+    def scaled(self, sums: Floats) -> Floats:
+        """Sums over some of this stratum's labels, as sums over the decisions they stand for."""
+        # Corrections add and subtract, which leaves dust where no label is left.
+        present = sums[..., :1] > 0.5
+        result: Floats = sums * present * self.scale**_POWER_OF_WEIGHT
+        return result
+
+
+def tidy(value: float) -> float:
+    """Without the last digits, which depend on the order in which the sums were taken."""
+    return round(float(value), 12) + 0.0
+
+
+def wrong_columns(level: Level) -> tuple[Sum, Sum]:
+    return (Sum.W_WRONG, Sum.W2_WRONG) if level == "call" else (Sum.W_WRONG_TOOL, Sum.W2_WRONG_TOOL)
+
+
+def unlabelled(strata: Sequence[Stratum]) -> float:
+    return sum(stratum.decisions for stratum in strata if not stratum.labels)
+
+
+def coverage(strata: Sequence[Stratum]) -> float:
+    total = sum(stratum.decisions for stratum in strata)
+    return (total - unlabelled(strata)) / total if total else 0.0
+
+
+def heaviest(strata: Sequence[Stratum]) -> float:
+    return max((stratum.heaviest * stratum.scale for stratum in strata), default=0.0)
+
+
+def error_rate(strata: Sequence[Stratum], level: Level, needed: float = STRICT_COVERAGE) -> Rate:
+    labelled = [stratum.scaled(stratum.sums) for stratum in strata if stratum.labels]
+    if not labelled or coverage(strata) < needed:
+        return Rate()
+    return bounded_rate(sum(labelled[1:], labelled[0]), level, heaviest(strata), unlabelled(strata))
+
+
+def bounded_rate(sums: Floats, level: Level, heaviest: float, unlabelled: float = 0.0) -> Rate:
+    """The interval allows for the `unlabelled` decisions to be all right, or all wrong."""
+    values = sums.tolist()
+    mass, squares = values[Sum.W], values[Sum.W2]
+    wrong, wrong_squares = (values[column] for column in wrong_columns(level))
+    low, high = weighted_interval(mass, wrong, squares, wrong_squares, heaviest)
+    known = mass / (mass + unlabelled)
+    value = min(max(wrong / mass, 0.0), 1.0)
+    return Rate(tidy(value), tidy(low * known), tidy(high * known + 1 - known))

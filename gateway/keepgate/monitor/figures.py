@@ -1,0 +1,242 @@
+"""The figures of /v1/stats, for all traffic or for one slice."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keepgate.answers.compare import Result
+from keepgate.decision import OUTCOMES
+from keepgate.monitor import estimator
+from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE, Rate, Stratum, tidy
+from keepgate.monitor.settings import MonitorSettings
+from keepgate.monitor.tallies import (
+    EVERY_SLICE,
+    LEVELS,
+    Apart,
+    Blocks,
+    Draw,
+    Floats,
+    Level,
+    Peak,
+    Sum,
+    Traffic,
+)
+from keepgate_calibrators.intervals import noise_floor
+
+LABEL_SOURCES = ("truth", "cloud")
+SOURCES = (*LABEL_SOURCES, "estimate")
+SERVED = ("kept", "fallback")
+RESULT_NAMES = {
+    Result.RIGHT: "right_call",
+    Result.WRONG_ARGUMENTS: "wrong_arguments",
+    Result.WRONG: "wrong_tool",
+    Result.RIGHT_NO_TOOL: "right_no_tool",
+    Result.MISSED_CALL: "missed_call",
+}
+
+
+def named(name: str, rate: Rate) -> dict[str, Any]:
+    return {name: rate.value, f"{name}_low": rate.low, f"{name}_high": rate.high}
+
+
+class Population:
+    """The decisions behind a set of blocks."""
+
+    def __init__(
+        self, blocks: Blocks, settings: MonitorSettings, slice: str | None = EVERY_SLICE
+    ) -> None:
+        self.settings, self._blocks, self._slice = settings, blocks, slice
+        self.traffic = {outcome: self.row("traffic", outcome, len(Traffic)) for outcome in OUTCOMES}
+        self.counts = {outcome: round(row[Traffic.COUNT]) for outcome, row in self.traffic.items()}
+        self.samples = {source: Sample(self, source) for source in LABEL_SOURCES}
+
+    def block(self, table: str, outcome: str, bins: int, columns: int) -> Floats:
+        block = self._blocks.get((table, self._slice, outcome))
+        return np.zeros((bins, columns)) if block is None else block
+
+    def row(self, table: str, outcome: str, columns: int) -> list[float]:
+        block = self._blocks.get((table, self._slice, outcome))
+        return [0.0] * columns if block is None else block[0].tolist()
+
+    def by_name(self, field: str) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for (table, _, _), block in self._blocks.items():
+            kind, _, name = table.partition("/")
+            if kind == field:
+                counts[name] = counts.get(name, 0) + round(block[0, 0])
+        return dict(sorted(counts.items()))
+
+    def feedback_apart(self) -> dict[str, int]:
+        rows = [self.row("apart", outcome, len(Apart)) for outcome in OUTCOMES]
+        return {kind.name.lower(): round(sum(row[kind] for row in rows)) for kind in Apart}
+
+    def expected_error(self, outcomes: Sequence[str]) -> float | None:
+        """1 − confidence, if nearly all of these decisions have a confidence."""
+        count, rated, confidence = map(sum, zip(*(self.traffic[o] for o in outcomes), strict=True))
+        return tidy(1 - confidence / rated) if rated and rated / count >= MIN_COVERAGE else None
+
+    def estimate(self) -> dict[str, Any]:
+        count, rated, _ = map(sum, zip(*self.traffic.values(), strict=True))
+        return {
+            "labels": 0,
+            "coverage": tidy(rated / count) if count else 0.0,
+            "ece": None,
+            "ece_noise_floor": None,
+            **named("edge_error", Rate(self.expected_error(OUTCOMES))),
+            **named("served_error", Rate(self.expected_error(SERVED))),
+            **named("kept_error", Rate(self.expected_error(["kept"]))),
+        }
+
+    def summary(self, level: Level) -> dict[str, Any]:
+        sources = {source: sample.summary(level) for source, sample in self.samples.items()}
+        sources["truth"] |= self._needing_truth(level)
+        return {
+            "decisions": dict(self.counts),
+            "sources": sources | {"estimate": self.estimate()},
+            "feedback_apart": self.feedback_apart(),
+        }
+
+    def _needing_truth(self, level: Level) -> dict[str, Any]:
+        labels = self.samples["truth"].labels
+        delay = sum(self.row("truth/delay", outcome, 1)[0] for outcome in OUTCOMES)
+        both = Sample(self, "both")
+        return {
+            "mean_label_delay": round(delay / labels, 3) if labels else None,
+            "cloud_labels": both.labels,
+            **named("cloud_error", both.error(OUTCOMES, level, MIN_COVERAGE)),
+            **named("escalated_error", both.error(["escalated"], level)),
+        }
+
+
+class Sample:
+    """One source's labels on a population."""
+
+    def __init__(self, population: Population, source: str) -> None:
+        self._population, self._source = population, source
+        self._bins = population.settings.bins + 1
+        self.draws = {o: population.row(f"{source}/draw", o, len(Draw)) for o in OUTCOMES}
+        self._peaks = {o: population.row(f"{source}/peak", o, len(Peak)) for o in OUTCOMES}
+        self.strata: dict[str, Stratum] = {outcome: self._stratum(outcome) for outcome in OUTCOMES}
+        self.labels = sum(stratum.labels for stratum in self.strata.values())
+        self.coverage = estimator.coverage(list(self.strata.values()))
+
+    def _stratum(self, outcome: Any) -> Stratum:
+        sums = self._population.block(self._source, outcome, 1, len(Sum)).sum(axis=0)
+        draw = self.draws[outcome]
+        # The mean covers a stretch of traffic that was sampled so thinly that it has no label.
+        mean_weight = draw[Draw.INVERSE_CHANCE] / max(draw[Draw.REACHABLE], 1)
+        heaviest = max(self._peaks[outcome][Peak.WEIGHT], mean_weight)
+        return Stratum(self._population.counts[outcome], sums, heaviest)
+
+    @property
+    def last_label_time(self) -> float | None:
+        return max(peak[Peak.TIME] for peak in self._peaks.values()) if self.labels else None
+
+    def error(self, outcomes: Sequence[str], level: Level, needed: float = STRICT_COVERAGE) -> Rate:
+        return estimator.error_rate([self.strata[outcome] for outcome in outcomes], level, needed)
+
+    def scaled(self, table: str, bins: int) -> Floats:
+        """A table of this source's labels, as sums over all the decisions they stand for."""
+        total = np.zeros((bins, len(Sum)))
+        for outcome, stratum in self.strata.items():
+            if stratum.labels:
+                block = self._population.block(self._source + table, outcome, bins, len(Sum))
+                total += stratum.scaled(block)
+        return total
+
+    def strata_in(self, table: str, bin: int) -> list[Stratum]:
+        """Those with a label in one bin of a table."""
+        shape = (self._bins, len(Sum))
+        return [
+            stratum
+            for outcome, stratum in self.strata.items()
+            if self._population.block(self._source + table, outcome, *shape)[bin, Sum.COUNT] > 0
+        ]
+
+    @cached_property
+    def calibration_bins(self) -> Floats:
+        """All zero where too little traffic is covered to speak of its calibration."""
+        return self.scaled("", self._bins)[:-1] * (self.coverage >= MIN_COVERAGE)
+
+    def response_rate(self, outcome: Any) -> float | None:
+        drawn = self.draws[outcome][Draw.DRAWN]
+        return tidy(self.strata[outcome].labels / drawn) if drawn else None
+
+    def miss_rate(self, name: str) -> tuple[int, Rate]:
+        """Of the decisions whose label names a class, the share kept as something else."""
+        [sums] = self.scaled(f"/miss/{name}/sums", 1)
+        strata = list(self.strata.values())
+        labels, unlabelled = round(sums[Sum.COUNT]), estimator.unlabelled(strata)
+        # A rare class may sit mostly in a small outcome, so coverage counts against its own size.
+        if not labels or sums[Sum.W] < STRICT_COVERAGE * (sums[Sum.W] + unlabelled):
+            return labels, Rate()
+        return labels, estimator.bounded_rate(sums, "call", estimator.heaviest(strata), unlabelled)
+
+    def at_level(self, level: Level) -> dict[str, Any]:
+        return {
+            **calibration_error(self.calibration_bins, level),
+            **named("edge_error", self.error(OUTCOMES, level, MIN_COVERAGE)),
+            **named("served_error", self.error(SERVED, level)),
+            **named("kept_error", self.error(["kept"], level)),
+        }
+
+    def summary(self, level: Level) -> dict[str, Any]:
+        summary = {
+            "labels": self.labels,
+            "coverage": tidy(self.coverage),
+            **self.at_level(level),
+            "last_label_time": self.last_label_time,
+            "outcomes": {
+                outcome: {
+                    "drawn": round(self.draws[outcome][Draw.DRAWN]),
+                    "labels": self.strata[outcome].labels,
+                    "response_rate": self.response_rate(outcome),
+                }
+                for outcome in OUTCOMES
+            },
+            "misses": {},
+        }
+        for name, goal in self._population.settings.max_miss.items():
+            labels, rate = self.miss_rate(name)
+            summary["misses"][name] = {"goal": goal, "labels": labels, **named("rate", rate)}
+        if results := self.results():
+            summary["levels"] = {each: self.at_level(each) for each in LEVELS}
+            summary["results"] = results
+        return summary
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        """The five kinds of result of a tool call; empty unless the labels are tool calls."""
+        table, shape = f"{self._source}/results", (len(Result), 2)
+        blocks = {
+            outcome: self._population.block(table, outcome, *shape) for outcome in self.strata
+        }
+        labels = sum(block[:, 0] for block in blocks.values())
+        if not np.any(labels):
+            return {}
+        mass = {
+            outcome: block[:, 1] * self.strata[outcome].scale for outcome, block in blocks.items()
+        }
+        overall = _shares(np.sum(list(mass.values()), axis=0) * (self.coverage >= MIN_COVERAGE))
+        kept = _shares(mass["kept"])
+        return {
+            name: {"labels": round(count), "share": overall[kind], "kept_share": kept[kind]}
+            for (kind, name), count in zip(RESULT_NAMES.items(), np.ravel(labels), strict=True)
+        }
+
+
+def _shares(mass: Floats) -> list[float | None]:
+    total = mass.sum()
+    return [tidy(part / total) if total > 0 else None for part in mass]
+
+
+def calibration_error(bins: Floats, level: Level) -> dict[str, float | None]:
+    mass, confidence = bins[:, Sum.W], bins[:, Sum.W_CONFIDENCE]
+    if not mass.any():
+        return {"ece": None, "ece_noise_floor": None}
+    right = mass - bins[:, estimator.wrong_columns(level)[0]]
+    return {
+        "ece": tidy(np.abs(right - confidence).sum() / mass.sum()),
+        "ece_noise_floor": round(noise_floor(mass, bins[:, Sum.W2], confidence), 9),
+    }

@@ -1,0 +1,154 @@
+"""The window's figures as Prometheus gauges. Unknown is NaN."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from keepgate.monitor.estimator import wrong_columns
+from keepgate.monitor.figures import LABEL_SOURCES, Population
+from keepgate.monitor.tallies import Level, Sum
+from keepgate_calibrators.metrics import width_edges
+
+_BY_SOURCE = (
+    ("ece", "ece_ratio", "Expected calibration error over the window."),
+    ("ece_noise_floor", "ece_noise_floor_ratio", "The ECE that perfect calibration would show."),
+    ("kept_error", "kept_error_ratio", "The share of kept answers that are wrong."),
+    ("kept_error_low", "kept_error_low_ratio", "Lower end of kept error's 95% interval."),
+    ("kept_error_high", "kept_error_high_ratio", "Upper end of kept error's 95% interval."),
+    ("served_error", "served_error_ratio", "Error of kept and fallback answers together."),
+    ("edge_error", "edge_error_ratio", "Error of the edge model over all traffic."),
+    ("coverage", "label_coverage_ratio", "The share of traffic in outcomes that have a label."),
+    ("labels", "labels", "Labels that enter the window's figures."),
+    ("last_label_time", "last_label_timestamp_seconds", "When the newest label arrived."),
+    ("cloud_error", "cloud_error_ratio", "The cloud's own error, where true labels exist."),
+)
+_BY_SLICE = ("kept_error", "kept_error_low", "kept_error_high", "ece")
+_BY_LEVEL = ("kept_error", "ece")
+
+_Samples = Iterable[tuple[Sequence[str], float | None]]
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], samples: _Samples) -> Metric:
+    family = GaugeMetricFamily(f"keepgate_{name}", text, labels=labels)
+    for values, figure in samples:
+        family.add_metric(values, math.nan if figure is None else figure)
+    return family
+
+
+def figure_metrics(stats: dict[str, Any]) -> list[Metric]:
+    sources = stats["sources"]
+    labelled = [(source, sources[source]) for source in LABEL_SOURCES]
+    metrics = [
+        _gauge(
+            name, text, ["source"], [([s], each[key]) for s, each in sources.items() if key in each]
+        )
+        for key, name, text in _BY_SOURCE
+    ]
+    metrics += [
+        _gauge(
+            "monitor_current",
+            "0 while the figures are being rebuilt, or the ledger cannot be read.",
+            [],
+            [([], stats["window"]["status"] == "current")],
+        ),
+        _gauge(
+            "label_response_ratio",
+            "The share of drawn decisions whose label came back.",
+            ["source", "outcome"],
+            [
+                ([source, outcome], draw["response_rate"])
+                for source, figures in labelled
+                for outcome, draw in figures["outcomes"].items()
+            ],
+        ),
+        _gauge(
+            "miss_ratio",
+            "The share of a class's true cases that were kept as something else.",
+            ["source", "class"],
+            [
+                ([source, name], miss["rate"])
+                for source, figures in labelled
+                for name, miss in figures["misses"].items()
+            ],
+        ),
+        _gauge(
+            "miss_goal_ratio",
+            "The class's goal in monitor.max_miss.",
+            ["class"],
+            [([name], miss["goal"]) for name, miss in sources["truth"]["misses"].items()],
+        ),
+        _gauge(
+            "tool_result_ratio",
+            "The share of edge answers with each kind of result.",
+            ["source", "result"],
+            [
+                ([source, name], result["share"])
+                for source, figures in labelled
+                for name, result in figures.get("results", {}).items()
+            ],
+        ),
+    ]
+    for key in _BY_LEVEL:
+        samples = [
+            ([source, level], at_level[key])
+            for source, figures in labelled
+            for level, at_level in figures.get("levels", {}).items()
+        ]
+        text = f"keepgate_{key}_ratio for tool calls, at each level of correctness."
+        metrics.append(_gauge(f"level_{key}_ratio", text, ["source", "level"], samples))
+    for key in _BY_SLICE:
+        samples = [
+            ([source, name], part["sources"][source][key])
+            for name, part in stats["slices"].items()
+            for source in LABEL_SOURCES
+        ]
+        text = f"keepgate_{key}_ratio for one slice."
+        metrics.append(_gauge(f"slice_{key}_ratio", text, ["source", "slice"], samples))
+    return [metric for metric in metrics if metric.samples]
+
+
+def fleet_metrics(
+    population: Population, level: Level, ledger: str, edge_version: str
+) -> list[Metric]:
+    """Sums that add up across gateways. A ledger whose figure is unknown adds zeros."""
+    wrong = wrong_columns(level)[0]
+    names, identity = ["ledger", "edge_version"], [ledger, edge_version]
+    starts = [f"{edge:.4g}" for edge in width_edges(population.settings.bins)[:-1]]
+    metrics = [
+        _gauge(
+            "window_decisions",
+            "Decisions in the window.",
+            [*names, "outcome"],
+            [([*identity, outcome], count) for outcome, count in population.counts.items()],
+        )
+    ]
+    for name, column, text in (
+        ("weight", Sum.W, "Decisions that the labels stand for"),
+        ("wrong", wrong, "Wrong answers that the labels stand for"),
+    ):
+        samples = [
+            ([*identity, source], float(kept.sums[column]) * kept.scale)
+            for source, sample in population.samples.items()
+            for kept in [sample.strata["kept"]]
+        ]
+        metrics.append(
+            _gauge(f"window_kept_{name}", f"{text}, if kept.", [*names, "source"], samples)
+        )
+    for name, column, text in (
+        ("weight", Sum.W, "Decisions that the labels stand for"),
+        ("wrong", wrong, "Wrong answers that the labels stand for"),
+        ("confidence", Sum.W_CONFIDENCE, "Summed confidence that the labels stand for"),
+    ):
+        samples = [
+            ([*identity, source, start], value)
+            for source, sample in population.samples.items()
+            for start, value in zip(
+                starts, sample.calibration_bins[:, column].tolist(), strict=True
+            )
+        ]
+        text += ", by the start of their confidence bin."
+        metrics.append(_gauge(f"window_bin_{name}", text, [*names, "source", "bin"], samples))
+    return metrics

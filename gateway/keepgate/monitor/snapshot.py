@@ -1,0 +1,86 @@
+"""The tallies at one moment. Figures are worked out when first asked for, and only once."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keepgate.decision import OUTCOMES
+from keepgate.monitor.caveats import caveats
+from keepgate.monitor.figures import Population
+from keepgate.monitor.settings import MonitorSettings
+from keepgate.monitor.tallies import (
+    BUCKETS,
+    EVERY_SLICE,
+    OTHER_SLICES,
+    Floats,
+    Level,
+    Tallies,
+    Traffic,
+)
+
+_DAY = 86400.0
+
+
+class Snapshot:
+    """Without tallies, every figure is unknown."""
+
+    def __init__(
+        self,
+        settings: MonitorSettings,
+        level: Level,
+        tallies: Tallies | None = None,
+        ledger: str = "",
+    ) -> None:
+        self._settings, self._level, self.ledger = settings, level, ledger
+        self.whole = tallies is not None
+        self._total = {} if tallies is None else dict(tallies.total)
+        self.buckets = {} if tallies is None else dict(tallies.buckets)
+
+    @cached_property
+    def population(self) -> Population:
+        return Population(self._total, self._settings)
+
+    @cached_property
+    def caveats(self) -> list[dict[str, str]]:
+        return caveats(self.population)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        names = {name for table, name, _ in self._total if table == "traffic"}
+        return {
+            **self.population.summary(self._level),
+            "reasons": self.population.by_name("reason"),
+            "cloud_failures": self.population.by_name("cloud_failure"),
+            "slices": {name: self._slice(name) for name in sorted(filter(None, names))},
+            "other_slices": self._slice(OTHER_SLICES) if OTHER_SLICES in names else None,
+        }
+
+    def _slice(self, name: str | None) -> dict[str, Any]:
+        return Population(self._total, self._settings, name).summary(self._level)
+
+    @cached_property
+    def _activity(self) -> Floats:
+        """For each bucket: its end, its decisions, and when the first of them was made."""
+        width = self._settings.window / BUCKETS
+        rows = [
+            (end, blocks["traffic", EVERY_SLICE, outcome][0, Traffic.COUNT], end - lead[0, 0])
+            for number, blocks in self.buckets.items()
+            for outcome in OUTCOMES
+            if (lead := blocks.get(("lead/peak", EVERY_SLICE, outcome))) is not None
+            for end in [(number + 1) * width]
+        ]
+        return np.array(rows).reshape(-1, 3)
+
+    def pace(self, now: float) -> tuple[int, float | None]:
+        """Decisions in the last day, and what that makes for a whole day."""
+        ends, counts, starts = self._activity.T
+        recent = ends > now - _DAY
+        if not recent.any():
+            return 0, None
+        start = starts[recent].min()
+        if not recent.all():
+            # There was traffic before, so a quiet night is part of the day.
+            start = min(start, now - _DAY)
+        count = counts[recent].sum()
+        return round(count), float(count * _DAY / max(now - start, 1.0))
