@@ -18,7 +18,7 @@ from keepgate_calibrators.scores import Floats
 # The rises in the odds of an error that are bet on, and each one's share of the money. Most goes
 # on a doubling: larger rises show quickly whatever their share.
 _ODDS_RATIOS = np.array([1.35, 1.9, 3.3, 9.0])
-ERROR_SHARES = np.array([0.1, 0.7, 0.14, 0.06])
+ERROR_SHARES = np.array([0.1, 0.66, 0.14, 0.1])
 
 _NO_MONEY = -1e3
 
@@ -59,7 +59,7 @@ def error_bets(wrong: NDArray[np.bool_], limit: float, stake: ArrayLike = 1.0) -
 
 
 @lru_cache(maxsize=64)
-def labels_to_detect(limit: float, error: float, level: float = 100_000) -> int | None:
+def labels_to_detect(limit: float, error: float, level: float) -> int | None:
     """The median labels until the alarm once the error is `error`, from a seeded simulation.
 
     None if `error` is not above `limit`, or so little above it that detection is mostly chance.

@@ -1,11 +1,12 @@
 """What fresh labels say about the thresholds."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from keepgate.guard.rows import Rows, in_time_order, keepable, pick, servable
+from keepgate.guard.rows import Mask, Rows, in_time_order, keepable, pick, servable
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import match_traffic
 from keepgate.policy import NEVER, Policy
@@ -14,7 +15,7 @@ from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.sequential import likeliest_change
 
 LEVEL = 0.95
-_CHANGE_LOG_RATIO = 13.0
+_CHANGE_LOG_RATIO = 11.0
 _CONFIDENCE_GROUPS = 4
 _NEARLY = 1.5
 _RECENT_DISPLACED = 200
@@ -69,8 +70,16 @@ def last_change(labels: Rows) -> tuple[float, bool] | None:
     return float(labels["time"][start]), fell
 
 
-def _lowest_safe(labels: Rows, traffic: Rows, target: float, floor: float, high: float) -> float:
-    weight, reach = match_traffic(labels, traffic, high)
+def _lowest_safe(
+    labels: Rows,
+    traffic: Rows,
+    passes: Callable[[Rows, float], Mask],
+    floor: float,
+    target: float,
+    high: float,
+) -> float:
+    labels = pick(labels, passes(labels, floor))
+    weight, reach = match_traffic(labels, pick(traffic, passes(traffic, floor)), high)
     known = labels["confidence"] >= reach
     if not known.any():
         return NEVER
@@ -86,15 +95,13 @@ def recertify(
 ) -> tuple[float, float]:
     """The lowest `low` and `high` that the labels certify, never below the configured ones."""
     assert settings.limit is not None
-    rows = (pick(each, keepable(each, configured.high)) for each in (labels, traffic))
-    new_high = _lowest_safe(next(rows), next(rows), settings.limit, configured.high, high)
+    new_high = _lowest_safe(labels, traffic, keepable, configured.high, settings.limit, high)
     if new_high == configured.high:
         return configured.low, configured.high
     if configured.low == configured.high:
         return new_high, new_high
     target = settings.fallback_limit or min(2 * settings.limit, (1 + settings.limit) / 2)
-    rows = (pick(each, servable(each, configured.low)) for each in (labels, traffic))
-    new_low = _lowest_safe(next(rows), next(rows), target, configured.low, high)
+    new_low = _lowest_safe(labels, traffic, servable, configured.low, target, high)
     return min(new_low, new_high), new_high
 
 

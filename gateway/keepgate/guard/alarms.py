@@ -82,7 +82,7 @@ def _gaps(labels: Rows) -> Floats:
 
 def _allowed(tolerance: float, sure: bool) -> float:
     # A calibrator has fewer and noisier rows to fit below SURE.
-    return tolerance if sure else 2 * tolerance
+    return tolerance if sure else 3 * tolerance
 
 
 def _gap_bets(labels: Rows, allowed: float) -> Floats:

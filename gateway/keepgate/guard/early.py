@@ -26,6 +26,7 @@ _REFERENCE_RISK = 0.01
 _TOLERANCE = 0.02
 _MAX_SLICES = 16
 _CALM = LEVEL / 100
+_LONGEST_HOLD = 3600.0
 # On the arcsine scale, where a step of one size is equally easy to see at any share.
 _STEPS = np.array([0.06, 0.25])[:, None]
 _FEATURES = ("confidence", "novelty")
@@ -36,6 +37,9 @@ class EarlyWarning(msgspec.Struct):
     since: float | None = None
     detail: str | None = None
     statistic: float = 0.0
+    cleared: float = 0.0
+    hold: float = 1.0
+    """The least seconds that a warning lasts. It grows while bursty traffic makes it flap."""
     first: list[tuple[float | None, float | None, str | None]] = []
     """Decisions that choose what is watched, and are then left out of the reference."""
     cuts: list[tuple[int, bool, float]] = []
@@ -128,19 +132,20 @@ class EarlyWarning(msgspec.Struct):
         most = np.minimum(self.ranges, 0.98)[:, None]
         guess = np.minimum(np.sin(np.minimum(np.arcsin(np.sqrt(most)) + _STEPS, 1.5)) ** 2, 0.995)
         log_bets = hits * np.log(guess / most) + (rows - hits) * np.log((1 - guess) / (1 - most))
+        grown = (self.money + rows / self.money.size) * np.exp(np.minimum(log_bets, 100))
         # A share that may be nearly anything is not bet on.
-        stake = rows / self.money.size * (self.ranges <= 0.98)[:, None]
+        grown *= (self.ranges <= 0.98)[:, None]
         # Capped, so that a long warning takes no longer to clear than a short one.
-        grown = (self.money + stake) * np.exp(np.minimum(log_bets, 100))
         self.money = np.minimum(grown, LEVEL)
         self.statistic = float(self.money.sum())
         if self.since is None and self.statistic >= LEVEL:
             share = int(np.argmax(grown.sum(axis=(0, 1))))
-            self.since = now
+            flapping = now - self.cleared < _LONGEST_HOLD
+            self.since, self.hold = now, min(2 * self.hold, _LONGEST_HOLD) if flapping else 1.0
             self.detail = (
                 f"{self.recent[share] / self.recent[-1]:.0%} of recent decisions have "
                 f"{self._names()[share]}, against "
                 f"{self.reference[share] / self.reference[-1]:.0%} in the reference"
             )
-        elif self.statistic < _CALM:
-            self.since = self.detail = None
+        elif self.since is not None and self.statistic < _CALM and now >= self.since + self.hold:
+            self.since, self.detail, self.cleared = None, None, now

@@ -28,8 +28,10 @@ def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: floa
     if old.raised:
         watch.record(now, "yielded", "kept_error", "the config was edited; its thresholds apply")
 
-    if old.raised or old.kept_error.since is not None or edited & {"limit", "label_delay"}:
-        # Only new labels may overrule the edit.
+    alarmed = old.raised or old.kept_error.since is not None
+    if alarmed:
+        state.edited_at = now
+    if alarmed or edited & {"limit", "label_delay"}:
         state.kept_error.restart()
         state.labels["kept_error"] = False
     if old.kept_error.since is not None:

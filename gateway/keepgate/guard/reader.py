@@ -98,7 +98,8 @@ class Reader:
             if after.edge_version != self._edge_version or revision.decision_sequence > last_due:
                 continue
             label, earlier = label_of(after, source), label_of(revision.before, source)
-            if label is None:
+            # By repr, because Python holds True equal to 1.
+            if label is None or repr(label) == repr(earlier):
                 continue
             if earlier is not None and after.id not in news.labelled:
                 news.corrected.add(after.id)
@@ -120,7 +121,6 @@ class Reader:
                 due = sequence
                 ready.append(decision)
             self._note_labelled(news, ready)
-            news.corrected.difference_update(each.id for each in ready)
             if len(ready) < size:
                 break
         return due

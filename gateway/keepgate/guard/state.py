@@ -3,7 +3,8 @@
 import hashlib
 import io
 import json
-from typing import Any, Literal
+import logging
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +19,8 @@ from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import LeastChance
 from keepgate.ledger.protocol import Ledger
 from keepgate.policy import Policy
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -58,6 +61,8 @@ class State(msgspec.Struct, kw_only=True):
     other_chance: LeastChance = msgspec.field(default_factory=LeastChance)
     kept_error: Alarm = msgspec.field(default_factory=Alarm)
     fresh: Freshness = msgspec.field(default_factory=Freshness)
+    edited_at: float = 0.0
+    """When an edit last overruled the alarm. Only later decisions may raise it again."""
     contained: bool = False
     raised: tuple[float, float] | None = None
     """`low` and `high`, while they differ from the configured ones."""
@@ -81,6 +86,9 @@ class _Header(msgspec.Struct):
     format: int
 
 
+_Stored = TypeVar("_Stored", State, _Newest)
+
+
 def digest(*sections: Section) -> str:
     # Without the defaults, so that a key added by an upgrade does not look like an edit.
     values = [
@@ -101,16 +109,22 @@ def _pack_array(array: np.ndarray[Any, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def _decode(value: bytes, kind: Any) -> Any:
-    stored = msgspec.msgpack.decode(value, type=_Header).format
-    if stored > FORMAT:
-        raise ConfigError(
-            f"the guard's state in the ledger has format {stored}, and this keepgate reads up to "
-            f"{FORMAT}; upgrade keepgate, or use another ledger"
-        )
-    return msgspec.msgpack.decode(
-        value, type=kind, dec_hook=lambda _, data: np.load(io.BytesIO(data), allow_pickle=False)
-    )
+def _unpack_array(_: type, data: bytes) -> Any:
+    return np.load(io.BytesIO(data), allow_pickle=False)
+
+
+def _decode(value: bytes, kind: type[_Stored]) -> _Stored | None:
+    try:
+        stored = msgspec.msgpack.decode(value, type=_Header).format
+        if stored > FORMAT:
+            raise ConfigError(
+                f"the guard's state in the ledger has format {stored}, and this keepgate reads up "
+                f"to {FORMAT}; upgrade keepgate, or use another ledger"
+            )
+        return msgspec.msgpack.decode(value, type=kind, dec_hook=_unpack_array)
+    except msgspec.DecodeError as error:
+        log.error("the guard's stored state is damaged, and will be replaced: %s", error)
+        return None
 
 
 class Store:
@@ -141,9 +155,9 @@ class Store:
         if newest is None or newest.config == self._config:
             return own, False
         stored = self._ledger.load_state(f"{self._newest_name}/{newest.config}")
-        if stored is None:
+        other = _decode(stored.value, State) if stored else None
+        if other is None:
             return own, False
-        other: State = _decode(stored.value, State)
         if own and own.saved > max(
             newest.since + self._SIDE_BY_SIDE, other.saved - self._ABANDONED
         ):
@@ -158,7 +172,7 @@ class Store:
         if stored is None:
             self._revision = 0
         elif stored.revision != self._revision:
-            state: State = _decode(stored.value, State)
+            state = _decode(stored.value, State)
             self._revision = stored.revision
             return state
         return None
@@ -177,6 +191,7 @@ class Store:
         state.saved = now
         value = msgspec.msgpack.encode(state, enc_hook=_pack_array)
         if not self._ledger.save_state(self._name, value, self._revision):
+            self._announce = False
             return False
         self._revision += 1
         while signal or self._announce:

@@ -20,6 +20,8 @@ class Watch:
         self.settings, self.configured, self.state = settings, configured, state
         self.unsaved: list[Event] = []
         self._now = 0.0
+        # The cloud shares some of the edge's mistakes, so agreement is not quite accuracy.
+        self._tolerance = settings.calibration_tolerance * (2 if settings.source == "cloud" else 1)
 
     @property
     def thresholds(self) -> tuple[float, float]:
@@ -37,7 +39,12 @@ class Watch:
     def record(self, now: float, kind: EventKind, alarm: str | None, reason: str) -> None:
         low, high = map(finite_or_none, self.thresholds)
         event = Event(now, kind, alarm, low, high, reason)
-        self.state.history = [*self.state.history[1 - MAX_HISTORY :], event]
+        history = [*self.state.history, event]
+        # Counted for each alarm, so that a noisy one cannot push the moves out.
+        alike = [index for index, each in enumerate(history) if each.alarm == alarm]
+        if len(alike) > MAX_HISTORY:
+            del history[alike[0]]
+        self.state.history = history
         self.unsaved = [*self.unsaved[1 - MAX_HISTORY :], event]
 
     def absorb(self, news: News, now: float) -> None:
@@ -86,7 +93,7 @@ class Watch:
         # While an alarm is on, betting again would tell nothing, unless the thresholds can move.
         if settings.limit and (state.kept_error.since is None or settings.action == "adapt"):
             now_kept = new["kept"] & keepable(new, self.high)
-            new["kept_error"] = now_kept & (new["time"] >= state.fresh.start)
+            new["kept_error"] = now_kept & (new["time"] >= max(state.fresh.start, state.edited_at))
         if state.calibration.since is None:
             scored = np.isfinite(new["confidence"])
             new["calibration"] = scored & (new["time"] >= state.calibration_fresh.start)
@@ -106,9 +113,8 @@ class Watch:
             )
         ):
             self._raise_kept_error(finding)
-        tolerance = settings.calibration_tolerance
         if finding := alarms.watch_calibration(
-            state.calibration, pick(new, new["calibration"]), labels, tolerance, level
+            state.calibration, pick(new, new["calibration"]), labels, self._tolerance, level
         ):
             state.calibration = alarms.Alarm(self._now, finding.detail)
             state.calibration_fresh = Freshness(finding.onset)
@@ -150,8 +156,7 @@ class Watch:
         if not self._due(state.calibration_fresh):
             return
         fresh = pick(state.labels, state.labels["time"] >= state.calibration_fresh.start)
-        tolerance = self.settings.calibration_tolerance
-        if alarms.calibrated_again(fresh, state.calibration_sure, tolerance):
+        if alarms.calibrated_again(fresh, state.calibration_sure, self._tolerance):
             state.calibration = alarms.Alarm()
             self._note("cleared", "calibration", "fresh labels match their confidence again")
 
@@ -186,7 +191,9 @@ class Watch:
         state.fresh.next_certificate = state.labels_read + int(np.clip(len(labels) // 4, 20, 1000))
         if state.fresh.improved and count * limit < _SETTLING_ERRORS:
             # Having few labels since things got better is no reason to keep less.
-            low, high = min(low, before[0]), min(high, before[1])
+            if high > before[1]:
+                return
+            low = min(low, before[0])
         if (low, high) == before:
             return
         state.raised = None if high == self.configured.high else (low, high)
@@ -196,6 +203,8 @@ class Watch:
             found = "certify no threshold, so nothing is kept"
         else:
             found = f"certify kept error of at most {limit * 100:g}% from {high:.4f} up"
+        if state.raised and low < high:
+            found += f"; answers from {low:.4f} up may fall back"
         self._note("moved", "kept_error", f"{cause}: {count} fresh labels {found}")
 
     def _try_containment(self, limit: float) -> None:

@@ -35,9 +35,8 @@ class LeastChance(msgspec.Struct):
         self.chances.append(float(chances.min()))
         if len(self.starts) > _MAX_PERIODS:
             # Merge the two neighbours for which that loses least.
-            loss = np.abs(np.diff(np.log(self.chances)))[:-1] * np.diff(self.starts[1:])
-            loss += np.abs(np.diff(np.log(self.chances)))[:-1] * np.diff(self.starts[:-1])
-            first = int(np.argmin(loss))
+            span = np.subtract(self.starts[2:], self.starts[:-2])
+            first = int(np.argmin(np.abs(np.diff(np.log(self.chances[:-1]))) * span))
             self.chances[first : first + 2] = [min(self.chances[first : first + 2])]
             del self.starts[first + 1]
 
