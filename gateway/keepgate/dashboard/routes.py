@@ -1,12 +1,19 @@
 """The dashboard's page, its files, and the data routes that only it calls."""
 
+import asyncio
 from importlib.resources import files
 from pathlib import PurePath
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from keepgate.cascade.service import Service
+from keepgate.dashboard.overview import overview
+from keepgate.dashboard.review import review_queue
 from keepgate.http.calls import Refusal
+from keepgate.parsing import to_json
+
+_Threshold = Annotated[float | None, Query(ge=0, le=1)]
 
 # Python's own table can come from the Windows registry, where .js is sometimes plain text.
 _MEDIA_TYPES = {
@@ -33,6 +40,11 @@ def _asset(name: str) -> Response:
     return Response(bundled[name].read_bytes(), media_type=media_type, headers=_HEADERS)
 
 
+def _data(value: Any) -> Response:
+    headers = {"cache-control": "no-store"}
+    return Response(to_json(value), media_type="application/json", headers=headers)
+
+
 def dashboard_router(service: Service) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
@@ -43,5 +55,19 @@ def dashboard_router(service: Service) -> APIRouter:
     @router.get("/dashboard/assets/{name}")
     def asset(name: str) -> Response:
         return _asset(name)
+
+    @router.get("/dashboard/overview")
+    async def show_overview(request: Request) -> Response:
+        demo = getattr(request.app.state, "demo", False)
+        return _data({**await overview(service), "demo": demo})
+
+    @router.get("/dashboard/what-if")
+    async def show_what_if(low: _Threshold = None, high: _Threshold = None) -> Response:
+        """A threshold that is left out is never."""
+        return _data(await asyncio.to_thread(service.setup.monitor.what_if, low, high))
+
+    @router.get("/dashboard/review")
+    async def show_review_queue() -> Response:
+        return _data(await asyncio.to_thread(review_queue, service.setup, service.ledger))
 
     return router

@@ -1,0 +1,49 @@
+// Builds the page from nodes. Strings only ever become text, so nothing a caller sent can run.
+
+export const byId = (id) => document.getElementById(id);
+
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+/** `h("p.note", {title: "…"}, children…)`; the properties are optional. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  if (children[0]?.constructor === Object) {
+    const { style, ...properties } = children.shift();
+    Object.assign(element, properties);
+    Object.assign(element.style, style);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+/** Replaces an element's content, but only if it changed: a poll must not undo a selection. */
+export function fill(id, ...children) {
+  const target = byId(id);
+  const fresh = target.cloneNode(false);
+  fresh.append(...present(children));
+  if (fresh.isEqualNode(target)) return;
+  const offsets = [...target.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
+  target.replaceChildren(...fresh.childNodes);
+  target.querySelectorAll(".scroll").forEach((box, n) => (box.scrollLeft = offsets[n] ?? 0));
+}
+
+export const empty = (text) => h("p.empty", text);
+export const note = (...text) => h("p.note", ...text);
+
+/** The first cell of each row is its heading. */
+export function table(headings, rows) {
+  const head = headings && h("thead", h("tr", headings.map((text) => h("th", text))));
+  const body = rows
+    .filter(Boolean)
+    .map(([first, ...rest]) =>
+      h("tr", h("th", { scope: "row" }, first), rest.map((cell) => h("td", cell))),
+    );
+  return h("div.scroll", h("table", head, h("tbody", body)));
+}
+
+export function bar(share, colour) {
+  const style = { width: `${100 * share}%`, background: colour ? `var(--${colour})` : "" };
+  return h("div.bar", h("div", { style }));
+}

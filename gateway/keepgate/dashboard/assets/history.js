@@ -1,0 +1,77 @@
+// Kept error and ECE over time.
+
+import { axis, band, clear, line, percentAxis, plot } from "./chart.js";
+import { fill } from "./dom.js";
+import { WORDS, clock, count, exactPercent, interval, percent } from "./format.js";
+
+const FAINT = { borderWidth: 1.5, borderDash: [2, 3], order: 1 };
+
+export function showHistory({ history, stats, time }, source) {
+  const words = WORDS[source];
+  fill("error-title", `${words.kept} over time`);
+  fill("ece-title", `Calibration error (${words.ece}) over time`);
+  if (!history.length) {
+    for (const id of ["error-chart", "ece-chart"]) clear(id, "This chart begins with the first decision.");
+    return;
+  }
+  const [min, max] = [history[0].start, Math.max(history.at(-1).end, time)];
+  const x = () =>
+    axis({
+      min,
+      max,
+      grid: { display: false },
+      ticks: { count: 4, align: "inner", callback: (value) => clock(value, max - min) },
+    });
+  // A figure describes its whole stretch of time, so it is drawn flat from start to end.
+  const steps = (name, from = source) =>
+    history.flatMap((about) =>
+      [about.start, about.end].map((x) => ({ x, y: about.sources[from][name] ?? null, about })),
+    );
+  const level = (y) => history.flatMap((about) => [about.start, about.end].map((x) => ({ x, y, about })));
+  const known = (name) => history.some((point) => point.sources[source][name] != null);
+  const heading = ({ start, end, sources }) =>
+    `${clock(start, max - min)} to ${clock(end, max - min)}, ${count(sources[source].labels)} ${words.labels}`;
+
+  if (known("kept_error") || known("served_error")) {
+    const { limit } = stats.guard;
+    const fellBack = history.some((point) => point.decisions.fallback);
+    plot("error-chart", {
+      summary: `${words.kept} over time; over the whole window, ${percent(stats.sources[source].kept_error)}`,
+      scales: { x: x(), y: percentAxis() },
+      datasets: [
+        line("kept", steps("kept_error"), "kept"),
+        ...band(steps("kept_error_low"), steps("kept_error_high"), "kept"),
+        fellBack && line("served", steps("served_error"), "fallback", { order: 1 }),
+        line("as confidence claims", steps("kept_error", "estimate"), "muted", FAINT),
+        limit != null && line(`budget ${exactPercent(limit)}`, level(limit), "text", { borderWidth: 1 }),
+      ].filter(Boolean),
+      tip: (point) => [
+        heading(point),
+        `kept: ${percent(point.sources[source].kept_error)} (${interval(point.sources[source], "kept_error") ?? "no interval"})`,
+        `served: ${percent(point.sources[source].served_error)}`,
+      ],
+    });
+  } else {
+    clear("error-chart", `There are no ${words.labels} on kept answers. ${words.remedy}`);
+  }
+
+  if (known("ece")) {
+    const ceiling = steps("ece_noise_limit");
+    const floor = ceiling.map((point) => ({ ...point, y: point.y === null ? null : 0 }));
+    plot("ece-chart", {
+      summary: `${words.ece} over time; over the whole window, ${percent(stats.sources[source].ece)}`,
+      scales: { x: x(), y: percentAxis() },
+      datasets: [
+        line(words.ece, steps("ece"), "kept"),
+        ...band(floor, ceiling, "escalated"),
+        line("noise floor", steps("ece_noise_floor"), "muted", FAINT),
+      ],
+      tip: (point) => [
+        heading(point),
+        `ECE ${percent(point.sources[source].ece)}, noise floor ${percent(point.sources[source].ece_noise_floor)}`,
+      ],
+    });
+  } else {
+    clear("ece-chart", `ECE needs ${words.labels} in outcomes that make up 90% of the traffic. ${words.remedy}`);
+  }
+}

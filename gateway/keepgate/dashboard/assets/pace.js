@@ -1,0 +1,36 @@
+// How many decisions wait for a label, and what the pace of labels buys.
+
+import { fill, h } from "./dom.js";
+import { WORDS, count, duration, exactPercent, percent, sum } from "./format.js";
+
+const daily = (amount) => amount.toLocaleString("en", { maximumSignificantDigits: 2 });
+
+function waiting({ sources }, { per_day, review_chance }) {
+  const draws = Object.values(sources.truth.outcomes);
+  const left = sum(draws.map(({ drawn, labels }) => drawn - labels));
+  if (!review_chance) return "Nothing is drawn for review, because review.rate is 0.";
+  const draw = per_day
+    ? `The draw is fitted to ${count(per_day)} labels a day, which is now ${percent(review_chance)} of decisions.`
+    : `${exactPercent(review_chance)} of decisions are drawn; set review.per_day to fit the draw to the labels you can give.`;
+  return [h("strong", count(left)), ` drawn ${left === 1 ? "decision is" : "decisions are"} waiting for a label. ${draw}`];
+}
+
+function forecast({ guard }, { observed, planned }) {
+  if (observed.error == null) return "Set guard.limit to see how soon labels would reveal a rise in error.";
+  if (observed.labels == null) return "The budget is too wide for a doubling of the error to break it.";
+  const words = WORDS[guard.source];
+  const takes = ({ seconds, kept_labels_per_day }) => [
+    h("strong", `about ${duration(seconds)}`),
+    ` (${daily(kept_labels_per_day)} a day on kept answers)`,
+  ];
+  return [
+    `If ${words.kept.toLowerCase()} doubled to ${exactPercent(observed.error)}, the alarm would typically need ${count(observed.labels)} ${words.labels} on kept answers. `,
+    observed.seconds == null ? "None are arriving, so it would go unseen." : ["At the present pace that takes ", takes(observed), "."],
+    planned?.seconds != null && [" If every drawn decision is labelled, it takes ", takes(planned), "."],
+  ];
+}
+
+export function showPace({ stats, pace }) {
+  fill("review-waiting", waiting(stats, pace));
+  fill("review-pace", forecast(stats, pace));
+}

@@ -1,0 +1,34 @@
+// Shows the input of a decision under review.
+
+import { empty, h, note } from "./dom.js";
+import { clock, count } from "./format.js";
+
+function picture({ width, height, rgb }) {
+  const canvas = h("canvas", { width, height, role: "img", ariaLabel: "The input, drawn as an image" });
+  const [bytes, image] = [atob(rgb), new ImageData(width, height)];
+  for (let n = 0; n < image.data.length; n++) {
+    image.data[n] = n % 4 === 3 ? 255 : bytes.charCodeAt(n - (n >> 2));
+  }
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+function content(input, storesInputs) {
+  if (!input) {
+    const why = storesInputs ? "This input was not stored." : "Inputs are not stored; set ledger.store_inputs: true to see them here.";
+    return empty(`${why} Find this one in your own records by its key or id.`);
+  }
+  if (input.file) return h("img", { src: input.file, alt: "The input" });
+  const cut = input.cut > 0 && note(`${count(input.cut)} more characters are not shown.`);
+  if (!input.pixels) return [h("pre.input", input.text), cut];
+  return [picture(input.pixels), h("details", h("summary", h("small", "The numbers")), h("pre", input.text), cut)];
+}
+
+export function reviewInput({ input, id, key, slice, time }, { stores_inputs }) {
+  const facts = Object.entries({ key, slice, id }).filter(([, value]) => value !== null);
+  return h(
+    "div",
+    content(input, stores_inputs),
+    note(clock(time), facts.map(([name, value]) => [` · ${name} `, h("bdi", value)])),
+  );
+}

@@ -1,0 +1,132 @@
+// The window's figures as tables: by source, by kind of tool-call result, by slice and by class.
+
+import { byId, empty, fill, h, note, table } from "./dom.js";
+import { OUTCOMES, WORDS, ago, count, ece, exactPercent, percent, rate, sum } from "./format.js";
+
+const SOURCE_NAMES = { truth: "True labels", cloud: "Cloud answers" };
+const RESULTS = {
+  right_call: "Right call",
+  wrong_arguments: "Wrong arguments",
+  wrong_tool: "Wrong tool or needless call",
+  right_no_tool: "Right “no tool”",
+  missed_call: "Missed call",
+};
+
+function responses(figures) {
+  const drawn = OUTCOMES.filter((outcome) => figures.outcomes[outcome].drawn);
+  const parts = drawn.map((outcome) => `${outcome} ${percent(figures.outcomes[outcome].response_rate)}`);
+  return parts.join(", ") || "none drawn";
+}
+
+function showSources({ sources, label_age, guard, warnings, feedback_apart }) {
+  const { truth, cloud, estimate } = sources;
+  const none = () => h("span.muted", "–");
+  const rates = (name, limit) =>
+    Object.keys(sources).map((source) => rate(sources[source], name, source === guard.source ? limit : null));
+  const labels = (source) => [
+    count(sources[source].labels),
+    label_age[source] != null && [" ", h("small.nowrap", `newest ${ago(label_age[source])}`)],
+  ];
+  const { complaints, undrawn } = feedback_apart;
+  fill(
+    "sources",
+    table(
+      ["", "Error, by true labels", "Disagreement with the cloud", "Error that confidence claims"],
+      [
+        ["Kept answers", ...rates("kept_error", guard.limit)],
+        ["Kept and fallback", ...rates("served_error")],
+        ["Edge model, all traffic", ...rates("edge_error")],
+        ["ECE", ece(truth), ece(cloud), none()],
+        ["The cloud's own answers", rate(truth, "cloud_error"), none(), none()],
+        ["Labels", labels("truth"), labels("cloud"), none()],
+        ["Drawn labels that came back", responses(truth), responses(cloud), none()],
+      ],
+    ),
+    note(
+      "Ranges are 95% intervals. The cloud shares some of the edge model's mistakes and has its own. ",
+      estimate.kept_error != null && "The last column needs no labels, and is blind once calibration drifts. ",
+      complaints + undrawn > 0 &&
+        `${count(complaints)} complaints and ${count(undrawn)} labels on decisions that were not drawn are stored, but enter no figure.`,
+    ),
+  );
+  const listed = warnings.filter(({ source }) => source !== "all");
+  fill("warnings", listed.map(({ source, message }) => h("li", `${SOURCE_NAMES[source]}: ${message}`)));
+}
+
+function showTools({ sources, window }, source, task) {
+  const { levels, results } = sources[source];
+  const words = WORDS[source];
+  byId("tools").hidden = !(task === "tools" || sources.truth.results || sources.cloud.results);
+  if (!results) {
+    fill("tool-levels", empty(`There are no ${words.labels} on calls yet. ${words.remedy}`));
+    fill("tool-results");
+    return;
+  }
+  const both = (show) => [show(levels.call), show(levels.tool)];
+  const heading = (level, text) => (level === window.level ? `${text} (the gate)` : text);
+  fill(
+    "tool-levels",
+    table(
+      ["", heading("call", "Full call"), heading("tool", "Tool only")],
+      [
+        [words.kept, ...both((figures) => rate(figures, "kept_error"))],
+        [words.served, ...both((figures) => rate(figures, "served_error"))],
+        [words.edge, ...both((figures) => rate(figures, "edge_error"))],
+        [words.ece, ...both(ece)],
+      ],
+    ),
+    note("A full call is right only if its arguments are right too."),
+  );
+  fill(
+    "tool-results",
+    table(
+      [source === "cloud" ? "Result, taking the cloud as right" : "Result", "All traffic", "Kept", `From ${words.labels}`],
+      Object.entries(RESULTS).map(([key, name]) => {
+        const { share, kept_share, labels } = results[key];
+        return [name, percent(share), percent(kept_share), count(labels)];
+      }),
+    ),
+  );
+}
+
+function showSlices({ slices, other_slices, guard }, source) {
+  const words = WORDS[source];
+  const parts = Object.entries(slices);
+  if (other_slices) parts.push([h("em", "the other slices, pooled"), other_slices]);
+  if (!parts.length) {
+    fill("slices", empty('Add "slice": "camera-3" to requests, and each device, site or customer gets its own figures here.'));
+    return;
+  }
+  const rows = parts.map(([name, { decisions, sources }]) => {
+    const [total, figures] = [sum(Object.values(decisions)), sources[source]];
+    return [
+      name,
+      count(total),
+      percent(total ? decisions.kept / total : null),
+      count(figures.labels),
+      rate(figures, "kept_error", source === guard.source ? guard.limit : null),
+      rate(figures, "served_error"),
+      ece(figures),
+    ];
+  });
+  fill("slices", table(["Slice", "Decisions", "Kept", `From ${words.labels}`, words.kept, words.served, words.ece], rows));
+}
+
+function showMisses({ sources }, source) {
+  const rows = Object.entries(sources[source].misses).map(([name, miss]) => [
+    name,
+    rate(miss, "rate", miss.goal),
+    exactPercent(miss.goal),
+    count(miss.labels),
+  ]);
+  byId("misses").hidden = !rows.length;
+  const judged = source === "cloud" ? "Class, as the cloud names it" : "True class";
+  fill("miss-rates", table([judged, "Kept as something else", "Goal", `From ${WORDS[source].labels}`], rows));
+}
+
+export function showTables({ stats, task }, source) {
+  showSources(stats);
+  showTools(stats, source, task);
+  showSlices(stats, source);
+  showMisses(stats, source);
+}

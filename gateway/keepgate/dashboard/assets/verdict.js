@@ -1,0 +1,71 @@
+// The first screen: the answer, the interval behind it, and a few figures for context.
+
+import { byId, fill, h, note } from "./dom.js";
+import { WORDS, ago, count, exactPercent, interval, percent, sum, threshold } from "./format.js";
+
+const SCALE_ENDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1];
+
+export function showAnswer({ state, headline, detail, doubts }) {
+  byId("verdict").dataset.state = state;
+  document.title = `${headline} · keepgate`;
+  fill("headline", headline);
+  fill("detail", detail);
+  fill("doubts", doubts.map((text) => h("li", text)));
+}
+
+function scale({ kept_error, kept_error_low, kept_error_high }, limit) {
+  const reach = Math.max(1.1 * kept_error_high, 1.5 * limit);
+  const end = SCALE_ENDS.find((each) => each >= reach) ?? 1;
+  const at = (value) => `${(100 * value) / end}%`;
+  const range = { left: at(kept_error_low), width: at(kept_error_high - kept_error_low) };
+  return [
+    h(
+      "div.scale",
+      kept_error != null && h("div.range", { style: range }),
+      limit != null &&
+        h("div.limit", { style: { left: at(limit) } }, h("span", `budget ${exactPercent(limit)}`)),
+      kept_error != null && h("div.point", { style: { left: at(kept_error) } }),
+    ),
+    h("div.scale-ends", h("span", "0%"), h("span", exactPercent(end))),
+  ];
+}
+
+function gauge({ guard, sources, label_age, window }) {
+  const [figures, words] = [sources[guard.source], WORDS[guard.source]];
+  const bounds = interval(figures, "kept_error");
+  const level = figures.levels && { call: ", full call", tool: ", tool only" }[window.level];
+  const { labels } = figures.outcomes.kept;
+  return [
+    h("p.eyebrow", words.kept, level),
+    h("p.figure", h("strong", percent(figures.kept_error)), bounds && `95% interval ${bounds}`),
+    (bounds || guard.limit != null) && scale(figures, guard.limit),
+    labels > 0 &&
+      note(`From ${words.labels} on ${count(labels)} kept answers. The newest came ${ago(label_age[guard.source])}.`),
+  ];
+}
+
+const tile = (name, value, context, tone = "") =>
+  h("div", h("p.eyebrow", name), h("p", h(`strong.${tone}`, value)), note(context));
+
+function tiles({ decisions, guard, policy, sources }) {
+  const [figures, words] = [sources[guard.source], WORDS[guard.source]];
+  const total = sum(Object.values(decisions));
+  if (!total) return [];
+  const unanswered = decisions.fallback + decisions.abstained;
+  const servedOver = guard.limit != null && figures.served_error_low > guard.limit;
+  const configured = guard.adapting ? `raised from ${threshold(guard.configured.high)}` : "as configured";
+  const floor = figures.ece == null ? `needs ${words.labels}` : `noise floor ${percent(figures.ece_noise_floor)}`;
+  return [
+    tile("Kept on the device", percent(decisions.kept / total), `of ${count(total)} decisions`),
+    tile("Keeping at or above", threshold(policy.high), configured, guard.adapting ? "warn" : ""),
+    tile(words.served, percent(figures.served_error), interval(figures, "served_error") ?? "kept and fallback answers", servedOver ? "bad" : ""),
+    tile("No cloud answer", percent(unanswered / total), `${count(decisions.fallback)} fell back, ${count(decisions.abstained)} abstained`, unanswered ? "warn" : ""),
+    tile(words.ece, percent(figures.ece), floor),
+  ];
+}
+
+export function showVerdict({ verdict, stats }) {
+  showAnswer(verdict);
+  fill("gauge", gauge(stats));
+  fill("tiles", tiles(stats));
+}
