@@ -64,7 +64,7 @@ class Inspection:
         kind = self._settle_kind(info.name, settings.scores)
         origin = self._graph.origin(info.name)
         independent = origin is not None and origin.op.endswith("Sigmoid")
-        return Head(info.name, kind, self._settle_labels(info, kind, labels), own, independent)
+        return Head(info.name, kind, self._settle_labels(info, labels), own, independent)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if name in self._trial:
@@ -84,19 +84,28 @@ class Inspection:
         choices = [i for i in rest if i.dtype.kind == "f"] or rest
         usual = [_USUAL_NAMES[settings.scores]] if settings.scores else []
         for word in [*usual, *_USUAL_NAMES.values()]:
-            if len(named := [i for i in choices if word in i.name.lower()]) == 1:
-                # A lone "probability" beside wider scores may be a confidence head.
-                if self._width(named[0].name) != 1:
-                    return named[0]
-        if labels:
-            choices = [i for i in choices if self._width(i.name) == len(labels)] or choices
+            named = [i for i in choices if word in i.name.lower()]
+            # A lone "probability" beside wider scores may be a confidence head.
+            if len(named) == 1 and self._width(named[0].name) != 1:
+                return named[0]
+        for width in (len(labels), 1 if len(labels) == 2 else 0) if labels else ():
+            if fitting := [i for i in choices if self._width(i.name) == width]:
+                choices = fitting
+                break
         if len(choices) == 1:
+            lone = choices[0].dtype.kind == "f" and self._width(choices[0].name) == 1
+            label = next(filter(self._is_label, rest), None)
+            if lone and label and not self._graph.classes(label.name):
+                raise ModelError(
+                    f"set edge.confidence_output: {choices[0].name} if that is its confidence in "
+                    f"{label.name!r}, or edge.output if it scores the second of two classes"
+                )
             return choices[0]
         if not choices:
             raise ModelError("its one output cannot be both the answer and the confidence")
         wide = [i for i in choices if self._width(i.name) != 1]
-        # A lone score beside a wide embedding looks the same as classes beside a confidence.
-        if len(wide) == 1 and choices[0] is wide[0]:
+        # Only names tell classes beside a confidence from an embedding beside one score.
+        if len(wide) == 1 and all("conf" in i.name.lower() for i in choices if i is not wide[0]):
             return wide[0]
         names = [info.name for info in choices]
         raise UnknownOutput(f"set edge.output to the one of {names} with the class scores", names)
@@ -140,8 +149,9 @@ class Inspection:
 
     def _shown_kind(self, name: str) -> ScoreKind | None:
         origin = self._graph.origin(name)
+        named: ScoreKind | None = "logits" if "logit" in name.lower() else None
         if origin is None:
-            return None
+            return named
         ending = _ENDINGS.get(origin.op)
         if ending == "probabilities":
             return ending
@@ -157,11 +167,9 @@ class Inspection:
         if values.size and values.shape[1] > 1 and np.allclose(values.sum(1), 1, 0, SUM_SLACK):
             # A constant output that happens to sum to 1 shows nothing.
             return "probabilities" if from_sklearn or np.ptp(values, axis=0).any() else None
-        return ending
+        return ending or named
 
-    def _settle_labels(
-        self, info: TensorInfo, kind: ScoreKind, labels: list[Any] | None
-    ) -> list[Any]:
+    def _settle_labels(self, info: TensorInfo, labels: list[Any] | None) -> list[Any]:
         label_output = next((i.name for i in self._outputs.values() if self._is_label(i)), None)
         own = list(info.keys) or (self._graph.classes(label_output) if label_output else None)
         width = self._width(info.name)
@@ -169,19 +177,19 @@ class Inspection:
         if not count:
             raise ModelError(f"output {info.name!r} does not show its classes; set edge.labels")
         if label_output and label_output in self._trial and (own or not labels):
-            self._check_against_label(info.name, label_output, own or [*range(count)], own, kind)
+            self._check_against_label(info.name, label_output, own or [*range(count)], own)
         if labels and len(labels) != count:
             raise ModelError(
                 f"edge.labels names {len(labels)} classes, but output {info.name!r} scores "
                 f"{count}; name each class once, in output order"
             )
-        if labels and own and labels != own and {*map(str, labels)} == {*map(str, own)}:
-            if [*map(str, labels)] != [*map(str, own)]:
-                raise ModelError(f"its classes are in the order {own}; put edge.labels in that")
+        given, stored = [*map(str, labels or ())], [*map(str, own or ())]
+        if given != stored and sorted(given) == sorted(stored):
+            raise ModelError(f"its classes come in the order {own}; remove edge.labels")
         return labels or own or [*range(count)]
 
     def _check_against_label(
-        self, name: str, label: str, classes: list[Any], own: list[Any] | None, kind: ScoreKind
+        self, name: str, label: str, classes: list[Any], own: list[Any] | None
     ) -> None:
         """A model that also states its class must mean the same by its scores."""
         stated = self._trial[label].ravel().tolist()
@@ -191,7 +199,8 @@ class Inspection:
                 "in the file; list them in edge.labels"
             )
         origin = self._graph.origin(name)
-        by_pairs = origin and origin.op == "SVMClassifier" and kind == "logits" and len(classes) > 2
+        # An SVM's own margins are for pairs of classes, and their signs vary with the exporter.
+        by_pairs = origin and origin.op == "SVMClassifier" and self._shown_kind(name) == "logits"
         if own and (by_pairs or max(self._width(name) or len(own), 2) != len(own)):
             raise ModelError(
                 f"output {name!r} does not hold one score for each of its {len(own)} classes; "

@@ -14,9 +14,15 @@ _Part = tuple[list[int], ModelOutput]
 
 
 def answer_safely(
-    answer: Answer, rows: Sequence[Any], group_by: Callable[[Any], Hashable] | None = None
+    answer: Answer,
+    rows: Sequence[Any],
+    group_by: Callable[[Any], Hashable] | None = None,
+    no_rows: ModelOutput | None = None,
 ) -> ModelOutput:
-    """Answer each group of rows together; if that raises, answer its rows one by one."""
+    """Answer each group of rows together; if that raises, answer its rows one by one.
+
+    `no_rows` is the answer to zero rows. It gives the arrays their shapes when every row fails.
+    """
     groups: dict[Hashable, list[int]] = {}
     for index, row in enumerate(rows):
         groups.setdefault(group_by(row) if group_by else None, []).append(index)
@@ -34,6 +40,8 @@ def answer_safely(
                 fault = f"the model failed: {brief(error)}"
     if len(parts) == 1 and fault is None:
         return parts[0][1]
+    if not parts and no_rows:
+        parts = [([], no_rows)]
     return _merge(parts, len(rows), fault)
 
 

@@ -15,17 +15,21 @@ from keepgate_models.protocol import ModelError, ModelOutput
 from keepgate_models.runner import Runner, shapes, stack
 from keepgate_models.settings import ModelSettings
 from keepgate_models.tensors import Array
+from keepgate_models.toolcaller.model import METADATA_KEY
 
 MAX_FEATURES = 4096
 """Larger inputs are thinned to at most this many values for the input-space novelty score."""
 
 _SHAPES_SCORES: dict[str, Any] = {
-    "output": True,
     "confidence_output": True,
     "features": True,
     "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
     "text": {"max_length"},
 }
+
+
+class ToolCallerModel(ModelError):
+    """A tool caller was loaded as a classifier."""
 
 
 class OnnxModel:
@@ -34,6 +38,9 @@ class OnnxModel:
     def __init__(self, path: Path, settings: ModelSettings) -> None:
         files = ModelFiles()
         session, graph = open_onnx(path, settings, files)
+        self.metadata: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
+        if METADATA_KEY in self.metadata:
+            raise ToolCallerModel(f"{path} answers with tool calls; set edge.task: tools")
         try:
             self._runner = Runner(session, graph)
             self._input = choose_input(self._runner.tensor_readers(), settings, files)
@@ -44,25 +51,46 @@ class OnnxModel:
             error.args = (f"{path}: {error}",)
             raise
         self.inputs, self.outputs = self._runner.inputs, self._runner.outputs
-        self.metadata: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
+        self.batched = self._runner.batched
         self.labels = self.head.labels
         self.files = tuple(files.paths)
-        self.fingerprint = files.fingerprint(
-            settings.model_dump(mode="json", include=_SHAPES_SCORES, exclude_defaults=True)
-        )
+        self.fingerprint = files.fingerprint(self._keys_that_shape_scores(settings))
         self.slow_prepare = bool(settings.image or settings.text)
         """Whether `prepare` may take long enough to need a thread."""
         readers = self._input.tensors
         self._fixed_shapes = all(reader.size for reader in readers.values())
         has_features = settings.image or (self._fixed_shapes and not settings.text)
         self._numeric = [n for n, r in readers.items() if has_features and r.kind != "O"]
+        self._no_rows = self._empty_answer(trial)
+
+    def _empty_answer(self, trial: Mapping[str, Array]) -> ModelOutput:
+        outputs = {
+            info.name: np.empty((0, *map(abs, self._runner.row_shape(info))), info.dtype)
+            for info in self.outputs
+        } | {name: values[:0] for name, values in trial.items()}
+        logits = np.empty((0, len(self.labels or ()))) if self.head.kind else None
+        features = self._features(self._input.samples()[0], 1)
+        return ModelOutput(
+            [], np.empty(0), logits, None if features is None else features[:0], outputs
+        )
+
+    def _keys_that_shape_scores(self, settings: ModelSettings) -> dict[str, Any]:
+        keys = settings.model_dump(mode="json", include=_SHAPES_SCORES, exclude_defaults=True)
+        first = next((info.name for info in self.outputs if info.dtype.kind == "f"), None)
+        # Spelling out the output that was in use anyway must not orphan a calibrator.
+        return keys if self.head.output == first else {**keys, "output": self.head.output}
+
+    def example(self) -> Any:
+        """A made-up JSON input of the right form. The model may still fail on its values."""
+        return self._input.example()
 
     def prepare(self, example: Any) -> Feed:
         return self._input.read(example)
 
     def run(self, prepared: Sequence[Feed]) -> ModelOutput:
         # Rows of different sizes run apart: padding would let one row change another's scores.
-        return answer_safely(self._answer, prepared, None if self._fixed_shapes else shapes)
+        group_by = None if self._fixed_shapes else shapes
+        return answer_safely(self._answer, prepared, group_by, self._no_rows)
 
     def _answer(self, rows: Sequence[Feed]) -> ModelOutput:
         feed = stack(rows)

@@ -39,6 +39,10 @@ class ProbabilityModel:
         self._columns = [str(name) for name in getattr(classifier, "feature_names_in_", ())]
         width = None if self._columns else getattr(classifier, "n_features_in_", None)
         self._numbers = TensorReader("input", np.dtype("float64"), (width,)) if width else None
+        logits = np.empty((0, len(self.labels))) if self.labels else None
+        self._no_rows = ModelOutput(
+            [], np.empty(0), logits, np.empty((0, width)) if width else None
+        )
 
     def prepare(self, example: Any) -> Any:
         if self._numbers:
@@ -52,7 +56,7 @@ class ProbabilityModel:
         raise InputError(f"input must be an object with the keys {self._columns}")
 
     def run(self, prepared: Sequence[Any]) -> ModelOutput:
-        return answer_safely(self._answer, prepared)
+        return answer_safely(self._answer, prepared, no_rows=self._no_rows)
 
     def _answer(self, rows: Sequence[Any]) -> ModelOutput:
         features = np.array(rows) if self._numbers else None

@@ -23,8 +23,8 @@ class Runner:
         self.outputs = read_outputs(session, graph)
         self._names = [output.name for output in self.outputs]
         self._zipmaps = [output for output in self.outputs if output.keys]
-        self._batched = _has_batch_dimension(self.inputs, self.outputs)
-        fixed = [i.shape[0] for i in self.inputs if self._batched and i.shape[0] != FREE]
+        self.batched = _has_batch_dimension(self.inputs, self.outputs)
+        fixed = [i.shape[0] for i in self.inputs if self.batched and i.shape[0] != FREE]
         self._batch = fixed[0] if fixed else None
         if len(set(fixed)) > 1:
             raise ModelError(
@@ -32,7 +32,7 @@ class Runner:
                 "export it with the batch as every input's first dimension"
             )
         # Dynamic quantisation takes its scale from the whole batch, so rows would sway each other.
-        self.shares_batches = self._batched and not any(
+        self.shares_batches = self.batched and not any(
             op.startswith("DynamicQuantize") for op in graph.ops
         )
 
@@ -46,7 +46,7 @@ class Runner:
         }
 
     def row_shape(self, info: TensorInfo) -> tuple[int, ...]:
-        return info.shape[1:] if self._batched else info.shape
+        return info.shape[1:] if self.batched else info.shape
 
     def run(self, feed: Feed, count: int) -> dict[str, Array]:
         """The outputs that have a row for each of the feed's `count` rows."""
@@ -61,7 +61,7 @@ class Runner:
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
     def _run_once(self, feed: Feed, count: int) -> dict[str, Array]:
-        if not self._batched:
+        if not self.batched:
             feed = {name: value[0, ...] for name, value in feed.items()}
         size = self._batch or count
         if size > count:

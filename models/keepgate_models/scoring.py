@@ -13,7 +13,8 @@ from keepgate_models.tensors import Array
 # Exported probabilities stray a little past 0 and 1, and FP16 ones sum to 1 only roughly.
 RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02
-SMALLEST_PROBABILITY = 1e-12
+SMALLEST_PROBABILITY = float(np.finfo(np.float32).smallest_subnormal)
+"""Stands in for 0 under the logarithm, here and wherever probabilities are read from a file."""
 # e to the minus this is 0 in float64, so it stands in for a masked class's minus infinity.
 _MASKED_GAP = 1000.0
 
@@ -68,7 +69,7 @@ class Head:
     def _from_probabilities(self, scores: Array) -> tuple[Array, Array, Array | None]:
         if scores.shape[1] == 1:
             scores = np.hstack([1 - scores, scores])
-        valid = is_fraction(scores).all(1)
+        valid = np.logical_and.reduce(is_fraction(scores), 1)
         scores = scores.clip(0, 1)
         if not self.independent:
             valid &= scores.sum(1) <= 1 + SUM_SLACK

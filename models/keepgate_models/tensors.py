@@ -156,7 +156,7 @@ def as_text(value: str | bytes, name: str) -> str:
 def _shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return msgspec.json.encode(value).decode()
-    kinds = {dict: "an object", list: "a list", bytes: "a file's bytes"}
+    kinds: dict[type, str] = {dict: "an object", list: "a list", bytes: "a file's bytes"}
     return kinds.get(type(value)) or reprlib.repr(value)
 
 

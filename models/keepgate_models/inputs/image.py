@@ -48,7 +48,7 @@ class ImageInput(NumericInput):
                 f"edge.image.resize ({settings.resize}) is smaller than the crop "
                 f"({self._height} x {self._width}); raise it, or remove it to stretch"
             )
-        self._mean, self._std = np.float32(settings.mean), np.float32(settings.std)
+        self._mean, self._std = (np.array(v, np.float32) for v in (settings.mean, settings.std))
 
     def _geometry(self) -> tuple[bool, int, int, int]:
         """Whether channels come first, their number, the height and the width."""
@@ -88,6 +88,10 @@ class ImageInput(NumericInput):
         random = np.random.default_rng(0)
         return [self._feed(random.integers(0, top, shape, np.uint8)) for top in (8, 64, 256)]
 
+    def example(self) -> Any:
+        Image.new("L", (8, 8), 128).save(file := io.BytesIO(), "PNG")
+        return base64.b64encode(file.getvalue()).decode()
+
     def _feed(self, pixels: Array) -> Feed:
         if self._settings.channels == "bgr":
             pixels = pixels[..., ::-1]
@@ -100,7 +104,7 @@ class ImageInput(NumericInput):
             raise InputError("input is not a PNG or JPEG image; send such a file, as base64")
         try:
             image = _DECODERS[file[:3]](io.BytesIO(file))
-            self._check_size(*image.size, "the image has")
+            self._check_size(image.width, image.height, "the image has")
             image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit grey to white rather than scale it.

@@ -79,10 +79,27 @@ class NumericInput:
             for scale in _SAMPLE_SCALES
         ]
 
+    def example(self) -> Any:
+        """A made-up input, as a caller would send it in JSON."""
+        readers = self._columns or self.tensors
+        values = {name: _blank(reader) for name, reader in readers.items()}
+        return values[self._only] if self._only and not self._columns else values
+
+
+def _blank(reader: TensorReader) -> Any:
+    value = "example" if reader.kind == "O" else 1 if reader.kind == "i" else 0
+    if reader.size:
+        return value if reader.size == 1 else [value] * reader.size
+    return np.full(_sample_shape(reader), value).tolist()
+
+
+def _sample_shape(reader: TensorReader) -> tuple[int, ...]:
+    free_size = 64 if len(reader.shape) >= 3 else 8
+    return tuple(free_size if size == FREE else size for size in reader.shape)
+
 
 def _sample(reader: TensorReader, scale: int, random: np.random.Generator) -> Array:
-    free_size = 64 if len(reader.shape) >= 3 else 8
-    shape = (1, *(free_size if size == FREE else size for size in reader.shape))
+    shape = (1, *_sample_shape(reader))
     if reader.kind == "O":
         return np.full(shape, "example", dtype=object)
     if reader.kind == "f":

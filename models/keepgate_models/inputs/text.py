@@ -1,6 +1,7 @@
 """Text, through a Hugging Face `tokenizer.json`."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -16,7 +17,7 @@ ENCODING_FIELDS = {
     "attention_mask": "attention_mask",
     "token_type_ids": "type_ids",
 }
-# Tokenizers work through the whole text before they cut it, at about a second for each megabyte.
+# A tokenizer may work through the whole text before it cuts it, so huge texts are cut first.
 _CHARACTERS_PER_TOKEN = 200
 _PAD_TOKENS = ("[PAD]", "<pad>")
 
@@ -37,28 +38,17 @@ class TextInput(NumericInput):
                     f"a tokenizer cannot fill the input {name!r}; export the model with "
                     f"(batch, tokens) inputs named from {list(ENCODING_FIELDS)}"
                 )
+        fixed = next(iter(tensors.values())).shape[0]
+        self._max_length = settings.max_length or (DEFAULT_MAX_LENGTH if fixed == FREE else fixed)
+        if fixed != FREE and self._max_length > fixed:
+            raise ModelError(f"the model takes {fixed} tokens; lower edge.text.max_length to that")
         try:
-            self._tokenizer = Tokenizer.from_str(tokenizer.decode("utf-8-sig"))
+            self._encode = _encoder(_with_lengths(json.loads(tokenizer), self._max_length, fixed))
         except Exception as error:  # The library raises plain Exception.
             raise ModelError(
                 f"{settings.tokenizer} is not a tokenizer.json ({error}); "
                 "write one with tokenizer.save_pretrained()"
             ) from error
-        self._max_length = self._set_length(settings, next(iter(tensors.values())).shape[0])
-
-    def _set_length(self, settings: TextSettings, fixed: int) -> int:
-        length = settings.max_length or (DEFAULT_MAX_LENGTH if fixed == FREE else fixed)
-        if fixed != FREE and length > fixed:
-            raise ModelError(f"the model takes {fixed} tokens; lower edge.text.max_length to that")
-        padding = self._tokenizer.padding
-        self._tokenizer.enable_truncation(length)
-        self._tokenizer.no_padding()
-        if fixed != FREE:
-            known = (self._tokenizer.token_to_id(token) for token in _PAD_TOKENS)
-            pad_id = padding["pad_id"] if padding else next((i for i in known if i is not None), 0)
-            side = padding["direction"] if padding else "right"
-            self._tokenizer.enable_padding(length=fixed, pad_id=pad_id, direction=side)
-        return length
 
     def read(self, example: Any) -> Feed:
         value = unwrap(example)
@@ -70,10 +60,37 @@ class TextInput(NumericInput):
         if len(texts) > 2 or not isinstance(texts[-1], str | bytes):
             raise InputError("input must be one text or a pair; send many as a batch")
         limit = self._max_length * _CHARACTERS_PER_TOKEN
-        encoding = self._tokenizer.encode(*(as_text(text, "input")[:limit] for text in texts))
+        encoding = self._encode([as_text(text, "input")[:limit] for text in texts])
         if not encoding.ids:
             raise InputError("input has no tokens; send some text")
         return super().read({name: getattr(encoding, f) for name, f in self._fields.items()})
 
     def samples(self) -> list[Feed]:
         return [self.read(text) for text in ("it is good", "it is bad", "it is here")]
+
+    def example(self) -> Any:
+        return "it is good"
+
+
+def _with_lengths(description: dict[str, Any], max_length: int, fixed: int) -> str:
+    """Set truncation and padding in the file's own format, which every library version reads."""
+    truncation = {"direction": "Right", "strategy": "LongestFirst"}
+    truncation |= description.get("truncation") or {}
+    padding = None
+    if fixed != FREE:
+        added = {token["content"]: token["id"] for token in description.get("added_tokens", ())}
+        token = next((token for token in _PAD_TOKENS if token in added), _PAD_TOKENS[0])
+        padding = {"direction": "Right", "pad_token": token, "pad_id": added.get(token, 0)}
+        padding |= {"pad_type_id": 0, **(description.get("padding") or {})}
+        padding |= {"strategy": {"Fixed": fixed}, "pad_to_multiple_of": None}
+    lengths = {"max_length": max_length, "stride": 0}
+    return json.dumps({**description, "truncation": {**truncation, **lengths}, "padding": padding})
+
+
+def _encoder(description: str) -> Callable[[list[str]], Any]:
+    # Transformers still needs tokenizers 0.x, whose interface 1.0 replaced; both must work.
+    tokenizer: Any = Tokenizer.from_str(description)
+    if not hasattr(tokenizer, "compile"):
+        return lambda texts: tokenizer.encode(*texts)
+    compiled = tokenizer.compile()
+    return lambda texts: compiled.encode(texts if len(texts) == 2 else texts[0])

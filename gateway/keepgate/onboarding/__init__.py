@@ -1,0 +1,1 @@
+"""`keepgate init`: from a model file to a first config."""
