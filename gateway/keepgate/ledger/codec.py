@@ -1,11 +1,17 @@
 """A decision as the ledger stores it: a JSON array, a third of the size of a JSON object."""
 
-from operator import attrgetter
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
 
 from keepgate.decision import Decision
+from keepgate.ledger.protocol import Revision
+
+log = logging.getLogger(__name__)
 
 
 class _Record(msgspec.Struct, array_like=True, gc=False):
@@ -45,8 +51,14 @@ def _plain(value: Any) -> Any:
 _fields = attrgetter(*_Record.__struct_fields__)
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _decode = msgspec.json.Decoder(_Record).decode
-_decode_decisions = msgspec.json.Decoder(list[tuple[int, _Record]]).decode
-_decode_revisions = msgspec.json.Decoder(list[tuple[int, int, float, _Record, _Record]]).decode
+_decision_entry = msgspec.json.Decoder(tuple[int, _Record])
+_revision_entry = msgspec.json.Decoder(tuple[int, int, float, _Record, _Record])
+_GARBLED = (msgspec.DecodeError, RecursionError, UnicodeError)
+_BLANK = _decode(
+    '["",0,"","","abstained","",null,null,null,null,null,null,null,0,false,0,false,'
+    "null,null,null,0,null,null,null]"
+)
+"""Stands in for a garbled record. No edge has its version, so it enters no figure."""
 
 
 def _decision(record: _Record) -> Decision:
@@ -84,10 +96,20 @@ def pack(decision: Decision) -> str:
     return _encode(_fields(decision)).decode()
 
 
-def unpack(record: str, logits: bytes | None = None, input: bytes | None = None) -> Decision:
-    decision = _decision(_decode(record))
+def unpack(record: str, logits: bytes | None = None, input: bytes | None = None) -> Decision | None:
+    """None for a garbled row: one flipped bit should cost one decision, not the ledger."""
+    try:
+        decision = _decision(_decode(record))
+    except _GARBLED:
+        log.error("skipping a damaged row of the ledger: %.40r", record)
+        return None
     decision.logits, decision.input = logits, input
     return decision
+
+
+def unpack_rows(rows: Iterable[Sequence[Any]]) -> list[Decision]:
+    """From (record, logits, input) rows."""
+    return [decision for row in rows if (decision := unpack(*row)) is not None]
 
 
 def pack_change(time: float, before: str, after: str) -> str:
@@ -95,13 +117,32 @@ def pack_change(time: float, before: str, after: str) -> str:
 
 
 def unpack_decision_log(entries: str) -> list[tuple[int, Decision]]:
-    """From `[sequence,record]` entries joined by commas."""
-    return [(number, _decision(record)) for number, record in _decode_decisions(f"[{entries}]")]
+    """From `[sequence,record]` entries on lines of their own."""
+    rows = _decode_lines(entries, _decision_entry, [_BLANK])
+    return [(number, _decision(record)) for number, record in rows]
 
 
-def unpack_revision_log(entries: str) -> list[tuple[int, float, Decision, Decision, int]]:
-    """From `[sequence,decision sequence,change]` entries joined by commas."""
+def unpack_revision_log(entries: str) -> list[Revision]:
+    """From `[sequence,decision sequence,change]` entries on lines of their own."""
+    rows = _decode_lines(entries, _revision_entry, [0, 0.0, _BLANK, _BLANK])
     return [
-        (number, time, _decision(before), _decision(after), subject)
-        for number, subject, time, before, after in _decode_revisions(f"[{entries}]")
+        Revision(number, time, _decision(before), _decision(after), subject)
+        for number, subject, time, before, after in rows
     ]
+
+
+def _decode_lines(entries: str, decoder: msgspec.json.Decoder[Any], blank: list[Any]) -> list[Any]:
+    try:
+        rows = decoder.decode_lines(entries)
+    except _GARBLED:
+        rows = []
+        for line in entries.split("\n"):
+            try:
+                rows.append(decoder.decode(line))
+            except _GARBLED:
+                log.error("skipping a damaged row of the ledger: %.40r", line)
+                # Its number is kept, so that readers move past it.
+                if number := re.match(r"\[(\d+),", line):
+                    rows.append((int(number[1]), *blank))
+    # An aggregate promises no order.
+    return sorted(rows, key=itemgetter(0))

@@ -1,9 +1,12 @@
 """What the ledger's SQL needs from a database."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from keepgate.errors import Unavailable
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +17,25 @@ class Dialect:
     blob: str
     concatenate: str
     has_meta_table: str
+
+
+class Turn:
+    """A re-entrant lock that gives up, so that one stuck call does not hang all the others."""
+
+    def __init__(self, timeout: float) -> None:
+        self._lock, self._timeout = threading.RLock(), timeout
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(timeout=self._timeout):
+            raise Unavailable("the ledger is not responding; check its storage, and try again")
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def patience(timeout: float) -> float:
+    """How long a call that no reply waits on may be held up, given `ledger.timeout`."""
+    return max(2 * timeout, 5.0)
 
 
 class Rows(Protocol):

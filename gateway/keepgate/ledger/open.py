@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from keepgate.errors import ConfigError
 from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.ledger.sql import SqlLedger
@@ -13,5 +14,12 @@ def open_ledger(
     settings: LedgerSettings, *, read_only: bool = False, clock: Callable[[], float] = time.time
 ) -> Ledger:
     """Raises ConfigError for what waiting cannot mend. A ledger that is merely down still opens."""
-    assert settings.sqlite_file is not None
-    return SqlLedger(SqliteDatabase(settings.sqlite_file, settings, read_only), clock)
+    if settings.sqlite_file is not None:
+        return SqlLedger(SqliteDatabase(settings.sqlite_file, settings, read_only), clock)
+    try:
+        from keepgate.ledger.postgres import PostgresDatabase
+    except ImportError as error:
+        raise ConfigError(
+            'a PostgreSQL ledger needs psycopg; run pip install ".[postgres]" in keepgate\'s folder'
+        ) from error
+    return SqlLedger(PostgresDatabase(settings, read_only), clock)

@@ -1,5 +1,6 @@
 """The `ledger` section of the config."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -42,7 +43,14 @@ class LedgerSettings(Section):
     @field_validator("url")
     @classmethod
     def _resolve(cls, url: str, info: ValidationInfo) -> str:
-        if url.startswith(("postgresql://", "postgres://")) or url == _SQLITE + IN_MEMORY:
+        if url.startswith(("postgresql://", "postgres://")):
+            # Otherwise part of the password would be taken for a host, and quoted in errors.
+            if re.search("[@/]", url.partition("://")[2].rpartition("@")[0]):
+                raise ValueError(
+                    "write @ as %40 and / as %2F in a user or password, or use password_env"
+                )
+            return url
+        if url == _SQLITE + IN_MEMORY:
             return url
         file = url.removeprefix(_SQLITE)
         if file in (url, "") or "\0" in file:

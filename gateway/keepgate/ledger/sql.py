@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from operator import itemgetter
 from typing import Any
 
 from keepgate.decision import Decision, Label
 from keepgate.errors import UnknownDecision
 from keepgate.ledger import codec, deletion
-from keepgate.ledger.database import Database, Session
+from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import (
     HEAD,
     CheckpointChange,
@@ -19,67 +17,20 @@ from keepgate.ledger.protocol import (
     StoredState,
 )
 from keepgate.ledger.review_queue import pick_awaiting
+from keepgate.ledger.rows import (
+    CURRENT,
+    Found,
+    find,
+    insert_statement,
+    insert_values,
+    revise,
+    storable,
+)
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
 
 _ROWS_PER_INSERT = 64
 _ROWS_PER_SCAN = 500
 _ROWS_PER_SKIP = 20_000
-_CURRENT = "COALESCE(revised, record)"
-
-
-@cache
-def _insert(rows: int) -> str:
-    """One statement for many rows: each statement makes this thread wait for the GIL again."""
-    return (
-        "INSERT INTO keepgate_decisions"
-        " (id, time, edge_version, review_state, key, record, logits, input)"
-        f" VALUES {','.join(['(?,?,?,?,?,?,?,?)'] * rows)}"
-    )
-
-
-def _review_state(decision: Decision) -> int:
-    if decision.label is not None:
-        return LABELLED
-    if decision.review:
-        return AWAITING
-    return UNDRAWN if decision.complaint is None else LABELLED
-
-
-def _columns(decisions: Sequence[Decision]) -> list[Any]:
-    values: list[Any] = []
-    for each in decisions:
-        key = None if each.key is None else each.key.encode()
-        values += (each.id, each.time, each.edge_version, _review_state(each), key)
-        values += (codec.pack(each), each.logits, each.input)
-    return values
-
-
-def _storable(text: str) -> str:
-    """Callers may ask for any id; those that a database would choke on match nothing."""
-    return text if text.isprintable() else ""
-
-
-def _find(session: Session, id: str | None, key: str | None = None) -> tuple[int, str] | None:
-    select = f"SELECT sequence, {_CURRENT} FROM keepgate_decisions WHERE "
-    if id is not None:
-        rows = session.execute(select + "id = ?", [_storable(id)]).fetchall()
-    else:
-        latest = "key = ? ORDER BY time DESC, sequence DESC LIMIT 1"
-        rows = session.execute(select + latest, [(key or "").encode(errors="replace")]).fetchall()
-    return rows[0] if rows else None
-
-
-def _revise(session: Session, sequence: int, before: str, decision: Decision, now: float) -> None:
-    after = codec.pack(decision)
-    if after != before:
-        session.execute(
-            "UPDATE keepgate_decisions SET revised = ?, review_state = ? WHERE sequence = ?",
-            [after, _review_state(decision), sequence],
-        )
-        session.execute(
-            "INSERT INTO keepgate_revisions (decision, time, change) VALUES (?, ?, ?)",
-            [sequence, now, codec.pack_change(now, before, after)],
-        )
 
 
 class SqlLedger:
@@ -98,12 +49,12 @@ class SqlLedger:
     def append(self, decisions: Sequence[Decision]) -> None:
         audits = [(d.id, d.audit_request) for d in decisions if d.audit_request is not None]
         if not audits and 0 < len(decisions) <= _ROWS_PER_INSERT:
-            self._database.write(_insert(len(decisions)), _columns(decisions))
+            self._database.write(insert_statement(len(decisions)), insert_values(decisions))
             return
         with self._database.transaction() as session:
             for start in range(0, len(decisions), _ROWS_PER_INSERT):
                 part = decisions[start : start + _ROWS_PER_INSERT]
-                session.execute(_insert(len(part)), _columns(part))
+                session.execute(insert_statement(len(part)), insert_values(part))
             for audit in audits:
                 session.execute("INSERT INTO keepgate_audits (id, request) VALUES (?, ?)", audit)
 
@@ -112,18 +63,17 @@ class SqlLedger:
     ) -> list[Decision]:
         now = self._clock()
         sequences = []
-        touched: dict[int, tuple[str, Decision]] = {}
+        touched: dict[int, Found] = {}
         with self._database.transaction() as session:
             for index, label in enumerate(labels):
-                found = _find(session, label.id, label.key)
+                found = find(session, label.id, label.key)
                 if found is None:
                     what = f"id {label.id!r}" if label.id is not None else f"key {label.key!r}"
                     raise UnknownDecision(
                         f"item {index}: no decision has the {what}; check it against the reply. "
                         "Retention may also have deleted the decision"
                     )
-                sequence, record = found
-                _, decision = touched.setdefault(sequence, (record, codec.unpack(record)))
+                sequence, _, decision = touched.setdefault(found.sequence, found)
                 if check is not None:
                     check(index, decision, label)
                 if label.complaint:
@@ -131,17 +81,17 @@ class SqlLedger:
                 elif decision.label is None or repr(decision.label) != repr(label.label):
                     decision.label, decision.label_time = label.label, now
                 sequences.append(sequence)
-            for sequence, (record, decision) in touched.items():
-                _revise(session, sequence, record, decision, now)
-        return [touched[sequence][1] for sequence in sequences]
+            for found in touched.values():
+                revise(session, found, now)
+        return [touched[sequence].decision for sequence in sequences]
 
     def get(self, decision_id: str) -> Decision | None:
-        query = f"SELECT {_CURRENT}, logits, input FROM keepgate_decisions WHERE id = ?"
-        rows = self._database.read(query, [_storable(decision_id)])
+        query = f"SELECT {CURRENT}, logits, input FROM keepgate_decisions WHERE id = ?"
+        rows = self._database.read(query, [storable(decision_id)])
         return codec.unpack(*rows[0]) if rows else None
 
     def scan(self, edge_version: str | None = None, since: float = 0.0) -> Iterator[Decision]:
-        query = f"""SELECT sequence, {_CURRENT}, logits, input FROM keepgate_decisions
+        query = f"""SELECT sequence, {CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence > ? AND sequence <= ? AND time >= ?
             AND edge_version = COALESCE(?, edge_version) ORDER BY sequence LIMIT {_ROWS_PER_SCAN}"""
         end = self.log_ends()[0]
@@ -149,11 +99,11 @@ class SqlLedger:
         after = end if first is None else first - 1
         while rows := self._database.read(query, [after, end, since, edge_version]):
             after = rows[-1][0]
-            yield from (codec.unpack(*row[1:]) for row in rows)
+            yield from codec.unpack_rows(row[1:] for row in rows)
 
     def _log(self, table: str, entry: str, after: int, limit: int) -> str:
         """A stretch of a log as one string: row by row, the GIL would change hands for each."""
-        query = f"""SELECT {self._database.dialect.concatenate}(entry, ',') FROM (
+        query = f"""SELECT {self._database.dialect.concatenate}(entry, '\n') FROM (
             SELECT '[' || sequence || ',' || {entry} || ']' AS entry FROM {table}
             WHERE sequence > ? ORDER BY sequence LIMIT ?) AS stretch"""
         return self._database.read(query, [after, limit])[0][0] or ""
@@ -161,22 +111,21 @@ class SqlLedger:
     def decisions_after(
         self, sequence: int, limit: int, *, current: bool = False
     ) -> list[tuple[int, Decision]]:
-        entries = self._log(
-            "keepgate_decisions", _CURRENT if current else "record", sequence, limit
-        )
-        return sorted(codec.unpack_decision_log(entries), key=itemgetter(0))
+        entries = self._log("keepgate_decisions", CURRENT if current else "record", sequence, limit)
+        return codec.unpack_decision_log(entries)
 
     def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
         entries = self._log("keepgate_revisions", "decision || ',' || change", sequence, limit)
-        rows = sorted(codec.unpack_revision_log(entries), key=itemgetter(0))
-        return [Revision(*row) for row in rows]
+        return codec.unpack_revision_log(entries)
 
     def log_ends(self) -> tuple[int, int]:
-        [(decisions, revisions, pruned_decisions, pruned_revisions)] = self._database.read(
+        [(decisions, revisions, pruned_decisions, pruned_revisions, name)] = self._database.read(
             """SELECT (SELECT max(sequence) FROM keepgate_decisions),
-                (SELECT max(sequence) FROM keepgate_revisions), pruned_decisions, pruned_revisions
-            FROM keepgate_meta"""
+                (SELECT max(sequence) FROM keepgate_revisions), pruned_decisions, pruned_revisions,
+                name FROM keepgate_meta"""
         )
+        # Another replica may have begun a new ledger in the same database.
+        self._database.name = name
         return max(decisions or 0, pruned_decisions), max(revisions or 0, pruned_revisions)
 
     def horizon(self) -> Horizon:
@@ -210,11 +159,11 @@ class SqlLedger:
         if first is None:
             return []
         picked = pick_awaiting(self._database, edge_version, first, self.log_ends()[0], limit)
-        query = f"""SELECT {_CURRENT}, logits, input FROM keepgate_decisions
+        query = f"""SELECT {CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence = ? AND time >= ?"""
-        return [
-            codec.unpack(*row) for n in picked for row in self._database.read(query, [n, since])
-        ]
+        return codec.unpack_rows(
+            row for n in picked for row in self._database.read(query, [n, since])
+        )
 
     def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
         now = self._clock()
@@ -237,13 +186,12 @@ class SqlLedger:
         with self._database.transaction() as session:
             for id, prediction, confidence in answers:
                 session.execute("DELETE FROM keepgate_audits WHERE id = ?", [id])
-                if prediction is not None and (found := _find(session, id)):
-                    decision = codec.unpack(found[1])
-                    # After a lease ran out, two replicas may answer; the first one stands.
-                    if decision.cloud_prediction is None:
-                        decision.cloud_prediction = prediction
-                        decision.cloud_confidence = confidence
-                        _revise(session, *found, decision, now)
+                found = None if prediction is None else find(session, id)
+                # After a lease ran out, two replicas may answer; the first one stands.
+                if found is not None and found.decision.cloud_prediction is None:
+                    found.decision.cloud_prediction = prediction
+                    found.decision.cloud_confidence = confidence
+                    revise(session, found, now)
         self._needs_scrub = True
 
     def audit_backlog(self) -> tuple[int, int]:

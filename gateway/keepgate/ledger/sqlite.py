@@ -3,7 +3,6 @@
 import logging
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -12,7 +11,7 @@ from typing import Any
 
 from keepgate.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Session
+from keepgate.ledger.database import Dialect, Session, Turn, patience
 from keepgate.ledger.settings import IN_MEMORY, LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -46,11 +45,12 @@ class SqliteDatabase:
         self._file, self._settings, self._read_only = file, settings, read_only
         self._in_memory = file == IN_MEMORY
         # Whoever needs both locks takes the write lock first.
-        self._write_lock = threading.RLock()
-        self._read_lock = self._write_lock if self._in_memory else threading.RLock()
+        self._write_lock = Turn(patience(settings.timeout))
+        self._read_lock = self._write_lock if self._in_memory else Turn(patience(settings.timeout))
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
-        self._inode = 0
+        self._inode = self._log_inode = 0
+        self._next_scrub = 0.0
         self._closed = False
         try:
             self._connect()
@@ -97,6 +97,9 @@ class SqliteDatabase:
         return int(self.read(query)[0][0])
 
     def scrub(self) -> bool:
+        started = time.monotonic()
+        if started < self._next_scrub:
+            return False
         with self._write_lock, self._read_lock:
             try:
                 writer = self._live_writer()
@@ -105,6 +108,8 @@ class SqliteDatabase:
                 try:
                     return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
                 finally:
+                    # Commits wait meanwhile, so a slow disk is scrubbed less often.
+                    self._next_scrub = started + min(50 * (time.monotonic() - started), 30)
                     writer.execute(f"PRAGMA busy_timeout = {self._settings.timeout * 1000:.0f}")
             except _FAILURES as error:
                 raise self._failed(error) from error
@@ -119,14 +124,18 @@ class SqliteDatabase:
             log.error("the ledger %s was deleted or replaced; opening it afresh", self._file)
             self._disconnect()
             # The old file's log must not be applied to the new file.
-            self._set_aside(_COMPANIONS, "orphaned")
+            if self._find_inode("-wal") == self._log_inode:
+                self._set_aside(_COMPANIONS, "orphaned")
         if self._closed:
             raise Unavailable("the ledger is closed")
-        return self._writer or self._connect()
-
-    def _find_inode(self) -> int | None:
         try:
-            return os.stat(self._file).st_ino  # noqa: PTH116 (pathlib doubles the cost)
+            return self._writer or self._connect()
+        except ConfigError as error:
+            raise Unavailable(str(error)) from error
+
+    def _find_inode(self, suffix: str = "") -> int | None:
+        try:
+            return os.stat(self._file + suffix).st_ino  # noqa: PTH116 (pathlib doubles the cost)
         except FileNotFoundError:
             return None
 
@@ -140,7 +149,7 @@ class SqliteDatabase:
             return self._open_both()
 
     def _open(self, mode: str) -> sqlite3.Connection:
-        return sqlite3.connect(
+        connection = sqlite3.connect(
             IN_MEMORY if self._in_memory else f"{Path(self._file).absolute().as_uri()}?mode={mode}",
             uri=True,
             timeout=self._settings.timeout,
@@ -148,6 +157,8 @@ class SqliteDatabase:
             check_same_thread=False,
             cached_statements=256,
         )
+        connection.text_factory = lambda stored: stored.decode(errors="replace")
+        return connection
 
     def _open_both(self) -> sqlite3.Connection:
         if self._read_only and not Path(self._file).exists():
@@ -161,7 +172,7 @@ class SqliteDatabase:
         except BaseException:
             writer.close()
             raise
-        self._inode = 0 if self._in_memory else self._find_inode() or 0
+        self._inode, self._log_inode = self._find_inode() or 0, self._find_inode("-wal") or 0
         self._writer, self._reader, self.name = writer, reader, name
         return writer
 
@@ -201,7 +212,7 @@ class SqliteDatabase:
                 if self._still_damaged():
                     self._replace_damaged(error)
         return Unavailable(
-            f"the ledger cannot be used ({error}); check its disk, and send this again later"
+            f"the ledger cannot be used ({error}); check its disk, and try again later"
         )
 
     def _still_damaged(self) -> bool:

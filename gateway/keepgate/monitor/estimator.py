@@ -40,7 +40,7 @@ class Stratum:
 
     @property
     def labels(self) -> int:
-        return round(self.sums[Sum.COUNT])
+        return round(float(self.sums[Sum.COUNT]))
 
     @property
     def scale(self) -> float:

@@ -48,7 +48,9 @@ class Population:
         self, blocks: Blocks, settings: MonitorSettings, slice: str | None = EVERY_SLICE
     ) -> None:
         self.settings, self._blocks, self._slice = settings, blocks, slice
-        self.traffic = {outcome: self.row("traffic", outcome, len(Traffic)) for outcome in OUTCOMES}
+        self.traffic: dict[str, list[float]] = {
+            outcome: self.row("traffic", outcome, len(Traffic)) for outcome in OUTCOMES
+        }
         self.counts = {outcome: round(row[Traffic.COUNT]) for outcome, row in self.traffic.items()}
         self.samples = {source: Sample(self, source) for source in LABEL_SOURCES}
 

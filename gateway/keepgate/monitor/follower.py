@@ -89,11 +89,13 @@ class Follower:
             or _clock_went_back(self.tallies.first, first_bucket(now, self._settings.window))
         ):
             raise Overtaken
+        out_of_time = False
         while position.decisions < decisions_end or position.revisions < revisions_end:
-            if time.monotonic() > deadline:
+            if out_of_time:
                 return False
             if not self._read_once(revisions_end):
                 raise Overtaken
+            out_of_time = time.monotonic() > deadline
         return True
 
     def _read_once(self, revisions_end: int) -> bool:

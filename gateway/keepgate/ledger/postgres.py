@@ -1,0 +1,260 @@
+"""PostgreSQL as the ledger's database, shared by any number of replicas."""
+
+import itertools
+import logging
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from keepgate.errors import ConfigError, Unavailable
+from keepgate.ledger import schema
+from keepgate.ledger.database import Dialect, Rows, Session, Turn, patience
+from keepgate.ledger.settings import LedgerSettings
+
+log = logging.getLogger(__name__)
+
+_DIALECT = Dialect(
+    serial_key="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    blob="BYTEA",
+    concatenate="string_agg",
+    has_meta_table="""SELECT 1 FROM pg_tables
+        WHERE tablename = 'keepgate_meta' AND schemaname = current_schema()""",
+)
+_WHERE = "on PostgreSQL"
+_WRITERS_LOCK = int.from_bytes(b"keepgate")
+_BEGIN = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
+# libpq gives no error code for a refused connection.
+_MISCONFIGURED = re.compile("password|does not exist|pg_hba|permission denied|invalid|certificate")
+_SHORTEST_PAUSE = 0.25
+_SAMPLE = 100
+_ROW_OVERHEAD = 200
+"""Bytes for a decision's fixed columns, header and index entries."""
+
+
+@lru_cache(maxsize=256)
+def _numbered(sql: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+class _Link:
+    """One connection, used by one thread at a time."""
+
+    def __init__(self, patience: float) -> None:
+        self.turn = Turn(patience)
+        self.connection: psycopg.Connection[Any] | None = None
+        self._patience = patience
+        self._deadline: float | None = None
+        self._socket: socket.socket | None = None
+
+    def attach(self, connection: psycopg.Connection[Any]) -> None:
+        self.connection = connection
+        self._socket = socket.socket(fileno=socket.dup(connection.fileno()))
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
+        if self.connection is None:
+            raise psycopg.OperationalError("the connection is closed")
+        self._deadline = time.monotonic() + self._patience
+        try:
+            cursor = psycopg.RawCursor(self.connection)
+            return cursor.execute(_numbered(sql), parameters or None, prepare=False)
+        finally:
+            self._deadline = None
+
+    def cut_if_overdue(self) -> None:
+        """A frozen server keeps its sockets open, and libpq would wait on them for ever."""
+        deadline, wire = self._deadline, self._socket
+        if deadline is not None and wire is not None and time.monotonic() > deadline:
+            with suppress(OSError):
+                wire.shutdown(socket.SHUT_RDWR)
+
+    def drop(self) -> None:
+        for resource in (self.connection, self._socket):
+            if resource is not None:
+                resource.close()
+        self.connection = self._socket = None
+
+
+class PostgresDatabase:
+    """No error leaves here with its cause attached, since a cause may quote the password."""
+
+    dialect = _DIALECT
+
+    def __init__(self, settings: LedgerSettings, read_only: bool) -> None:
+        self.name = ""
+        self._settings, self._read_only = settings, read_only
+        self._patience = patience(settings.timeout)
+        try:
+            self._parameters: dict[str, Any] = dict(conninfo_to_dict(settings.url))
+        except (psycopg.Error, UnicodeError):
+            raise ConfigError(
+                "ledger.url is not a valid PostgreSQL URL; write it like "
+                "postgresql://user@host:5432/name, and give the password by ledger.password_env"
+            ) from None
+        self._password = self._parameters.pop("password", None)
+        self._writer, self._reader = _Link(self._patience), _Link(self._patience)
+        self._retry_at, self._last_problem = 0.0, ""
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="keepgate-postgres", daemon=True).start()
+        try:
+            self._connect(self._reader)
+        except BaseException as error:
+            if isinstance(error, psycopg.Error):
+                problem = self._describe(error)
+                if not read_only and not _MISCONFIGURED.search(str(error)):
+                    log.error("starting without the ledger: %s", problem)
+                    return
+                error = ConfigError(f"cannot open the ledger: {problem}; check ledger.url")
+            self.close()
+            raise error from None
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        with self._using(self._reader) as link:
+            return self._first_statement(link, sql, parameters).fetchall()
+
+    def write(self, sql: str, parameters: Sequence[Any]) -> None:
+        with self.transaction() as session:
+            session.execute(sql, parameters)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Session]:
+        with self._using(self._writer) as link:
+            self._first_statement(link, _BEGIN)
+            try:
+                yield link
+            except BaseException:
+                try:
+                    link.execute("ROLLBACK")
+                except psycopg.Error:
+                    link.drop()
+                raise
+            link.execute("COMMIT")
+
+    def stored_bytes(self) -> int:
+        """Estimated from the oldest and newest rows: a table's files do not shrink on deletion."""
+        size = " + ".join(
+            f"COALESCE(pg_column_size({column}), 0)"
+            for column in ("key", "record", "revised", "logits", "input")
+        )
+        decisions = f"SELECT {size} + {_ROW_OVERHEAD} AS size FROM keepgate_decisions"
+        [(total,)] = self.read(
+            f"""SELECT (spared
+                + GREATEST((SELECT max(sequence) FROM keepgate_decisions) - pruned_decisions, 0))
+            * (SELECT COALESCE(avg(size), 0) FROM (({decisions} ORDER BY sequence LIMIT {_SAMPLE})
+                UNION ALL ({decisions} ORDER BY sequence DESC LIMIT {_SAMPLE})) AS ends)
+            + GREATEST((SELECT max(sequence) FROM keepgate_revisions) - pruned_revisions, 0)
+            * (SELECT COALESCE(avg(pg_column_size(newest)), 0) FROM
+                (SELECT * FROM keepgate_revisions ORDER BY sequence DESC LIMIT {_SAMPLE}) AS newest)
+            FROM keepgate_meta"""
+        )
+        return int(total)
+
+    def scrub(self) -> bool:
+        """The server's own vacuum and log settings decide when deleted rows are overwritten."""
+        return True
+
+    def close(self) -> None:
+        for link in (self._writer, self._reader):
+            with suppress(Unavailable), link.turn:
+                link.drop()
+        self._closed.set()
+
+    @contextmanager
+    def _using(self, link: _Link) -> Iterator[_Link]:
+        with link.turn:
+            try:
+                yield link
+                return
+            except (psycopg.Error, ConfigError) as error:
+                link.drop()
+                problem = self._describe(error)
+        raise Unavailable(f"the ledger cannot be used ({problem}); try again later") from None
+
+    def _first_statement(self, link: _Link, sql: str, parameters: Sequence[Any] = ()) -> Rows:
+        """An idle connection may have died with the server; nothing is lost by trying afresh."""
+        if self._closed.is_set():
+            raise Unavailable("the ledger is closed")
+        if link.connection is not None:
+            started = time.monotonic()
+            try:
+                return link.execute(sql, parameters)
+            except psycopg.OperationalError:
+                if time.monotonic() - started > self._settings.timeout:
+                    raise
+                link.drop()
+        started = time.monotonic()
+        if started < self._retry_at:
+            raise psycopg.OperationalError(self._last_problem)
+        try:
+            self._connect(link)
+        except (psycopg.Error, ConfigError) as error:
+            # Replies wait on a connection attempt, so a slow failure is repeated seldom.
+            now = time.monotonic()
+            self._retry_at = now + max(_SHORTEST_PAUSE, 3 * (now - started))
+            self._last_problem = self._describe(error)
+            raise
+        return link.execute(sql, parameters)
+
+    def _connect(self, link: _Link) -> None:
+        self._password = self._read_password() or self._password
+        defaults: dict[str, Any] = {"connect_timeout": 2, "application_name": "keepgate"}
+        given = self._parameters | {"password": self._password, "client_encoding": "utf8"}
+        link.attach(psycopg.connect(autocommit=True, **defaults | given))
+        try:
+            self._prepare(link)
+        except BaseException:
+            link.drop()
+            raise
+
+    def _prepare(self, link: _Link) -> None:
+        milliseconds = round(self._patience * 1000)
+        # A replica that freezes in a transaction must not hold up the others for long. And with
+        # asynchronous commits, even a crash of the server's process would lose some.
+        link.execute(
+            f"""SET idle_in_transaction_session_timeout = {milliseconds};
+            SET statement_timeout = {milliseconds};
+            SELECT set_config('synchronous_commit', 'on', false)
+            WHERE current_setting('synchronous_commit') = 'off'"""
+        )
+        version, name = schema.inspect(link, _DIALECT, _WHERE)
+        if self._read_only:
+            schema.require_current(version, "the PostgreSQL database")
+            link.execute("SET default_transaction_read_only = on")
+        elif version < len(schema.MIGRATIONS):
+            link.execute(_BEGIN)
+            name = schema.migrate(link, _DIALECT, _WHERE)
+            link.execute("COMMIT")
+        self.name = name
+
+    def _read_password(self) -> str | None:
+        variable, file = self._settings.password_env, self._settings.password_file
+        if variable is not None:
+            if not os.environ.get(variable):
+                raise ConfigError(
+                    "ledger.password_env names a variable that is not set; give the variable's "
+                    "name there, and export the password in it"
+                )
+            return os.environ[variable]
+        try:
+            return None if file is None else file.read_text("utf-8-sig").rstrip("\r\n")
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8 text")
+            raise ConfigError(f"cannot read ledger.password_file {file}: {cause}") from None
+
+    def _describe(self, error: BaseException) -> str:
+        text = str(error).replace(self._password, "***") if self._password else str(error)
+        return text.partition("\n")[0]
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.5):
+            self._writer.cut_if_overdue()
+            self._reader.cut_if_overdue()

@@ -1,0 +1,169 @@
+"""What every ledger promises, on SQLite and on PostgreSQL."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from keepgate.decision import Decision, Label
+from keepgate.errors import ConfigError, RequestError, Unavailable, UnknownDecision
+from keepgate.ledger import review_queue
+from keepgate.ledger.protocol import HEAD, CheckpointChange
+from support.decisions import decision
+
+AWKWARD = "naïve '\" \\ ? %s \0 😀"
+
+
+def test_every_field_comes_back_as_it_went_in(ledger):
+    call = [{"name": AWKWARD, "arguments": {"n": 10**30, "x": 0.1 + 0.2, "on": True}}]
+    full = decision(
+        outcome="escalated",
+        edge_prediction=call,
+        raw_confidence=float(np.float32(0.9)),
+        key=AWKWARD,
+        slice=AWKWARD,
+        margin=0.25,
+        novelty=-3.5,
+        logits=np.arange(3.0).tobytes(),
+        review_chance=0.5,
+        review=False,
+        cloud_chance=1.0,
+        cloud_drawn=True,
+        cloud_failure="none",
+        cloud_prediction=[],
+        cloud_confidence=0.0,
+        latency=0.002,
+        input=b'"text"',
+        label=0,
+        label_time=5.0,
+        complaint=False,
+    )
+    unset = [f for f in Decision.__struct_fields__ if getattr(full, f) is None]
+    assert unset == ["audit_request"], "give each new field a value here, and a place in the codec"
+    ledger.append([full])
+    assert ledger.get(full.id) == full == next(ledger.scan())
+    assert ledger.decisions_after(0, 10) == [(1, replace(full, logits=None, input=None))]
+    assert ledger.add_labels([Label(key=AWKWARD, label=1)])[0].id == full.id
+
+
+def test_the_logs_keep_what_was_first_recorded_and_each_change(ledger):
+    made = [decision() for _ in range(150)]
+    ledger.append(made)
+    for label in ("dog", "dog", "cat"):
+        ledger.add_labels([Label(id=made[1].id, label=label)])
+    assert [each for _, each in ledger.decisions_after(0, 1000)] == made
+    assert ledger.decisions_after(1, 1, current=True)[0][1].label == "cat"
+    changes = [
+        (r.decision_sequence, r.before.label, r.after.label) for r in ledger.revisions_after(0, 9)
+    ]
+    assert changes == [(2, None, "dog"), (2, "dog", "cat")]
+    assert ledger.log_ends() == (150, 2)
+
+
+def test_a_key_means_its_latest_decision(ledger):
+    newer, older = decision(key="k", time=2.0), decision(key="k", time=1.0)
+    ledger.append([newer, older])
+    ledger.add_labels([Label(key="k", label="dog")])
+    assert (ledger.get(newer.id).label, ledger.get(older.id).label) == ("dog", None)
+
+
+@pytest.mark.parametrize("unknown", ["nope", "", "\0", "\ud800"])
+def test_a_list_with_an_unknown_decision_is_refused_whole(ledger, unknown):
+    ledger.append([known := decision()])
+    for bad in (Label(id=unknown, label=1), Label(key=unknown, label=1)):
+        with pytest.raises(UnknownDecision, match="item 1"):
+            ledger.add_labels([Label(id=known.id, label="dog"), bad])
+    assert (ledger.get(known.id).label, ledger.get(unknown)) == (None, None)
+
+
+def test_a_check_can_refuse_the_list(ledger):
+    def refuse(index, found, label):
+        if label.label == "fish":
+            raise RequestError("not a class")
+
+    ledger.append([made := decision()])
+    with pytest.raises(RequestError):
+        ledger.add_labels([Label(id=made.id, label=x) for x in ("dog", "fish")], refuse)
+    assert ledger.log_ends() == (1, 0)
+
+
+def test_scan_filters_by_version_and_time_even_if_the_clock_went_back(ledger):
+    made = [decision(time=float(t), edge_version=v) for t in (9, 1, 8) for v in ("v1", "v2")]
+    ledger.append(made)
+    assert list(ledger.scan("v2", since=5)) == [made[1], made[5]]
+    assert list(ledger.scan("v3")) == []
+
+
+@pytest.mark.parametrize("listed_whole", [10_000, 50])
+def test_the_review_queue_picks_evenly_among_drawn_unlabelled_decisions(
+    ledger, monkeypatch, listed_whole
+):
+    monkeypatch.setattr(review_queue, "_LISTED_WHOLE", listed_whole)
+    sparse = [decision(review=n % 10 == 0, slice="sparse") for n in range(1000)]
+    ledger.append([decision(time=1.0), decision(edge_version="v2"), decision(label="cat"), *sparse])
+    ledger.append([decision(slice="dense", input=b"1") for _ in range(100)])
+    picks = [each for _ in range(10) for each in ledger.awaiting_review("v1", 2.0, 30)]
+    assert len(picks) == 300 and all(each.review for each in picks)
+    counts = Counter((each.slice, each.input) for each in picks)
+    assert set(counts) == {("sparse", None), ("dense", b"1")} and min(counts.values()) > 90
+
+
+def test_audits_are_leased_and_the_first_answer_stands(connect):
+    now = [100.0]
+    ledger = connect(clock=lambda: now[0])
+    made = [decision(audit_request=b"abc") for _ in range(3)]
+    ledger.append(made)
+    assert ledger.audit_backlog() == (3, 9)
+    assert [audit.decision_id for audit in ledger.claim_audits(2, 10)] == [made[0].id, made[1].id]
+    assert [audit.request for audit in ledger.claim_audits(5, 10)] == [b"abc"]
+    assert ledger.claim_audits(5, 10) == []
+    ledger.finish_audits([(made[0].id, "dog", 0.5), (made[1].id, None, None)])
+    ledger.finish_audits([(made[0].id, "cat", 0.5)])
+    now[0] += 11
+    assert [audit.decision_id for audit in ledger.claim_audits(5, 10)] == [made[2].id]
+    assert [ledger.get(each.id).cloud_prediction for each in made] == ["dog", None, None]
+
+
+def test_state_and_checkpoints_change_only_from_the_expected_version(connect):
+    one, other = connect(), connect()
+    assert one.name == other.name != ""
+    assert one.save_state("guard", b"a", 0) and not other.save_state("guard", b"b", 0)
+    assert (other.load_state("guard").value, other.load_state("x")) == (b"a", None)
+    first = CheckpointChange(0, None, {HEAD: (99, b"h"), 1: (5, b"old"), 2: (99, b"x")}, True)
+    assert one.save_checkpoint("m", first) and not other.save_checkpoint("m", first)
+    assert other.save_checkpoint("m", CheckpointChange(6, b"h", {HEAD: (99, b"i")}, False))
+    assert one.load_checkpoint("m") == {HEAD: b"i", 2: b"x"}
+
+
+def test_a_follower_misses_nothing_while_several_replicas_write(connect):
+    def write(ledger):
+        made = [decision() for _ in range(240)]
+        for start in range(0, len(made), 3):
+            ledger.append(made[start : start + 3])
+        return {each.id for each in made}
+
+    reader, seen, cursor = connect(), [], 0
+    with ThreadPoolExecutor() as pool:
+        writers = [pool.submit(write, connect()) for _ in range(3)]
+        while not all(w.done() for w in writers) or cursor < reader.log_ends()[0]:
+            for cursor, each in reader.decisions_after(cursor, 1000):  # noqa: B020, B007
+                seen.append(each.id)
+    assert sorted(seen) == sorted(set().union(*(w.result() for w in writers)))
+
+
+def test_a_reader_creates_and_changes_nothing(connect):
+    with pytest.raises(ConfigError, match="holds no ledger"):
+        connect(read_only=True)
+    connect().append([made := decision()])
+    reader = connect(read_only=True)
+    assert list(reader.scan()) == [made]
+    with pytest.raises(Unavailable):
+        reader.append([decision()])
+
+
+def test_a_closed_ledger_is_unavailable(ledger):
+    ledger.close()
+    with pytest.raises(Unavailable, match="closed"):
+        ledger.get("x")
