@@ -78,4 +78,4 @@ class Histogram(_Table, frozen=True, tag="histogram"):
     def confidence(self, scores: Scores) -> Floats:
         raw = scores.confidence.clip(0, 1)
         edges, heights = self._points
-        return heights[np.searchsorted(edges[1:], raw, side="right")] + RAW_SHARE * raw
+        return np.asarray(heights[np.searchsorted(edges[1:], raw, side="right")] + RAW_SHARE * raw)

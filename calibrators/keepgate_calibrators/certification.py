@@ -151,7 +151,7 @@ def equal_chance_sample(score: Floats, weight: Floats) -> Bools:
     """
     if not len(weight) or weight.min() == weight.max():
         return np.ones(len(weight), dtype=bool)
-    return repeatable_draws(score, weight) * weight.max() < weight
+    return np.asarray(repeatable_draws(score, weight) * weight.max() < weight)
 
 
 def repeatable_draws(score: Floats, salt: Floats) -> Floats:

@@ -91,11 +91,11 @@ class Reliability:
         from keepgate_calibrators.intervals import weighted_interval
 
         sums = (self.sum_w, self.sum_w_wrong, self.sum_w2, self.sum_w2_wrong, self.max_weight)
-        errors = [weighted_interval(*row, level=level) for row in np.column_stack(sums).tolist()]
-        return 1 - np.array(errors)[:, ::-1]
+        errors = [weighted_interval(*row, level) for row in zip(*sums, strict=True)]
+        return np.asarray(1 - np.array(errors)[:, ::-1])
 
     def _mean(self, sums: Floats) -> Floats:
-        return np.divide(sums, self.sum_w, out=np.full(len(sums), np.nan), where=self.rows > 0)
+        return np.asarray(sums / np.where(self.rows > 0, self.sum_w, np.nan))
 
 
 def reliability(

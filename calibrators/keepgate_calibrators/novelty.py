@@ -20,9 +20,19 @@ _MOST_ROWS = 10_000
 _FOLDS = 5
 
 
-class _Veto(Stored, frozen=True):
+class _Share(Stored, frozen=True, kw_only=True):
+    share: Annotated[float, Meta(gt=0, lt=1)] = 0.05
+    """The familiar traffic that the threshold was set to veto."""
+
+
+class _Veto(_Share, frozen=True):
     threshold: float
     """An input whose score is above this is foreign."""
+
+    @property
+    def recipe(self) -> str:
+        """The name under which `fit_novelty` fits another like it."""
+        return self.kind
 
     def score(self, scores: Scores) -> Floats:
         """Higher is more foreign. A score that cannot be computed is infinite."""
@@ -53,6 +63,10 @@ class NamedOutput(_Veto, frozen=True, tag="output"):
 
     name: str
 
+    @property
+    def recipe(self) -> str:
+        return f"output:{self.name}"
+
     def _score(self, scores: Scores) -> Floats:
         if self.name not in scores.outputs:
             raise CalibrationError(
@@ -64,9 +78,10 @@ class NamedOutput(_Veto, frozen=True, tag="output"):
 
 
 class InputDistance(_Veto, frozen=True, tag="input"):
-    """The squared Mahalanobis distance from familiar inputs, under probabilistic PCA.
+    """How far an input is from familiar ones, along their principal components and off them.
 
-    For images it is mostly the part of the input that the principal components cannot draw.
+    For images it is mostly the residual: what the components cannot draw. That is measured by its
+    fourth powers, so that a few large errors count for more than fine texture everywhere.
     """
 
     width: Annotated[int, Meta(ge=1)]
@@ -102,7 +117,8 @@ class InputDistance(_Veto, frozen=True, tag="input"):
         centred = inputs - mean
         along = centred @ components.T
         centred -= along @ components
-        rest = np.einsum("ij,ij->i", centred, centred)
+        centred *= centred
+        rest = np.sqrt(np.einsum("ij,ij->i", centred, centred) * len(mean))
         return np.asarray((along * along) @ precisions[:-1] + rest * precisions[-1])
 
     def _score(self, scores: Scores) -> Floats:
@@ -150,7 +166,7 @@ def fit_novelty(
     if not known.any():
         raise CalibrationError(f"the {kind} novelty score is not finite on any row")
     limit = np.quantile(values[known], 1 - share, weights=weight[known], method="inverted_cdf")
-    return structs.replace(veto, threshold=float(limit))
+    return structs.replace(veto, threshold=float(limit), share=share)
 
 
 def _from_the_model(familiar: Scores, kind: str) -> Novelty:

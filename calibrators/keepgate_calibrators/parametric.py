@@ -48,7 +48,7 @@ class Temperature(Stored, frozen=True, tag="temperature"):
 
     @classmethod
     def fit(cls, examples: Examples) -> Self:
-        """Minimise the log loss of the true classes, or of correctness if they are not all known."""
+        """Minimise the log loss of the true classes, or of correctness if any is unknown."""
         from scipy.optimize import minimize_scalar
 
         scores, truth = examples.scores, examples.classes

@@ -1,0 +1,164 @@
+"""`keepgate tune`: fit a calibrator, certify thresholds, and write both."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from keepgate.errors import RequestError
+from keepgate.records.options import add_record_arguments, print_notes, records_from_args
+from keepgate.records.read import require_labels
+from keepgate.records.records import Records
+from keepgate.tuning.configured import Configured
+from keepgate.tuning.fit import Recipe
+from keepgate.tuning.goal import Goal
+from keepgate.tuning.tune import tune
+from keepgate.tuning.wording import as_json, as_text
+from keepgate_calibrators.fitting import KINDS
+from keepgate_calibrators.novelty import NOVELTY_KINDS
+
+EXIT_CANNOT_BE_MET = 3
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
+
+
+def _miss_goal(text: str) -> tuple[str, float]:
+    name, _, share = text.rpartition("=")
+    if not name.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not CLASS=SHARE, as in defect=0.05")
+    return name.strip(), _share(share)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_record_arguments(parser)
+    goal = parser.add_argument_group("the goal")
+    goal.add_argument(
+        "--target",
+        type=_share,
+        required=True,
+        metavar="SHARE",
+        help="the most kept answers that may be wrong, such as 0.05",
+    )
+    goal.add_argument(
+        "--fallback-target",
+        type=_share,
+        metavar="SHARE",
+        help="the same for all answers served in an outage (default: twice the target)",
+    )
+    goal.add_argument(
+        "--max-escalation",
+        type=_share,
+        metavar="SHARE",
+        help="the most traffic that may go to the cloud",
+    )
+    goal.add_argument(
+        "--max-miss",
+        type=_miss_goal,
+        action="append",
+        default=[],
+        metavar="CLASS=SHARE",
+        help="the most true cases of a class that may be kept as something else; repeatable",
+    )
+    goal.add_argument(
+        "--level",
+        type=_share,
+        default=0.95,
+        help="the chance that all of the goal holds at once (default: 0.95)",
+    )
+    fitting = parser.add_argument_group("what to fit")
+    fitting.add_argument(
+        "--calibrator",
+        default="auto",
+        metavar="KIND",
+        help=f"{', '.join(KINDS)}, auto (the default), or your own as package.module:Class",
+    )
+    fitting.add_argument(
+        "--by-slice",
+        action="store_true",
+        help="correct the calibration in each slice (auto does when it helps)",
+    )
+    fitting.add_argument(
+        "--novelty",
+        metavar="KIND",
+        help=f"veto foreign inputs by {', '.join(NOVELTY_KINDS)} or none "
+        "(default: as the config's calibrator does)",
+    )
+    fitting.add_argument(
+        "--novelty-share",
+        type=_share,
+        metavar="SHARE",
+        help="the familiar traffic that the veto may fire on (default: 0.05)",
+    )
+    parser.add_argument(
+        "-c", "--config", type=Path, metavar="FILE", help="certify with this config's vetoes"
+    )
+    parser.add_argument(
+        "--write", action="store_true", help="save the calibrator and update the config"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.write and args.config is None:
+        raise RequestError("--write needs the config to change; add -c keepgate.yaml")
+    goal = Goal(
+        args.target, args.fallback_target, args.level, args.max_escalation, dict(args.max_miss)
+    )
+    configured = None if args.config is None else Configured.load(args.config)
+    classes = configured.classes if configured else None
+    records = records_from_args(args, classes, keep_unlabelled=True)
+    require_labels(records)
+    if configured is not None:
+        configured.check_model(records)
+        goal = configured.complete_goal(goal)
+    recipe = _recipe(args, configured, records)
+    tuning = tune(records, goal, recipe, configured.config.policy if configured else None)
+
+    written, closing = None, ""
+    if tuning.policy is None:
+        closing = f"{args.config} is unchanged." if args.write else ""
+    elif configured is not None and args.write:
+        written, changes = configured.write(tuning, records)
+        closing = f"Wrote {written}, and set {', '.join(changes)} in {args.config}."
+    else:
+        closing = (
+            "Nothing was written. The thresholds hold only with their calibrator: "
+            f"apply both with {'' if configured else '-c keepgate.yaml '}--write."
+        )
+    if args.json:
+        file = written and str(written)
+        print(json.dumps(as_json(tuning, records.source) | {"calibrator_file": file}, indent=2))
+    else:
+        print(f"{as_text(tuning, records.source)}\n\n{closing}".rstrip())
+    return EXIT_CANNOT_BE_MET if tuning.policy is None else 0
+
+
+def _recipe(args: argparse.Namespace, configured: Configured | None, records: Records) -> Recipe:
+    if args.by_slice and records.slices is None:
+        raise records.table.missing("slice", "Name yours, as in --column slice=camera.")
+    recipe = Recipe(
+        args.calibrator, args.by_slice, None if args.novelty == "none" else args.novelty
+    )
+    if configured is not None:
+        recipe = replace(recipe, classes=configured.classes)
+        if args.novelty is None:
+            recipe = configured.keep_novelty(recipe, records)
+        if configured.edge.model is None and records.scores.logits is not None:
+            if args.calibrator == "auto":
+                recipe = replace(recipe, use_logits=False)
+            elif args.calibrator in ("temperature", "learned"):
+                print_notes(
+                    [f"{args.calibrator} uses logits, so each request must carry edge.logits"]
+                )
+    if args.novelty_share is not None:
+        if not isinstance(recipe.novelty, str):
+            raise RequestError("--novelty-share needs a score to fit; add --novelty KIND")
+        if not 0 < args.novelty_share < 1:
+            raise RequestError("--novelty-share must be above 0 and below 1, such as 0.05")
+        recipe = replace(recipe, novelty_share=args.novelty_share)
+    return recipe
