@@ -4,7 +4,6 @@ import asyncio
 import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
-from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -92,7 +91,9 @@ class _Wire:
 
 
 def _decision_path(id: str) -> str:
-    return f"/v1/decisions/{quote(id, safe='')}"
+    if not id.isalnum():
+        raise UnknownDecision(f"no decision has the id {id[:64]!r}; use the `id` of a reply")
+    return f"/v1/decisions/{id}"
 
 
 class Client:

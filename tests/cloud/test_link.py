@@ -33,12 +33,6 @@ from support.toolcalls import TOOLS, call
 DOWN = CloudFailure("cloud_error", retryable=True)
 
 
-@pytest.fixture
-def cloud():
-    with FaultyCloud() as cloud:
-        yield cloud
-
-
 async def answers(link):
     return await result_of(link) == "cloud"
 

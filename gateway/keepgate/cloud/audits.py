@@ -32,6 +32,7 @@ _MOST_STRIKES = 5
 _MOST_SUSPECTS = 10_000
 # An admitted audit reaches the ledger within this long, or never.
 _COMMIT_SECONDS = 10.0
+_ROWS_COUNTED_PER_SECOND = 10_000
 _DROP_REASONS = ("queue_full", "no_cloud", "no_answer")
 
 _Result = tuple[str, Any, float | None]
@@ -54,6 +55,7 @@ class Auditor:
         self._woken = asyncio.Event()
         self._queued: int | None = None
         self._bytes = 0
+        self._counted_at = 0.0
         self._recently_admitted: deque[tuple[float, int]] = deque()
         self._arrivals = 0
         self._credit = 1.0
@@ -106,8 +108,10 @@ class Auditor:
             try:
                 sent = await self._send_round()
                 await self._count_backlog()
-            except Unavailable:
+            except Exception as error:
                 # The recorder reports a failing ledger already.
+                if not isinstance(error, Unavailable):
+                    logger.exception("a round of audits failed")
                 await asyncio.sleep(_IDLE_SECONDS)
                 continue
             if self._backoff and sent:
@@ -142,7 +146,7 @@ class Auditor:
         audits = await asyncio.to_thread(self._ledger.claim_audits, room, lease)
         if not audits:
             # Credit for audits that were never committed, or that another replica sent.
-            self._credit = min(self._credit, _LARGEST_ROUND)
+            self._credit = min(self._credit, len(self._recently_admitted) + 1)
             return False
         self._credit -= len(audits)
         results = await asyncio.gather(*map(self._send, audits))
@@ -152,8 +156,11 @@ class Auditor:
             most = min(_LARGEST_ROUND, max(self._link.settings.max_in_flight // 4, 1))
             self._round_size = min(self._round_size + len(audits), most)
         else:
-            self._round_size, self._credit = 1, 1.0
-        self._backoff = 0.0 if finished else min(2 * self._backoff + _PAUSE, _LONGEST_BACKOFF)
+            self._round_size = max(len(finished) // 2, 1)
+        if finished:
+            self._backoff = 0.0
+        else:
+            self._backoff, self._credit = min(2 * self._backoff + _PAUSE, _LONGEST_BACKOFF), 1.0
         await self._save()
         self._bytes -= sum(len(audit.request) for audit in finished)
         return True
@@ -207,7 +214,11 @@ class Auditor:
 
     async def _count_backlog(self) -> None:
         """Correct our own count of bytes for other replicas' work and for lost commits."""
-        horizon = time.monotonic() - _COMMIT_SECONDS
+        now = time.monotonic()
+        # Counting reads the whole queue, so a long one is counted less often.
+        if now - self._counted_at < (self._queued or 0) / _ROWS_COUNTED_PER_SECOND:
+            return
+        self._counted_at, horizon = now, now - _COMMIT_SECONDS
         self._queued, stored = await asyncio.to_thread(self._ledger.audit_backlog)
         recent = self._recently_admitted
         while recent and recent[0][0] < horizon:

@@ -9,6 +9,8 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from keepgate.answers.catalog import Catalog
 from keepgate.answers.read import read_answer
 from keepgate.cloud.oip_settings import OipSettings
@@ -52,7 +54,7 @@ class CheckedBackend:
         if value is None:
             raise CloudFailure("cloud_no_prediction", "the prediction is null")
         try:
-            prediction = read_answer(value)
+            prediction = read_answer(value.item() if isinstance(value, np.generic) else value)
             if isinstance(prediction, list):
                 catalog = Catalog.from_tools(request.tools) if request.tools else self.catalog
                 if catalog is not None and (problem := catalog.problem(prediction)):

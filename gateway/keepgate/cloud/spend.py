@@ -107,13 +107,8 @@ class SpendCap:
         """Replace the estimate by the true cost, if the cloud counted its tokens."""
         if self.settings.by_token and (answer.input_tokens > 0 or answer.output_tokens > 0):
             cost = self._price(max(answer.input_tokens, 0), max(answer.output_tokens, 0))
-            self._usual_cost = max(cost, self._usual_cost * 9 // 10)
+            self._usual_cost = self._reachable(max(cost, self._usual_cost * 9 // 10))
             self._adjust(charge, charge.amount - cost)
-
-    @property
-    def in_debt(self) -> bool:
-        """Calls cost more than was drawn, and the ledger does not know yet."""
-        return min(self._purses) < 0
 
     async def sync(self, priority: Priority = Priority.URGENT, needed: int = 0) -> None:
         """Record debts, learn what other replicas drew, and draw an advance if one is needed."""
@@ -145,7 +140,12 @@ class SpendCap:
         size = len(request.input_json) + len(str(request.messages)) + len(str(request.tools))
         if self._usual_cost:
             return max(self._usual_cost, self._price(size // _BYTES_PER_TOKEN, 0))
-        return self._price(size // _BYTES_PER_TOKEN + _GUESSED_TOKENS, _GUESSED_TOKENS)
+        guess = self._price(size // _BYTES_PER_TOKEN + _GUESSED_TOKENS, _GUESSED_TOKENS)
+        return max(self._reachable(guess), self._price(size // _BYTES_PER_TOKEN, 0))
+
+    def _reachable(self, guess: int) -> int:
+        # Only an answer corrects a guess, so one that no budget allows would stand for ever.
+        return min(guess, _units(self.settings.limit) // 2)
 
     def _adjust(self, charge: Charge, amount: int) -> None:
         if charge.period == self._period:
@@ -194,7 +194,6 @@ class SpendCap:
         changes, self._unrecorded = self._unrecorded, {}
         changes[period] = [a + b for a, b in zip(changes.get(period, [0, 0]), debts, strict=True)]
         self._purses = held.copy()
-        # Enough for the calls that are likely to be waiting beside this one.
         wanted = max(needed, _units(self.settings.limit) // _ADVANCES_PER_LIMIT) if needed else 0
 
         def advance(drawn: list[int]) -> int:
@@ -237,8 +236,11 @@ class SpendCap:
 
 
 def _decode(value: bytes) -> Drawn:
-    state = json.loads(value)
-    if state["format"] > STATE_FORMAT:
-        raise Unavailable("a newer keepgate wrote the spending record; upgrade this one")
-    drawn: Drawn = state["drawn"]
+    try:
+        state = json.loads(value)
+        if state["format"] > STATE_FORMAT:
+            raise Unavailable("a newer keepgate wrote the spending record; upgrade this one")
+        drawn: Drawn = state["drawn"]
+    except (ValueError, KeyError, TypeError):
+        raise Unavailable(f"the ledger's state {STATE_NAME!r} is damaged; delete it") from None
     return drawn

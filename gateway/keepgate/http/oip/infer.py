@@ -70,7 +70,12 @@ def _read(setup: Setup, call: Call) -> tuple[InferRequest, dict[str, Array]]:
     if json_length is not None and not head:
         return InferRequest([], parameters={"binary_data_output": True}), _bare(setup, call.body)
     request = _REQUEST.from_json(head)
-    return request, read_tensors(request.inputs, binary)
+    arrays = read_tensors(request.inputs, binary)
+    if not served.has_batch(setup):
+        # Such a model's own clients send one example, without the dimension for rows.
+        ranks = {tensor.name: len(tensor.shape) for tensor in served.describe_inputs(setup)}
+        arrays = {n: a[None] if a.ndim < ranks.get(n, 0) else a for n, a in arrays.items()}
+    return request, arrays
 
 
 def _bare(setup: Setup, body: bytes) -> dict[str, Array]:

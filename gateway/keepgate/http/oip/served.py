@@ -56,9 +56,14 @@ def gateway_output_names(own_names: Sequence[str]) -> list[str]:
     return [PREFIX + name if name in own_names else name for name in GATEWAY_OUTPUTS]
 
 
-def _batched(info: Any) -> TensorMetadata:
-    # The gateway takes any number of rows, even for a model whose batch is fixed.
-    return TensorMetadata(info.name, info.datatype, [-1, *info.shape[1:]])
+def has_batch(setup: Setup) -> bool:
+    return getattr(setup.edge.model, "batched", True)
+
+
+def _batched(setup: Setup, info: Any) -> TensorMetadata:
+    # The gateway takes any number of rows, even for a model whose batch is fixed or absent.
+    row = info.shape[1:] if has_batch(setup) or info.shape[:1] == (1,) else info.shape
+    return TensorMetadata(info.name, info.datatype, [-1, *row])
 
 
 def describe_inputs(setup: Setup) -> list[TensorMetadata]:
@@ -66,11 +71,11 @@ def describe_inputs(setup: Setup) -> list[TensorMetadata]:
     edge = setup.config.edge
     if edge.image or edge.text or edge.task == "tools":
         return [TensorMetadata("input", "BYTES", [-1, 1])]
-    return [_batched(info) for info in getattr(setup.edge.model, "inputs", ())]
+    return [_batched(setup, info) for info in getattr(setup.edge.model, "inputs", ())]
 
 
 def describe_outputs(setup: Setup) -> list[TensorMetadata]:
-    own = [_batched(info) for info in model_outputs(setup)]
+    own = [_batched(setup, info) for info in model_outputs(setup)]
     names = gateway_output_names([tensor.name for tensor in own])
     return own + [
         TensorMetadata(name, datatype, [-1])

@@ -1,0 +1,83 @@
+"""A user's own backend, and the trial round trip."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.cloud.settings import CloudSettings
+from keepgate.cloud.trial import try_cloud
+from keepgate.errors import ConfigError
+from support.clouds import QUESTION, StubBackend, failure_of, hang, link_to, result_of
+
+STUB = "support.clouds:StubBackend"
+
+
+def test_a_plugin_is_built_from_its_options():
+    settings = CloudSettings(plugin=STUB, options={"answer": "owl"})
+    assert 'prediction  "owl"' in try_cloud(settings, "x", None, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kind": "plugin"}, "cloud.plugin is missing"),
+        ({"plugin": "no_such_module:make"}, "cannot be imported"),
+        ({"plugin": STUB, "options": {"colour": 1}}, "raised TypeError"),
+        ({"plugin": "builtins:dict"}, "async def ask"),
+    ],
+)
+def test_a_bad_plugin_is_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        try_cloud(CloudSettings(**settings), "x", None, None)
+
+
+async def test_a_plugins_exception_is_a_failure_that_hides_its_message():
+    async with link_to(StubBackend(KeyError("sk-secret"))) as link:
+        failure = await failure_of(link)
+    assert str(failure).startswith("cloud_backend_error: KeyError in clouds.py, line")
+    assert "sk-secret" not in str(failure)
+
+
+async def test_a_plugin_is_held_to_the_deadline():
+    async with link_to(StubBackend(delay=60), deadline="20ms") as link:
+        assert await result_of(link) == "cloud_timeout"
+
+
+async def test_numpy_answers_become_plain_values():
+    async with link_to(StubBackend(CloudAnswer(np.int64(3), np.float32(0.5)))) as link:
+        answer = await link.ask(QUESTION, False)
+    assert repr((answer.prediction, answer.confidence)) == "(3, 0.5)"
+
+
+async def test_invented_reasons_cannot_grow_the_metrics_without_bound():
+    backend = StubBackend(lambda _: CloudFailure(f"reason_{len(backend.requests)}"))
+    async with link_to(backend, breaker_failures=1000) as link:
+        for _ in range(100):
+            await failure_of(link)
+        failures = link.health()["failures"]
+    assert (len(failures), sum(failures.values())) == (17, 100)
+
+
+def test_the_trial_shows_the_parsed_answer_and_warns_of_a_strange_label(cloud):
+    lines = try_cloud(CloudSettings(url=cloud.url, deadline=20), [1, 2], ["cat", "dog"], None)
+    assert lines[:4] == [
+        f"asked       {cloud.url} (json)",
+        "input       [1, 2]",
+        'prediction  "cloud"',
+        "confidence  0.99",
+    ]
+    assert "none of the edge's labels" in lines[-1]
+
+
+def test_the_trial_keeps_the_deadline(cloud):
+    cloud.behave(hang)
+    with pytest.raises(CloudFailure, match="cloud_timeout"):
+        try_cloud(CloudSettings(url=cloud.url, deadline="50ms"), "x", None, None)
+
+
+def test_a_gateway_without_a_cloud_loads_no_http_client():
+    code = "import sys, keepgate.cli.serve; print({'httpx', 'aiohttp'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

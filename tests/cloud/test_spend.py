@@ -1,0 +1,164 @@
+"""The cap on money: paced, shared, and safe against a crash."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from datetime import UTC, datetime
+
+import pytest
+
+from keepgate.cloud.budgets import Priority
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.cloud.settings import SpendSettings
+from keepgate.cloud.spend import STATE_NAME, SpendCap
+from keepgate.errors import Unavailable
+from support.clouds import QUESTION, StubBackend, link_to, result_of
+from support.decisions import sqlite_ledger
+
+URGENT, NORMAL, AUDIT = Priority
+MIDNIGHT = datetime(2030, 4, 1, tzinfo=UTC).timestamp()
+DAY = 86400
+
+
+class Clock:
+    now = MIDNIGHT
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def ledger():
+    with contextlib.closing(sqlite_ledger()) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def cap(ledger, clock):
+    def make(reserve=0.0, **settings):
+        prices = {"limit": 10, "per_call": 0.1, "head_start": 1} | settings
+        return SpendCap(SpendSettings(**prices), ledger, reserve, clock)
+
+    return make
+
+
+async def calls(cap, priority=URGENT, most=100_000, answer=None):
+    """How many calls the cap pays for before it refuses one."""
+    for count in range(most):
+        try:
+            charge = await cap.charge(QUESTION, priority)
+        except CloudFailure as failure:
+            assert failure.reason == "cloud_over_spend"
+            return count
+        if answer:
+            cap.settle(charge, answer)
+    return most
+
+
+@pytest.mark.parametrize(("per", "length"), [("day", DAY), ("month", 30 * DAY)])
+async def test_the_limit_opens_evenly_and_starts_again(cap, clock, per, length):
+    paced = cap(per=per, head_start=0.05)
+    assert await calls(paced) == 5
+    clock.now += length / 2
+    assert await calls(paced) == 50
+    clock.now = MIDNIGHT + length - 1
+    assert (await calls(paced), paced.spent()) == (45, 10)
+    clock.now += 1
+    assert (await calls(paced), paced.spent()) == (5, 0.5)
+
+
+async def test_urgent_calls_and_audits_each_have_a_part(cap):
+    shared = cap(reserve=0.1)
+    assert [await calls(shared, kind) for kind in (NORMAL, URGENT, AUDIT)] == [88, 2, 10]
+
+
+async def test_audits_alone_stop_at_half(cap):
+    shared = cap(reserve=0.1)
+    assert [await calls(shared, kind) for kind in (AUDIT, URGENT)] == [50, 50]
+
+
+@pytest.mark.parametrize(("stopped_cleanly", "left"), [(True, 9997), (False, 9990)])
+async def test_a_restart_keeps_the_count_and_a_crash_costs_one_advance(cap, stopped_cleanly, left):
+    first = cap(per_call=0.001)
+    await calls(first, most=3)
+    if stopped_cleanly:
+        await first.aclose()
+    assert await calls(cap(per_call=0.001)) == left
+
+
+async def test_replicas_share_one_limit(cap):
+    replicas = [cap(per_call=0.003) for _ in range(3)]
+    paid = await asyncio.gather(*(calls(replica) for replica in replicas for _ in range(4)))
+    assert 3333 - 3 <= sum(paid) <= 3333
+
+
+async def test_a_clock_that_jumps_back_and_forth_opens_nothing_twice(cap, clock):
+    wandering = cap()
+    paid = []
+    for clock.now in (MIDNIGHT, 0, MIDNIGHT, 0):
+        paid.append(await calls(wandering))
+    assert paid == [100, 100, 0, 0]
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [((20, 5), 2500), ((2000, 500), 25)])
+async def test_tokens_are_paid_for_as_counted(cap, tokens, expected):
+    prices = {"per_call": 0, "per_million_input_tokens": 100, "per_million_output_tokens": 400}
+    first = cap(**prices)
+    assert await calls(first, answer=CloudAnswer("a", None, *tokens)) == expected
+    await first.aclose()
+    second = cap(**prices)
+    await second.sync()
+    assert second.spent() == 10
+
+
+async def test_a_reply_without_token_counts_is_not_free(cap):
+    by_token = cap(per_call=0, per_million_output_tokens=1000)
+    assert await calls(by_token, answer=CloudAnswer("a")) == 20
+
+
+async def test_a_guess_above_the_limit_does_not_block_cheap_calls(cap):
+    small = cap(limit=0.1, per_call=0, per_million_output_tokens=1000)
+    assert await calls(small, answer=CloudAnswer("a", None, 1, 10)) == 10
+
+
+SPEND = {"limit": 1, "per_call": 0.5, "head_start": 1, "per": "month"}
+
+
+@pytest.mark.parametrize(("reason", "spent"), [("cloud_unreachable", 0), ("cloud_not_json", 0.5)])
+async def test_only_work_that_the_cloud_may_have_done_is_paid_for(reason, spent):
+    async with link_to(StubBackend(CloudFailure(reason)), spend=SPEND) as link:
+        assert await result_of(link) == reason
+        assert link.health()["spend"] == {"spent": spent, "limit": 1, "per": "month"}
+
+
+async def test_nothing_is_spent_that_cannot_be_recorded(ledger, monkeypatch):
+    def full(*_):
+        raise Unavailable("the disk is full")
+
+    backend = StubBackend()
+    async with link_to(backend, ledger, spend=SPEND) as link:
+        with monkeypatch.context() as patch:
+            patch.setattr(ledger, "save_state", full)
+            assert await result_of(link) == "cloud_spend_unknown"
+        assert not backend.requests
+        assert await result_of(link) == "cloud"
+
+
+async def test_a_stuck_ledger_holds_up_neither_the_loop_nor_the_deadline(ledger, monkeypatch):
+    released, load = threading.Event(), ledger.load_state
+    monkeypatch.setattr(ledger, "load_state", lambda name: released.wait(60) and load(name))
+    async with link_to(StubBackend(), ledger, spend=SPEND, deadline="50ms") as link:
+        assert await result_of(link) == "cloud_spend_unknown"
+        released.set()
+
+
+async def test_a_newer_record_is_refused(cap, ledger):
+    ledger.save_state(STATE_NAME, json.dumps({"format": 99}).encode(), 0)
+    with pytest.raises(CloudFailure, match="newer keepgate"):
+        await cap().charge(QUESTION, URGENT)
