@@ -39,6 +39,7 @@ def test_every_field_comes_back_as_it_went_in(ledger):
         label=0,
         label_time=5.0,
         complaint=False,
+        local_only=True,
     )
     unset = [f for f in Decision.__struct_fields__ if getattr(full, f) is None]
     assert unset == ["audit_request"], "give each new field a value here, and a place in the codec"
@@ -67,6 +68,15 @@ def test_a_key_means_its_latest_decision(ledger):
     ledger.append([newer, older])
     ledger.add_labels([Label(key="k", label="dog")])
     assert (ledger.get(newer.id).label, ledger.get(older.id).label) == ("dog", None)
+
+
+def test_a_long_list_may_mix_ids_and_keys_and_its_last_word_wins(ledger):
+    ledger.append(made := [decision(key=f"k{n}") for n in range(200)])
+    labels = [Label(id=each.id, label="first") for each in made]
+    labels += [Label(key=f"k{n}", label=n) for n in range(150)]
+    assert len(ledger.add_labels(labels)) == 350
+    assert [each.label for each in ledger.scan()] == [*range(150), *["first"] * 50]
+    assert ledger.log_ends() == (200, 200)
 
 
 @pytest.mark.parametrize("unknown", ["nope", "", "\0", "\ud800"])

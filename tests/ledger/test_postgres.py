@@ -9,8 +9,9 @@ from keepgate.decision import Label
 from keepgate.errors import ConfigError, Unavailable
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
+from keepgate_loadtest.bench.peers import free_ports
 from support.decisions import decision
-from support.postgres import PASSWORD, free_port
+from support.postgres import PASSWORD
 
 
 def opened(url, **settings):
@@ -111,7 +112,7 @@ def test_the_password_may_come_from_the_environment_or_a_file(postgres, tmp_path
 )
 def test_no_error_or_log_quotes_the_password(postgres, caplog, url):
     caplog.set_level("INFO")
-    url = url.format(port=postgres.port, closed=free_port())
+    url = url.format(port=postgres.port, closed=free_ports(1)[0])
     with pytest.raises((ValueError, ConfigError, Unavailable)) as caught, opened(url) as ledger:
         assert "Hunter" not in repr(LedgerSettings(url=url))
         ledger.get("x")

@@ -11,7 +11,7 @@ from keepgate.errors import Unavailable
 from keepgate.monitor import follower, monitor
 from keepgate.monitor.tallies import BUCKETS
 from keepgate_calibrators import ece
-from support.monitoring import DAY, HOUR, Watched
+from support.monitoring import DAY, HOUR, Watched, flat
 
 
 def busy_hour(live, rng, made):
@@ -27,12 +27,6 @@ def busy_hour(live, rng, made):
     for each in rng.sample(made[-200:], 5):
         live.label([each], rng.choice(["cat", "cat", "dog"]), complaint=rng.random() < 0.1)
     live.now += HOUR
-
-
-def flat(value, path=()):
-    if isinstance(value, dict):
-        return {k: v for key, item in value.items() for k, v in flat(item, (*path, key)).items()}
-    return {path: str(value) if isinstance(value, list) else value}
 
 
 def test_replicas_restarts_and_a_direct_calculation_agree():

@@ -8,6 +8,13 @@ from support.decisions import decision, sqlite_ledger
 HOUR, DAY = 3600.0, 86400.0
 
 
+def flat(value, path=()):
+    """Nested figures as one mapping, which pytest.approx can compare."""
+    if isinstance(value, dict):
+        return {k: v for key, item in value.items() for k, v in flat(item, (*path, key)).items()}
+    return {path: str(value) if isinstance(value, list) else value}
+
+
 class Watched:
     def __init__(self, path=":memory:", **settings):
         self.now = 1_800_000_000.0

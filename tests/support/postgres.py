@@ -5,20 +5,15 @@ import itertools
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from keepgate_loadtest.bench.peers import free_ports
+
 PASSWORD = "s3cret-Hunter2"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _programs():
@@ -31,7 +26,7 @@ def _programs():
 class Postgres:
     def __init__(self):
         pytest.importorskip("psycopg")
-        self._bin, self.port, self._names = _programs(), free_port(), itertools.count()
+        self._bin, self.port, self._names = _programs(), free_ports(1)[0], itertools.count()
         # PostgreSQL refuses to run as root.
         self._user = "postgres" if os.geteuid() == 0 else None
         self._folder = Path(tempfile.mkdtemp(prefix="keepgate-pg-"))

@@ -41,6 +41,7 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     label: Any
     label_time: float | None
     complaint: Any
+    local_only: bool = False
 
 
 def _plain(value: Any) -> Any:
@@ -88,6 +89,7 @@ def _decision(record: _Record) -> Decision:
         label=record.label,
         label_time=record.label_time,
         complaint=record.complaint,
+        local_only=record.local_only,
     )
 
 

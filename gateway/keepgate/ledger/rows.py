@@ -1,16 +1,22 @@
-"""Writing, finding and revising the rows of the decisions table."""
+"""Writing, finding and revising decisions, many to a statement.
 
-from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+Each statement costs a round trip or a wait for the GIL, and replies wait while one writes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 from keepgate.decision import Decision
 from keepgate.ledger import codec
-from keepgate.ledger.database import Session
+from keepgate.ledger.database import Dialect, Session
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
 
+ROWS_PER_STATEMENT = 64
 CURRENT = "COALESCE(revised, record)"
 """A decision as it now stands."""
+
+Item = TypeVar("Item")
 
 
 class Found(NamedTuple):
@@ -20,14 +26,18 @@ class Found(NamedTuple):
     """To be altered, and then passed to `revise`."""
 
 
-@cache
-def insert_statement(rows: int) -> str:
-    """One statement for many rows: each statement makes this thread wait for the GIL again."""
-    return (
-        "INSERT INTO keepgate_decisions"
-        " (id, time, edge_version, review_state, key, record, logits, input)"
-        f" VALUES {','.join(['(?,?,?,?,?,?,?,?)'] * rows)}"
-    )
+def in_parts(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    for start in range(0, len(items), ROWS_PER_STATEMENT):
+        yield items[start : start + ROWS_PER_STATEMENT]
+
+
+def marks(count: int, each: str = "?") -> str:
+    return ",".join([each] * count)
+
+
+def storable(id: str) -> str:
+    """Callers may ask for any id; those that a database would choke on match nothing."""
+    return id if id.isprintable() else ""
 
 
 def _review_state(decision: Decision) -> int:
@@ -38,40 +48,71 @@ def _review_state(decision: Decision) -> int:
     return UNDRAWN if decision.complaint is None else LABELLED
 
 
-def insert_values(decisions: Sequence[Decision]) -> list[Any]:
+def insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
     values: list[Any] = []
     for each in decisions:
         key = None if each.key is None else each.key.encode()
         values += (each.id, each.time, each.edge_version, _review_state(each), key)
         values += (codec.pack(each), each.logits, each.input)
-    return values
+    statement = (
+        "INSERT INTO keepgate_decisions"
+        " (id, time, edge_version, review_state, key, record, logits, input) VALUES "
+    )
+    return statement + marks(len(decisions), "(?,?,?,?,?,?,?,?)"), values
 
 
-def storable(text: str) -> str:
-    """Callers may ask for any id; those that a database would choke on match nothing."""
-    return text if text.isprintable() else ""
+def find(
+    session: Session, dialect: Dialect, ids: Iterable[str], keys: Iterable[str] = ()
+) -> tuple[dict[str, Found], dict[str | None, Found]]:
+    """Decisions by id, and the latest for each key. One that is named twice is found once."""
+    found: dict[int, Found] = {}
+
+    def select(condition: str, values: Sequence[Any]) -> list[Found]:
+        query = f"""SELECT {dialect.concatenate}('[' || sequence || ',' || {CURRENT} || ']', '\n')
+            FROM keepgate_decisions WHERE {condition}"""
+        [(entries,)] = session.execute(query, values).fetchall()
+        return [
+            found.setdefault(sequence, Found(sequence, codec.pack(decision), decision))
+            for sequence, decision in codec.unpack_decision_log(entries or "")
+            if decision.id
+        ]
+
+    by_id = {
+        each.decision.id: each
+        for part in in_parts([storable(id) for id in ids])
+        for each in select(f"id IN ({marks(len(part))})", part)
+    }
+    latest = """sequence IN (SELECT (SELECT sequence FROM keepgate_decisions
+        WHERE key = wanted.column1 ORDER BY time DESC, sequence DESC LIMIT 1)
+        FROM (VALUES {}) AS wanted)"""
+    by_key = {
+        each.decision.key: each
+        for part in in_parts([key.encode(errors="replace") for key in keys])
+        for each in select(latest.format(marks(len(part), "(?)")), part)
+    }
+    return by_id, by_key
 
 
-def find(session: Session, id: str | None, key: str | None = None) -> Found | None:
-    select = f"SELECT sequence, {CURRENT} FROM keepgate_decisions WHERE "
-    if id is not None:
-        rows = session.execute(select + "id = ?", [storable(id)]).fetchall()
-    else:
-        latest = "key = ? ORDER BY time DESC, sequence DESC LIMIT 1"
-        rows = session.execute(select + latest, [(key or "").encode(errors="replace")]).fetchall()
-    decision = codec.unpack(rows[0][1]) if rows else None
-    return None if decision is None else Found(rows[0][0], rows[0][1], decision)
-
-
-def revise(session: Session, found: Found, now: float) -> None:
-    sequence, before, decision = found
-    after = codec.pack(decision)
-    if after != before:
+def revise(session: Session, found: Iterable[Found], now: float) -> None:
+    """Store and log the decisions that have changed since they were found."""
+    packed = {each.sequence: (each, codec.pack(each.decision)) for each in found}
+    changed = [(each, after) for each, after in packed.values() if after != each.stored]
+    for part in in_parts(changed):
+        choice = f"CASE sequence {'WHEN ? THEN ? ' * len(part)} END"
         session.execute(
-            "UPDATE keepgate_decisions SET revised = ?, review_state = ? WHERE sequence = ?",
-            [after, _review_state(decision), sequence],
+            f"""UPDATE keepgate_decisions SET revised = {choice}, review_state = {choice}
+            WHERE sequence IN ({marks(len(part))})""",
+            [
+                *chain(*((each.sequence, after) for each, after in part)),
+                *chain(*((each.sequence, _review_state(each.decision)) for each, _ in part)),
+                *(each.sequence for each, _ in part),
+            ],
         )
+        changes = [
+            (each.sequence, now, codec.pack_change(now, each.stored, after)) for each, after in part
+        ]
         session.execute(
-            "INSERT INTO keepgate_revisions (decision, time, change) VALUES (?, ?, ?)",
-            [sequence, now, codec.pack_change(now, before, after)],
+            "INSERT INTO keepgate_revisions (decision, time, change) VALUES "
+            + marks(len(part), "(?,?,?)"),
+            list(chain(*changes)),
         )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from keepgate.decision import Decision, Label
@@ -19,16 +20,16 @@ from keepgate.ledger.protocol import (
 from keepgate.ledger.review_queue import pick_awaiting
 from keepgate.ledger.rows import (
     CURRENT,
-    Found,
+    ROWS_PER_STATEMENT,
     find,
-    insert_statement,
-    insert_values,
+    in_parts,
+    insertion,
+    marks,
     revise,
     storable,
 )
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
 
-_ROWS_PER_INSERT = 64
 _ROWS_PER_SCAN = 500
 _ROWS_PER_SKIP = 20_000
 
@@ -48,42 +49,45 @@ class SqlLedger:
 
     def append(self, decisions: Sequence[Decision]) -> None:
         audits = [(d.id, d.audit_request) for d in decisions if d.audit_request is not None]
-        if not audits and 0 < len(decisions) <= _ROWS_PER_INSERT:
-            self._database.write(insert_statement(len(decisions)), insert_values(decisions))
+        if not audits and 0 < len(decisions) <= ROWS_PER_STATEMENT:
+            self._database.write(*insertion(decisions))
             return
         with self._database.transaction() as session:
-            for start in range(0, len(decisions), _ROWS_PER_INSERT):
-                part = decisions[start : start + _ROWS_PER_INSERT]
-                session.execute(insert_statement(len(part)), insert_values(part))
-            for audit in audits:
-                session.execute("INSERT INTO keepgate_audits (id, request) VALUES (?, ?)", audit)
+            for part in in_parts(decisions):
+                session.execute(*insertion(part))
+            for queued in in_parts(audits):
+                values = marks(len(queued), "(?,?)")
+                statement = f"INSERT INTO keepgate_audits (id, request) VALUES {values}"
+                session.execute(statement, list(chain(*queued)))
 
     def add_labels(
         self, labels: Sequence[Label], check: Callable[[int, Decision, Label], None] | None = None
     ) -> list[Decision]:
-        now = self._clock()
-        sequences = []
-        touched: dict[int, Found] = {}
+        ids = {label.id for label in labels if label.id is not None}
+        keys = {label.key for label in labels if label.key is not None}
+        labelled = []
         with self._database.transaction() as session:
+            now = self._clock()
+            by_id, by_key = find(session, self._database.dialect, ids, keys)
             for index, label in enumerate(labels):
-                found = find(session, label.id, label.key)
+                found = by_key.get(label.key) if label.id is None else by_id.get(label.id)
                 if found is None:
-                    what = f"id {label.id!r}" if label.id is not None else f"key {label.key!r}"
+                    what = f"key {label.key!r}" if label.id is None else f"id {label.id!r}"
                     raise UnknownDecision(
-                        f"item {index}: no decision has the {what}; check it against the reply. "
-                        "Retention may also have deleted the decision"
+                        f"item {index}: no decision has the {what:.80}; check it against the "
+                        "reply. Retention may also have deleted the decision"
                     )
-                sequence, _, decision = touched.setdefault(found.sequence, found)
+                decision = found.decision
                 if check is not None:
                     check(index, decision, label)
                 if label.complaint:
                     decision.complaint = label.label
-                elif decision.label is None or repr(decision.label) != repr(label.label):
+                # By repr, since Python holds True equal to 1.
+                elif repr(decision.label) != repr(label.label):
                     decision.label, decision.label_time = label.label, now
-                sequences.append(sequence)
-            for found in touched.values():
-                revise(session, found, now)
-        return [touched[sequence].decision for sequence in sequences]
+                labelled.append(found)
+            revise(session, labelled, now)
+        return [found.decision for found in labelled]
 
     def get(self, decision_id: str) -> Decision | None:
         query = f"SELECT {CURRENT}, logits, input FROM keepgate_decisions WHERE id = ?"
@@ -182,16 +186,19 @@ class SqlLedger:
         return [QueuedAudit(id, request) for _, id, request in rows]
 
     def finish_audits(self, answers: Sequence[tuple[str, Any, float | None]]) -> None:
-        now = self._clock()
+        ids = [id for id, _, _ in answers]
         with self._database.transaction() as session:
+            for part in in_parts(ids):
+                session.execute(
+                    f"DELETE FROM keepgate_audits WHERE id IN ({marks(len(part))})", part
+                )
+            by_id, _ = find(session, self._database.dialect, ids)
             for id, prediction, confidence in answers:
-                session.execute("DELETE FROM keepgate_audits WHERE id = ?", [id])
-                found = None if prediction is None else find(session, id)
+                decision = by_id[id].decision if id in by_id and prediction is not None else None
                 # After a lease ran out, two replicas may answer; the first one stands.
-                if found is not None and found.decision.cloud_prediction is None:
-                    found.decision.cloud_prediction = prediction
-                    found.decision.cloud_confidence = confidence
-                    revise(session, found, now)
+                if decision is not None and decision.cloud_prediction is None:
+                    decision.cloud_prediction, decision.cloud_confidence = prediction, confidence
+            revise(session, by_id.values(), self._clock())
         self._needs_scrub = True
 
     def audit_backlog(self) -> tuple[int, int]:
