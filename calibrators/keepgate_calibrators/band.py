@@ -67,7 +67,7 @@ def _choose(
     def spans(terms: Floats) -> Floats:
         """[i, j] sums the rows from cut i to cut j."""
         total = np.concatenate([[0.0], np.cumsum(np.bincount(index, terms, last))])
-        return total[None, :] - total[:, None]
+        return np.asarray(total[None, :] - total[:, None], dtype=np.float64)
 
     share, wrong = spans(weight) / weight.sum(), spans(weight * ~correct) / weight.sum()
     usable = (spans(np.ones(len(weight))) >= _FEWEST_KEPT) & (share >= _SMALLEST_SHARE)

@@ -94,8 +94,8 @@ def stratified_test(
         np.diag(noise @ squares) - cross - cross.T + (share.T * noise * all_squares) @ share
     )
     variances, directions = np.linalg.eigh(covariance)
-    # A direction with less spread than one error comes from a stratum at a group's very edge.
-    free = variances > all_squares.sum() / total.sum()
+    # A direction with less spread than one error is too thin for a chi-square.
+    free = variances > weight @ weight / len(weight)
     if not free.any():
         return 1.0, expected
     statistic = ((excess @ directions[:, free]) ** 2 / variances[free]).sum()
@@ -104,6 +104,15 @@ def stratified_test(
 
 def _within(confidence: Floats, start: float, end: float) -> Bools:
     return (confidence >= start) & ((confidence < end) | (end == 1))
+
+
+def _follows_from(confidence: Floats, groups: Codes) -> bool:
+    """Whether each group has a range of confidence to itself, and so adds nothing to it."""
+    low, high = np.full(groups.max() + 1, np.inf), np.full(groups.max() + 1, -np.inf)
+    np.minimum.at(low, groups, confidence)
+    np.maximum.at(high, groups, confidence)
+    order = np.argsort(low)
+    return bool((high[order][:-1] < low[order][1:]).all())
 
 
 def _causes(
@@ -120,6 +129,8 @@ def _causes(
     for column, grouping in columns.items():
         groups = grouping.codes[inside]
         p_value, expected = stratified_test(strata, groups, right, w)
+        if _follows_from(confidence[inside], groups):
+            p_value = 1.0
         wrong = np.bincount(groups, w * ~right)
         excess = wrong - expected
         # Groups with a trifling excess would only blur the finding.

@@ -57,12 +57,18 @@ def _halves(confidence: Floats, correct: Bools, weight: Floats) -> tuple[Example
     return rows.take(np.flatnonzero(fitting)), rows.take(np.flatnonzero(~fitting))
 
 
-def _chance_of_worse_fit(borrowed: Floats, own: Floats, rows: Examples) -> float:
-    """A one-sided paired test of the Brier scores."""
+def _effective_rows(rows: Examples) -> float:
+    return float(rows.evidence.sum())
+
+
+def _chance_of_worse_fit(borrowed: Floats, own: Floats, rows: Examples, fitted: Examples) -> float:
+    """A one-sided paired test of the Brier scores, given the rows behind the borrowed fit."""
     extra = (borrowed - rows.correct) ** 2 - (own - rows.correct) ** 2
     mean = np.average(extra, weights=rows.weight)
-    spread = math.sqrt(((rows.weight * (extra - mean)) ** 2).sum()) / rows.weight.sum()
-    return float(ndtr(-mean / spread)) if spread > 0 else float(mean <= 0)
+    variance = ((rows.weight * (extra - mean)) ** 2).sum() / rows.weight.sum() ** 2
+    # Two fits differ by their own sampling noise, even on slices that are alike.
+    variance *= 1.5 + _effective_rows(rows) / _effective_rows(fitted) / 2
+    return float(ndtr(-mean / math.sqrt(variance))) if variance > 0 else float(mean <= 0)
 
 
 def transfer_matrix(slices: Mapping[str, Rows], bins: int = 15) -> Transfer | None:
@@ -95,7 +101,9 @@ def transfer_matrix(slices: Mapping[str, Rows], bins: int = 15) -> Transfer | No
     said = [[fit.confidence(rows.scores) for rows in held_out] for fit in fits]
     matrix = [list(map(error, row, held_out)) for row in said]
     pairs = [(i, j) for i in range(len(names)) for j in range(len(names)) if i != j]
-    p_values = holm([_chance_of_worse_fit(said[i][j], said[j][j], held_out[j]) for i, j in pairs])
+    p_values = holm(
+        [_chance_of_worse_fit(said[i][j], said[j][j], held_out[j], fitting[i]) for i, j in pairs]
+    )
     failures = [
         Failure(names[i], names[j], matrix[i][j] - matrix[j][j], p_value)
         for (i, j), p_value in zip(pairs, p_values, strict=True)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from keepgate.answers.read import read_answer
 from keepgate.errors import RequestError
-from keepgate.records.escape import NO_VALUE, unescape
+from keepgate.records.escape import NO_VALUE, to_cell, unescape
 from keepgate.records.files import parse_json
 from keepgate.records.table import Column, Table, as_text, is_text
 from keepgate_calibrators.scores import Floats
@@ -123,7 +123,7 @@ def numbers(table: Table, name: str) -> Floats:
     return parse_cells(table, name, parse).apply(float, np.float64)
 
 
-def _parse_vector(cell: str) -> list[float]:
+def parse_vector(cell: str) -> list[float]:
     inside = cell.strip().strip("[]() ")
     if inside.lower() in NO_VALUE:
         return []
@@ -144,7 +144,7 @@ def vectors(table: Table, name: str) -> NDArray[Any]:
             array[rows] = block.reshape(len(rows), array.shape[1])
         return array
 
-    parsed = parse_cells(table, name, _parse_vector)
+    parsed = parse_cells(table, name, parse_vector)
     lengths = parsed.apply(len, np.intp)
     width = int(lengths[(lengths > 0).argmax()])
     if (ragged := (lengths > 0) & (lengths != width)).any():
@@ -175,6 +175,19 @@ def truths(table: Table, name: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_
 def texts(table: Table, name: str) -> Coded:
     """Each row's text; None where the cell is empty."""
     return parse_cells(table, name, lambda cell: unescape(cell) or None)
+
+
+def _parse_value(cell: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            if to_cell(kind(cell)) == cell:
+                return kind(cell)
+    return unescape(cell) or None
+
+
+def values(table: Table, name: str) -> list[Any]:
+    """Each row's text, or the number that is written the same way, to carry into another file."""
+    return parse_cells(table, name, _parse_value).tolist()
 
 
 def _parse_answer(cell: str) -> Any:

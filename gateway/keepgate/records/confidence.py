@@ -87,6 +87,8 @@ def read_confidence(table: Table) -> tuple[Floats, Floats | None]:
     elif "probabilities" in table:
         implied, logits = _from_probabilities(table)
     if "confidence" in table:
+        if table.columns["confidence"].dtype == bool:
+            raise table.error(0, "confidence is true or false; give a number from 0 to 1")
         confidence = _fractions(table, "confidence", numbers(table, "confidence"))
     elif implied is not None:
         confidence = implied

@@ -36,16 +36,25 @@ def _find_header(lines: list[str], known: Callable[[str], bool]) -> tuple[int, s
 def _rows(
     name: str, stream: TextIO, delimiter: str, skipped: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line that it starts on."""
+    """Each row after the first `skipped` lines, with the line that it starts on."""
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
-    line = skipped + 1
-    try:
-        for row in reader:
-            yield line, row
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise RequestError(f"{name}, line {line}: {error}; check the quotes") from error
+    for strict in (True, False):
+        stream.seek(0)
+        lines = islice(stream, skipped, None)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        line = skipped + 1
+        try:
+            for row in reader:
+                yield line, row
+                line = skipped + reader.line_num + 1
+            return
+        except csv.Error as error:
+            # Text after a closing quote is harmless; a quote left open swallows rows.
+            if not strict or skipped + reader.line_num > line or "end of data" in str(error):
+                raise RequestError(
+                    f"{name}, line {line}: a quote is never closed; close it, or double it"
+                ) from error
+            skipped = line - 1
 
 
 def _fit(name: str, line: int, row: list[str], width: int, named: int) -> list[str]:
@@ -82,9 +91,6 @@ def _block(rows: list[list[str]], names: list[str]) -> tuple[int, dict[str, Colu
 def read_delimited(name: str, stream: TextIO, known: Callable[[str], bool]) -> Table:
     """Read a seekable stream. Titles above the header and empty rows are skipped."""
     skipped, delimiter = _find_header(list(islice(stream, _HEADER_SEARCH_LINES)), known)
-    stream.seek(0)
-    for _ in range(skipped):
-        stream.readline()
     rows = _rows(name, stream, delimiter, skipped)
     header_line, header = next(rows)
     names = [column_name(cell) for cell in header]

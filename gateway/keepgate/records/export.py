@@ -32,17 +32,21 @@ _BLOCK_ROWS = 1000
 
 @dataclass(slots=True)
 class _Response:
-    """Within one outcome, the inverse chances of the decisions drawn, and of those answered."""
+    """One outcome's decisions, and the inverse chances of those drawn and of those answered."""
 
+    decisions: int = 0
     drawn: float = 0.0
     answered: float = 0.0
 
-    def add(self, chance: float, answered: bool) -> None:
-        self.drawn += 1 / chance
-        self.answered += answered / chance
+    def add(self, drawn: bool, chance: float, answer: Any) -> None:
+        self.decisions += 1
+        if drawn:
+            self.drawn += 1 / chance
+            self.answered += (answer is not None) / chance
 
     def weight(self, chance: float) -> float:
-        return self.drawn / self.answered / chance
+        """As in the live monitor, an outcome's weights add up to its number of decisions."""
+        return self.decisions / self.answered / chance
 
 
 @dataclass(slots=True)
@@ -79,13 +83,11 @@ class Export:
                 return False
         else:
             stratum = _stratum(decision)
-            if decision.review:
-                self._truth[stratum].add(decision.review_chance, decision.label is not None)
-                self.counts["labelled"] += decision.label is not None
-            if decision.cloud_drawn:
-                self._cloud[stratum].add(
-                    decision.cloud_chance, decision.cloud_prediction is not None
-                )
+            self._truth[stratum].add(decision.review, decision.review_chance, decision.label)
+            self._cloud[stratum].add(
+                decision.cloud_drawn, decision.cloud_chance, decision.cloud_prediction
+            )
+            self.counts["labelled"] += decision.review and decision.label is not None
         if not self.inputs:
             decision.input = None
         self.counts["rows"] += 1
@@ -131,7 +133,7 @@ class Export:
             "unweighted_label": None if labelled else decision.label,
             "complaint_label": decision.complaint,
             "review": int(decision.review),
-            "local_only": int(getattr(decision, "local_only", False)),
+            "local_only": int(decision.local_only),
             "stratum": stratum if sampled else None,
             "prediction": decision.edge_prediction,
             "confidence": decision.raw_confidence,
@@ -165,7 +167,7 @@ class Export:
                 "ledger.store_inputs keeps them"
             )
         for stratum, response in self._truth.items() if counts["labelled"] else ():
-            if (rate := response.answered / response.drawn) < _LOW_RESPONSE:
+            if (rate := response.answered / (response.drawn or 1)) < _LOW_RESPONSE:
                 yield (
                     f"labels came back for {rate:.0%} of the decisions drawn in {stratum}; "
                     + (

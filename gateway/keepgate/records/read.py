@@ -32,9 +32,6 @@ COLUMNS = (
 )
 _PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
 
-ENOUGH_COVERAGE = 0.9
-"""Below this share, labels say nothing about the traffic as a whole."""
-
 FilePath = str | PathLike[str]
 
 

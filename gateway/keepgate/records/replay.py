@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from keepgate.edge import Edge
 from keepgate.errors import RequestError
+from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide, finite_or_none
 from keepgate.records.cells import texts
-from keepgate.records.read import ENOUGH_COVERAGE, covered_rows
+from keepgate.records.read import covered_rows
 from keepgate.records.records import Bools, Correctness, Records, Source
 from keepgate_calibrators import CalibrationError
 from keepgate_calibrators.contrast import Tally
@@ -107,22 +108,32 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
     def share(part: Bools) -> float:
         return float(traffic[part].sum() / traffic[rows].sum())
 
-    def error(part: Bools, correct: Bools = records.correct) -> tuple[float, float, float]:
-        if covered[part].sum() < ENOUGH_COVERAGE * part.sum():
+    def error(
+        part: Bools, needed: float, correct: Bools = records.correct
+    ) -> tuple[float, float, float]:
+        if covered[part].sum() < needed * part.sum():
             return math.nan, math.nan, math.nan
         tally = Tally.of(correct[part & known], weight[part & known])
         return tally.error, *tally.interval
 
     overall, cloud = math.nan, records.cloud_correct
     if cloud is not None and not np.isnan(cloud[rows & ~kept & known]).any():
-        overall = 1 - error(rows, np.where(kept, records.correct, cloud == 1))[0]
+        overall = 1 - error(rows, MIN_COVERAGE, np.where(kept, records.correct, cloud == 1))[0]
+    kept_error, outage_error = error(kept, STRICT_COVERAGE), error(served, STRICT_COVERAGE)
     return Outcomes(
-        int(rows.sum()),
-        int((rows & known).sum()),
-        *map(share, (kept, rows & ~kept, served & ~kept, rows & ~served)),
-        *error(kept),
-        *error(served),
-        overall,
+        rows=int(rows.sum()),
+        labelled_rows=int((rows & known).sum()),
+        kept=share(kept),
+        escalated=share(rows & ~kept),
+        outage_fallback=share(served & ~kept),
+        outage_abstained=share(rows & ~served),
+        kept_error=kept_error[0],
+        kept_error_low=kept_error[1],
+        kept_error_high=kept_error[2],
+        outage_error=outage_error[0],
+        outage_error_low=outage_error[1],
+        outage_error_high=outage_error[2],
+        overall_accuracy=overall,
     )
 
 

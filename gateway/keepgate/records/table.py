@@ -61,9 +61,9 @@ def join_columns(parts: Sequence[Column | int]) -> Column:
 @dataclass(frozen=True, slots=True)
 class Table:
     files: tuple[tuple[str, str], ...]
-    """Each file's name, and what its rows are called: `line` or `row`."""
+    """Each file's name, and what its rows are called: `line`, `row` or `file`."""
     columns: dict[str, Column]
-    lines: NDArray[np.int64]
+    lines: Column
     file_index: NDArray[np.int64] | None = None
     delimiter: str | None = None
     """Set for delimited text."""

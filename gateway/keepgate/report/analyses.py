@@ -2,7 +2,7 @@
 
 import math
 
-from keepgate.records.read import ENOUGH_COVERAGE
+from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.report import sections
 from keepgate.report.build import Report
 from keepgate.report.sections import Grid, Section, cell, p_cell, span
@@ -78,7 +78,7 @@ def _causes(report: Report) -> Section:
 def _band(report: Report) -> Section | None:
     words, title, found = WORDS[report.source], "One threshold or a band", report.band
     if found is None:
-        if report.coverage < ENOUGH_COVERAGE:
+        if report.coverage < MIN_COVERAGE:
             return None
         return Section(title, [f"Unknown: this needs {band.FEWEST_ROWS} rows or more."])
     goal = f"{found.target * 100:g}% kept {words.error}"

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from keepgate.answers.compare import Result
+from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.records.cells import texts
-from keepgate.records.read import ENOUGH_COVERAGE, covered_rows
+from keepgate.records.read import covered_rows
 from keepgate.records.records import Correctness, Records, Source
 from keepgate.report.figures import Answers, Figures, figures_of, kept_sums, step_of
 from keepgate.report.groups import OTHER, candidate_columns, largest_groups
@@ -109,11 +110,14 @@ def _without_whole_traffic(figures: Figures, everything: Records) -> Figures:
         step_of(everything.confidence),
         covered_rows(everything.table, everything.known),
     )
-    kept, kept_covered = kept_sums(steps, np.ones(len(steps))), kept_sums(steps, covered * 1.0)
+    kept, kept_covered = (
+        kept_sums(steps, np.ones(len(steps))),
+        kept_sums(steps, covered.astype(np.float64)),
+    )
     scan = []
     for point, rows, covered_count in zip(figures.scan, kept, kept_covered, strict=True):
         point = replace(point, escalated=float(1 - rows / len(steps)), overall_accuracy=math.nan)
-        if covered_count < ENOUGH_COVERAGE * rows:
+        if covered_count < STRICT_COVERAGE * rows:
             point = replace(point, **_unknown("kept_error", "kept_error_low", "kept_error_high"))
         scan.append(point)
     scalars = [name for name, value in vars(figures).items() if isinstance(value, float)]
@@ -130,7 +134,7 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
     weight = np.ones(len(records)) if records.weight is None else records.weight
     answers = Answers(records.confidence, records.correct, weight, records.cloud_correct)
     figures = figures_of(answers, bins)
-    partial = records.coverage < ENOUGH_COVERAGE
+    partial = records.coverage < MIN_COVERAGE
     slices = {} if partial else _slices(records, answers)
 
     scored = ~np.isnan(answers.confidence)

@@ -26,7 +26,7 @@ def largest_groups(coded: Coded, most: int) -> Grouping:
     """The largest groups, largest first, with any beyond `most` as one."""
     names = [EMPTY if value is None else str(value) for value in coded.values]
     counts = np.bincount(coded.codes, minlength=len(names))
-    order = [g for g in np.lexsort((names, -counts)).tolist() if counts[g]]
+    order = [g for g in np.lexsort((np.array(names), -counts)).tolist() if counts[g]]
     own = order if len(order) <= most else order[: most - 1]
     codes = np.full(len(names), len(own), np.int16)
     codes[own] = np.arange(len(own))

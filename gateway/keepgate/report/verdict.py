@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from keepgate.records.read import ENOUGH_COVERAGE
+from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.report.build import Report
 from keepgate_calibrators.causes import Cause
 from keepgate_calibrators.shape import Dip
@@ -129,7 +129,7 @@ def describe_shape(figures: Report, words: Words) -> list[str]:
 
 def verdict(report: Report) -> list[str]:
     words = WORDS[report.source]
-    if report.coverage < ENOUGH_COVERAGE:
+    if report.coverage < MIN_COVERAGE:
         return [
             f"Only {percent(report.coverage)} of this traffic is in outcomes that have labels, so "
             f"the overall {words.accuracy} and ECE are unknown. Label some decisions of every "

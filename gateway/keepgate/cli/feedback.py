@@ -1,0 +1,45 @@
+"""`keepgate feedback`: send a file of labels to a gateway."""
+
+import argparse
+import os
+import sys
+
+from keepgate.cli.main import EXIT_BAD_INPUT
+from keepgate.client import Client, GatewayError
+from keepgate.records.feedback import Delivery, read_labels
+from keepgate.records.options import add_column_argument, print_notes
+
+KEY_VARIABLE = "KEEPGATE_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="the gateway, such as http://127.0.0.1:8000")
+    parser.add_argument(
+        "labels", metavar="LABELS", help="a CSV, JSON Lines or NPZ file with label, and id or key"
+    )
+    add_column_argument(parser, "key=ticket")
+    parser.epilog = f"If the gateway needs an API key, set {KEY_VARIABLE}."
+
+
+def run(args: argparse.Namespace) -> int:
+    labels = read_labels(args.labels, dict(args.column))
+    print_notes(labels.table.notes)
+    delivery = Delivery()
+    url = args.url.rstrip("/").removesuffix("/v1/feedback")
+    with Client(url, api_key=os.environ.get(KEY_VARIABLE)) as client:
+        try:
+            delivery.send(client, labels)
+        except GatewayError as error:
+            if error.status in (401, 403):
+                remedy = f"set {KEY_VARIABLE} to a key with the feedback right"
+                raise GatewayError(f"{error}; {remedy}") from error
+            raise
+        finally:
+            for problem in (*delivery.unknown, *delivery.refused):
+                print(problem, file=sys.stderr)
+            print_notes(delivery.warnings)
+            print(
+                f"accepted {delivery.accepted:,} of {len(labels.items):,} labels; "
+                f"{len(delivery.unknown):,} unknown, {len(delivery.refused):,} refused"
+            )
+    return EXIT_BAD_INPUT if delivery.refused or not delivery.accepted else 0

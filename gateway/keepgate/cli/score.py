@@ -1,0 +1,90 @@
+"""`keepgate score`: run the model over labelled examples, writing records."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from keepgate.answers.catalog import load_catalog
+from keepgate.cli.options import add_config_argument
+from keepgate.config.load import load_config
+from keepgate.edge import load_edge
+from keepgate.errors import ConfigError, RequestError, Unavailable
+from keepgate.records.options import (
+    add_column_argument,
+    add_output_argument,
+    positive_integer,
+    print_notes,
+)
+from keepgate.records.write import format_of, refuse_overwrite, write_records
+from keepgate.scoring.cloud import ask_cloud
+from keepgate.scoring.examples import read_examples
+from keepgate.scoring.run import score
+
+_FEW_FEATURES = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument(
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="a CSV, JSON Lines or NPZ file with input and label, or a folder for each class",
+    )
+    add_output_argument(parser)
+    add_column_argument(parser, "input=pixels")
+    parser.add_argument(
+        "--features",
+        action="store_true",
+        help=f"write the numeric inputs, for the input novelty score, even if they are over "
+        f"{_FEW_FEATURES} wide (an .npz file always has them)",
+    )
+    parser.add_argument("--cloud", action="store_true", help="also ask the config's cloud")
+    parser.add_argument(
+        "--cloud-limit",
+        type=positive_integer,
+        default=1000,
+        metavar="N",
+        help="ask it about at most N examples, drawn at random (default 1000)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    wide = format_of(args.output) == "npz" or args.features
+    refuse_overwrite(args.output, [args.data])
+    if args.output is None and sys.stdout.isatty():
+        raise RequestError("name a file for the records, as in -o records.csv, or redirect them")
+    config = load_config(args.config)
+    # The calibrator may still be an earlier model's: these records are for fitting the next.
+    model = load_edge(config, calibrated=False).model
+    if model is None:
+        raise ConfigError(f"{args.config} has no edge.model to run; `keepgate init` writes one")
+    if args.cloud and config.cloud is None:
+        raise ConfigError(f"{args.config} has no cloud section; add one, or leave out --cloud")
+    catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
+
+    examples = read_examples(args.data, dict(args.column), config.edge, model)
+    try:
+        if examples.labels is None and not args.cloud:
+            raise examples.table.missing(
+                "label", "Name yours, as in --column label=truth, or use --cloud."
+            )
+        columns = score(model, examples, catalog, math.inf if wide else _FEW_FEATURES)
+        if args.cloud and config.cloud is not None:
+            columns |= ask_cloud(
+                examples, args.cloud_limit, config.cloud, config.ledger, model.labels, catalog
+            )
+    finally:
+        print_notes(examples.table.notes)
+    write_records(args.output, [columns])
+
+    judged = [right for right in columns.get("correct", ()) if right is not None]
+    print(
+        f"wrote {len(examples.table):,} records to {args.output or 'standard output'}"
+        + (f"; {sum(judged):,} of {len(judged):,} labelled answers are right" if judged else ""),
+        file=sys.stderr,
+    )
+    if args.cloud and all(answer is None for answer in columns["cloud_prediction"]):
+        raise Unavailable("the records have no cloud answer; check the config's cloud section")
+    return 0

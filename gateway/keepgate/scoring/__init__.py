@@ -1,0 +1,1 @@
+"""Running a model over labelled examples, to make records."""
