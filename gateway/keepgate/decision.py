@@ -52,6 +52,7 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     label_time: float | None = None
     complaint: Any = None
     """The last label sent as a complaint. It enters no estimate."""
+    local_only: bool = False
 
 
 class Label(msgspec.Struct, kw_only=True, frozen=True):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from keepgate.config.schema import Config
 from keepgate.errors import ConfigError
+from keepgate.parsing import to_json
 from keepgate.policy import Evidence, top_two_gap
 from keepgate_calibrators import Calibration, CalibrationError, Scores, load_calibration
 from keepgate_models import Model, ModelError, ModelOutput, load_model
@@ -24,7 +25,7 @@ class Edge:
     fingerprint: str
     """The model's hash, or `edge.version`."""
     version: str
-    """Names the model and the calibrator together."""
+    """Names the model, then a dash and the calibrator. Ledgers store it: never derive it anew."""
 
     def evidence(self, scores: Scores, flagged: NDArray[np.bool_] | None = None) -> Evidence:
         confidence, novelty, novel = scores.confidence, None, None
@@ -67,17 +68,11 @@ def load_edge(config: Config, calibrated: bool = True, model: Model | None = Non
     fingerprint = model.fingerprint if model else settings.version or UNVERSIONED
 
     # These change what a confidence or a prediction means without changing the model's file.
-    identity = hashlib.sha256(repr((fingerprint, model and _reading(config, model))).encode())
+    version = _digest(to_json([fingerprint, _reading(config, model)]))
     calibration = None
     if calibrated and (path := config.calibrator) is not None:
         try:
-            identity.update(path.read_bytes())
             calibration = load_calibration(path)
-        except OSError as error:
-            raise ConfigError(
-                f"the calibrator {path} cannot be read ({error.strerror}); "
-                "fit one with `keepgate tune --write`, or remove `calibrator`"
-            ) from error
         except CalibrationError as error:
             raise ConfigError(str(error)) from error
         if calibration.model_hash not in (None, fingerprint):
@@ -87,8 +82,13 @@ def load_edge(config: Config, calibrated: bool = True, model: Model | None = Non
                 f"{current} is {fingerprint}; run `keepgate score` and `keepgate tune --write` "
                 "for this model, or restore the old one"
             )
-    return Edge(model, calibration, fingerprint, identity.hexdigest()[:16])
+        version += f"-{calibration.digest[:8]}"
+    return Edge(model, calibration, fingerprint, version)
 
 
-def _reading(config: Config, model: Model) -> tuple[object, ...]:
-    return config.edge.scores, list(model.labels or ())
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _reading(config: Config, model: Model | None) -> list[object]:
+    return [] if model is None else [config.edge.scores, list(model.labels or ())]

@@ -79,6 +79,12 @@ class ChildGateway:
                 process.kill()
                 return process.wait()
 
+    def set_running(self, wanted: bool) -> None:
+        if not wanted:
+            self.stop()
+        elif self.process is None:
+            self.start()
+
     def __enter__(self) -> Self:
         return self.start()
 

@@ -120,6 +120,7 @@ class RequestPath:
             confidence=row.confidence,
             key=None if request.key is None else str(request.key),
             slice=request.slice,
+            local_only=request.local_only,
             margin=row.margin,
             novelty=row.novelty,
             logits=row.logits,

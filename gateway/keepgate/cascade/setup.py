@@ -1,12 +1,14 @@
 """Everything that switches together when the config changes."""
 
+import difflib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from keepgate.answers.catalog import Catalog, load_catalog
+from keepgate.answers.compare import class_name
 from keepgate.config.files import Signature, signature
 from keepgate.config.schema import Config
 from keepgate.edge import Edge, load_edge, scores_of
@@ -56,7 +58,27 @@ def load(
     _try_together(edge, config)
     catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
     version = hashlib.sha256(content + edge.version.encode()).hexdigest()[:12]
-    return Loaded(config, version, edge, catalog, files)
+    loaded = Loaded(config, version, edge, catalog, files)
+    _check_class_names(loaded)
+    return loaded
+
+
+def _check_class_names(loaded: Loaded) -> None:
+    """A misspelt name would silently protect nothing."""
+    known = [class_name(label) for label in loaded.labels or ()]
+    policy = loaded.config.policy
+    named: dict[str, Iterable[str]] = {
+        "policy.always_escalate": policy.always_escalate,
+        "policy.high_by_class": policy.high_by_class,
+        "monitor.max_miss": loaded.config.monitor.max_miss,
+    }
+    for key, names in named.items():
+        if known and (strangers := sorted(set(names) - set(known))):
+            close = difflib.get_close_matches(strangers[0], known, cutoff=0) or known[:3]
+            raise ConfigError(
+                f"{key} names {strangers[0]!r}, which is not one of the labels; "
+                f"the nearest are {', '.join(map(repr, close))}"
+            )
 
 
 def example_input(model: Model | None) -> Any:

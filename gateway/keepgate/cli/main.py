@@ -29,6 +29,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] in (["serve"], ["demo"], ["loadtest"]):
+        # A request's matrices are tiny: numpy's own threads would only spin and take memory.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     parser = argparse.ArgumentParser(
         prog="keepgate",
         description="Keep an on-device answer or escalate it, within an error budget.",

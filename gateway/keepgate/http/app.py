@@ -18,7 +18,7 @@ from keepgate.errors import KeepgateError
 from keepgate.http import openapi, pages
 from keepgate.http.calls import Answer, Refusal, error_answer, json_answer
 from keepgate.http.handlers import find_handler
-from keepgate.http.oip.routes import oip_router
+from keepgate.http.oip.routes import infer_path, oip_router
 from keepgate.messages import DecisionReply
 
 
@@ -83,6 +83,7 @@ def create_app(service: Service) -> FastAPI:
             routes=app.routes,
         )
         setup = service.setup
+        document["paths"] |= infer_path(setup.config.edge.name)
         label = [] if setup.config.edge.task == "tools" else (setup.labels or ["cat"])[0]
         return openapi.complete(document, example_input(setup.edge.model) or [0.1, 0.9], label)
 

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI
@@ -27,6 +27,8 @@ DRAIN_SECONDS = 25
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep idle connections, so that they close first."""
 
+Value = TypeVar("Value")
+
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -39,13 +41,12 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def run_loop(work: Coroutine[Any, Any, None]) -> None:
+def run_loop(work: Coroutine[Any, Any, Value]) -> Value:
     if sys.platform == "win32":
-        asyncio.run(work)
-    else:
-        import uvloop
+        return asyncio.run(work)
+    import uvloop
 
-        uvloop.run(work)
+    return uvloop.run(work)
 
 
 @asynccontextmanager

@@ -1,0 +1,85 @@
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from keepgate.cascade.setup import Loaded, example_input, load
+from keepgate.cli.options import add_config_argument
+from keepgate.cloud.backends import open_backend
+from keepgate.cloud.protocol import CloudFailure
+from keepgate.cloud.trial import try_cloud
+from keepgate.config.load import parse_config, read_config
+from keepgate.config.reference import json_schema
+from keepgate.errors import ConfigError, RequestError
+from keepgate.http.access import Access
+from keepgate.policy import finite_or_none
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument("--cloud", action="store_true", help="also ask the cloud one question")
+    parser.add_argument(
+        "--input", metavar="JSON", help="the input for --cloud, or @FILE (one is made up otherwise)"
+    )
+    parser.add_argument(
+        "--schema", action="store_true", help="only print the config's JSON Schema, for editors"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.schema:
+        print(json.dumps(json_schema(), indent=2))
+        return 0
+    content = read_config(args.config)
+    config = parse_config(content, args.config)
+    loaded = load(config, content)
+    Access(config.server)
+    backend = open_backend(config.cloud, loaded.labels, loaded.catalog) if config.cloud else None
+    cloud = "none, so unsure answers fall back or abstain"
+    if config.cloud and backend:
+        cloud = f"{config.cloud.kind}, {backend.endpoint.url if backend.endpoint else 'a plug-in'}"
+    print(f"{args.config} is valid (config_version {loaded.config_version})")
+    for name, text in (_describe(loaded) | {"cloud": cloud}).items():
+        print(f"{name:<11} {text}")
+    if args.cloud:
+        print("", *_round_trip(loaded, args.input), sep="\n")
+    return 0
+
+
+def _describe(loaded: Loaded) -> dict[str, str]:
+    config, edge = loaded.config, loaded.edge
+    model = f"none: each request carries its own answer (version {edge.fingerprint})"
+    if edge.model is not None:
+        classes = f", {len(loaded.labels)} classes" if loaded.labels else ""
+        model = f"{config.edge.model or config.edge.plugin} ({edge.fingerprint[:12]}{classes})"
+    calibrator = "none, so confidence passes through"
+    if edge.calibration is not None:
+        veto = "with" if edge.calibration.novelty else "without"
+        calibrator = f"{config.calibrator}, {veto} a novelty veto"
+    low, high = finite_or_none(config.policy.low), finite_or_none(config.policy.high)
+    keep = "keep nothing (shadow mode)" if high is None else f"keep from {high}"
+    fall_back = "never fall back" if low is None else f"fall back from {low}"
+    return {"model": model, "calibrator": calibrator, "policy": f"{keep}; {fall_back}"}
+
+
+def _round_trip(loaded: Loaded, given: str | None) -> list[str]:
+    if loaded.config.cloud is None:
+        raise ConfigError("the config has no cloud section; add one, or leave out --cloud")
+    example: Any = example_input(loaded.edge.model) or "hello"
+    if given is not None:
+        text = Path(given[1:]).read_bytes() if given.startswith("@") else given.encode()
+        try:
+            example = msgspec.json.decode(text)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise RequestError(
+                f"--input is not JSON ({error}); put text in double quotes"
+            ) from None
+    try:
+        return try_cloud(loaded.config.cloud, example, loaded.labels, loaded.catalog)
+    except CloudFailure as failure:
+        raise ConfigError(
+            f"the cloud gave no usable answer ({failure}); check the cloud section, "
+            "or send a real example with --input"
+        ) from None

@@ -1,0 +1,91 @@
+import argparse
+import json
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from keepgate.cli.feedback import KEY_VARIABLE
+from keepgate.cli.options import duration
+from keepgate.errors import RequestError
+from keepgate.http.server import run_loop
+from keepgate.records.options import positive_integer
+from keepgate_loadtest.child import ChildGateway
+from keepgate_loadtest.demo.images import write_cloud_config, write_gateway_config
+from keepgate_loadtest.load import phases, present
+from keepgate_loadtest.load.generator import Plan
+from keepgate_loadtest.load.run import run_load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", nargs="?", metavar="URL", help="a gateway; without one, the demo's is started")
+    add("--rate", type=float, metavar="N", help="open loop: N requests a second, come what may")
+    add(
+        "--connections",
+        type=positive_integer,
+        metavar="N",
+        help="closed loop: N callers that each wait for an answer (32); with --rate, a cap (256)",
+    )
+    add("--duration", type=duration, default="30s", help="how long to send (30s)")
+    add(
+        "--scenario",
+        default="clean",
+        metavar="NAME[,NAME…]",
+        help=f"phases of equal length, from: {', '.join(phases.NAMES)}",
+    )
+    add("--data", type=Path, metavar="PATH", help="your own examples, in place of bundled images")
+    add("-c", "--config", type=Path, metavar="FILE", help="read --data as `score` does")
+    add("--feedback", type=float, default=0.2, metavar="SHARE", help="labels to send back (0.2)")
+    add("--feedback-delay", type=duration, default="1s", help="how late they come (1s)")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--plot", type=Path, metavar="FILE.html", help="also write a page of plots")
+    parser.epilog = (
+        "The gateway records this traffic like any other. "
+        f"If it needs an API key, set {KEY_VARIABLE}."
+    )
+
+
+def _check(args: argparse.Namespace) -> None:
+    problems = {
+        "--duration must be above 0": args.duration <= 0,
+        "--rate must give at least one request": args.rate is not None
+        and not 1 <= args.rate * args.duration < math.inf,
+        "--feedback must be from 0 to 1": not 0 <= args.feedback <= 1,
+        "the URL must start with http:// or https://": args.url
+        and not args.url.startswith(("http://", "https://")),
+        "--data needs the URL of the gateway that it is for": args.data and not args.url,
+        "-c only says how to read --data; add --data": args.config and not args.data,
+        "--plot writes a web page; name it FILE.html, in a folder that exists": args.plot
+        and not (args.plot.suffix == ".html" and args.plot.parent.is_dir()),
+    }
+    for problem, found in problems.items():
+        if found:
+            raise RequestError(problem)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check(args)
+    own = phases.own_examples(args.data, args.config) if args.data else None
+    with ExitStack() as stack:
+        url, cloud = args.url, None
+        if url is None:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="keepgate-loadtest-")))
+            cloud = stack.enter_context(ChildGateway(write_cloud_config(folder)))
+            url = stack.enter_context(ChildGateway(write_gateway_config(folder, cloud.url))).url
+        plan = Plan(
+            url.rstrip("/").removesuffix("/v1/predict"),
+            phases.build_phases(args.scenario.split(","), own, cloud),
+            args.duration,
+            args.rate,
+            args.connections or (256 if args.rate else 32),
+            args.feedback,
+            args.feedback_delay,
+            os.environ.get(KEY_VARIABLE),
+        )
+        result = run_loop(run_load(plan))
+    print(json.dumps(result, indent=2) if args.json else present.as_text(result))
+    if args.plot:
+        args.plot.write_text(present.as_page(result), "utf-8")
+    return 0

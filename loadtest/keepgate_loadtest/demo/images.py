@@ -1,0 +1,159 @@
+"""`keepgate demo`: the bundled Fashion-MNIST models, a stand-in cloud and real test images."""
+
+import asyncio
+import json
+import shutil
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter
+
+import keepgate
+from keepgate.cascade.service import Service
+from keepgate.client import AsyncClient
+from keepgate.errors import KeepgateError
+from keepgate.http.calls import Refusal
+from keepgate.http.server import run_loop
+from keepgate_loadtest.child import ChildGateway
+from keepgate_loadtest.demo import stage
+from keepgate_loadtest.drift import SCENARIOS
+from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
+from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
+
+CLOUD_DOWN = "cloud-down"
+TICK_SECONDS = 0.1
+IMAGES_PER_TICK = 10
+CAMERAS = ("camera-1", "camera-2", "camera-3")
+LEFT_FOR_REVIEW = 0.03
+"""The share of drawn decisions, chosen by chance, that wait for a person on the dashboard."""
+PRINT_SECONDS = 3
+
+
+def _edge(name: str) -> dict[str, Any]:
+    return {"model": str(model_path(name)), "scores": "logits", "labels": list(FASHION_LABELS)}
+
+
+def write_cloud_config(folder: Path) -> Path:
+    sections = {
+        "edge": _edge("fashion-cnn"),
+        "policy": {"low": 0, "high": 0},
+        "ledger": {"url": "sqlite:///cloud.db"},
+    }
+    return stage.write_config(folder / "cloud.yaml", sections)
+
+
+def write_gateway_config(folder: Path, cloud_url: str) -> Path:
+    """The shipped calibrator and its certified thresholds, pointed at this cloud."""
+    shipped = Path(keepgate.__file__).parent / "demo_files"
+    shutil.copytree(shipped, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    sections = {
+        "edge": _edge("fashion-relu"),
+        "cloud": {"kind": "json", "url": f"{cloud_url}/v1/predict", "deadline": "2s"},
+        "audit": {"rate": 0.1},
+    }
+    return stage.write_config(folder / "keepgate.yaml", sections)
+
+
+class Traffic:
+    """Sends images drawn at random from the bundled sample, and labels for those drawn."""
+
+    def __init__(self, url: str, cloud: ChildGateway, seconds: float) -> None:
+        self._url = url
+        self._cloud = cloud
+        self._seconds = seconds
+        self._images, self._labels = fashion_test_sample()
+        self._random = np.random.default_rng()
+        self._scenario = "clean"
+
+    def controls(self) -> APIRouter:
+        router = APIRouter(include_in_schema=False)
+        choices = [
+            {"name": name, "description": scenario.description, "synthetic": scenario.synthetic}
+            for name, scenario in SCENARIOS.items()
+        ]
+        outage = "Clean images, with the cloud's process stopped"
+        choices.append({"name": CLOUD_DOWN, "description": outage, "synthetic": False})
+
+        @router.get("/demo/traffic")
+        async def show() -> dict[str, Any]:
+            return {"current": self._scenario, "scenarios": choices}
+
+        @router.put("/demo/traffic/{name}")
+        async def switch(name: str) -> dict[str, Any]:
+            if name not in (*SCENARIOS, CLOUD_DOWN):
+                raise Refusal(404, f"choose one of {', '.join((*SCENARIOS, CLOUD_DOWN))}")
+            self._scenario = name
+            print(f"Traffic is now: {name}", flush=True)
+            return await show()
+
+        return router
+
+    async def run(self, service: Service) -> None:
+        end = time.monotonic() + self._seconds
+        printed = time.monotonic() - PRINT_SECONDS + 1
+        async with AsyncClient(self._url) as client:
+            while (now := time.monotonic()) < end:
+                await asyncio.to_thread(self._cloud.set_running, self._scenario != CLOUD_DOWN)
+                try:
+                    await self._send(client)
+                except KeepgateError as error:
+                    print(f"A request failed: {error}", flush=True)
+                    await asyncio.sleep(PRINT_SECONDS)
+                if now - printed >= PRINT_SECONDS:
+                    printed = now
+                    print(stage.figures_line(await service.stats()), flush=True)
+                await asyncio.sleep(now + TICK_SECONDS - time.monotonic())
+        print(stage.figures_line(await service.stats()), flush=True)
+
+    async def _send(self, client: AsyncClient) -> None:
+        scenario = SCENARIOS.get(self._scenario, SCENARIOS["clean"])
+        drawn = self._random.integers(len(self._images), size=IMAGES_PER_TICK)
+        replies = await client.predict_batch(
+            [
+                {"input": fashion_input(image), "slice": CAMERAS[index % len(CAMERAS)]}
+                for image, index in zip(
+                    scenario.apply(self._images[drawn], self._random), drawn, strict=True
+                )
+            ]
+        )
+        labels = [
+            {
+                "id": reply.id,
+                "label": FOREIGN_LABEL if scenario.synthetic else FASHION_LABELS[label],
+            }
+            for reply, label in zip(replies, self._labels[drawn], strict=True)
+            if reply.review and self._random.random() >= LEFT_FOR_REVIEW
+        ]
+        if labels:
+            await client.feedback_batch(labels)
+
+
+def run(port: int | None, seconds: float) -> None:
+    print("Starting a gateway and a stand-in cloud on Fashion-MNIST test images…", flush=True)
+    with stage.listen_on(port) as listener, TemporaryDirectory(prefix="keepgate-demo-") as name:
+        folder, url = Path(name), stage.address(listener)
+        cloud = ChildGateway(write_cloud_config(folder))
+        try:
+            cloud.start()
+            config = write_gateway_config(folder, cloud.url)
+            watching = {
+                "review": {"rate": 0.5},
+                "monitor": {"window": "3m"},
+                "guard": {"action": "adapt"},
+                "ledger": {"store_inputs": True, "max_age": "5m", "max_age_labelled": "5m"},
+            }
+            stage.write_config(config, watching)
+            request = folder / "request.json"
+            request.write_text(json.dumps({"input": fashion_input(fashion_test_sample()[0][0])}))
+            traffic = Traffic(url, cloud, seconds)
+
+            async def begin(service: Service) -> None:
+                stage.print_welcome(url, cloud.url, config, request)
+                await traffic.run(service)
+
+            run_loop(stage.perform(config, listener, begin, traffic.controls()))
+        finally:
+            cloud.stop()

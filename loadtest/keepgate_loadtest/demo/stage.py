@@ -1,0 +1,106 @@
+"""What every demo does: run a gateway in this process, beside the traffic that it answers."""
+
+import asyncio
+import shlex
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter
+from ruamel.yaml import YAML
+
+from keepgate.cascade.service import Service
+from keepgate.cascade.setup import load
+from keepgate.config.load import parse_config
+from keepgate.errors import KeepgateError
+from keepgate.http.server import listen, open_server
+
+DEFAULT_PORT = 8000
+
+
+def listen_on(port: int | None) -> socket.socket:
+    """The port asked for; with none, the usual one if it is free."""
+    try:
+        return listen("127.0.0.1", DEFAULT_PORT if port is None else port)
+    except KeepgateError:
+        if port is not None:
+            raise
+        return listen("127.0.0.1", 0)
+
+
+def address(listener: socket.socket) -> str:
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def write_config(path: Path, sections: Mapping[str, Any]) -> Path:
+    """Set these sections in a config, keeping the others and their comments."""
+    yaml = YAML()
+    config = yaml.load(path) if path.exists() else {}
+    for name, section in sections.items():
+        if isinstance(config.get(name), dict):
+            config[name].update(section)
+        else:
+            config[name] = section
+    yaml.dump(config, path)
+    return path
+
+
+def print_welcome(url: str, cloud_url: str | None, config: Path, request: Path) -> None:
+    cloud = f"{cloud_url}/ (a second keepgate, with the larger model)" if cloud_url else "none"
+    curl = f"curl -s {url}/v1/predict -H 'content-type: application/json' -d "
+    print(
+        f"\n  Dashboard  {url}/\n"
+        f"  API docs   {url}/docs\n"
+        f"  Metrics    {url}/metrics\n"
+        f"  Cloud      {cloud}\n"
+        f"  Config     {config} (edit a threshold; it applies within 2 s)\n\n"
+        f"Send a request yourself:\n\n  {curl}{shlex.quote(f'@{request}')}\n\n"
+        "Ctrl-C stops everything.\n",
+        flush=True,
+    )
+
+
+def figures_line(stats: Mapping[str, Any]) -> str:
+    decisions, truth = stats["decisions"], stats["sources"]["truth"]
+    total = sum(decisions.values())
+    parts = [f"{total} decisions"]
+    parts += [f"{name} {count / total:.0%}" for name, count in decisions.items() if count]
+    if truth["kept_error"] is None:
+        parts.append("kept error unknown")
+    else:
+        low, high = truth["kept_error_low"], truth["kept_error_high"]
+        parts.append(f"kept error {truth['kept_error']:.1%} ({low:.1%} to {high:.1%})")
+    parts.append("ECE unknown" if truth["ece"] is None else f"ECE {truth['ece']:.1%}")
+    parts.append(f"{truth['labels']} labels")
+    if stats["guard"]["alarm"]:
+        parts.append("ALARM")
+    return ", ".join(parts)
+
+
+async def perform(
+    config: Path,
+    listener: socket.socket,
+    traffic: Callable[[Service], Awaitable[None]],
+    controls: APIRouter | None = None,
+) -> None:
+    """Serve until Ctrl-C, or until the traffic ends."""
+    content = config.read_bytes()
+    service = Service(load(parse_config(content, config), content), (config, content))
+    async with open_server(service) as (server, app):
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))
+        if controls is not None:
+            app.include_router(controls)
+            app.state.demo = True
+        serving = asyncio.create_task(server.serve([listener]))
+        sending = asyncio.ensure_future(traffic(service))
+        while not (server.should_exit or sending.done() or serving.done()):
+            await asyncio.sleep(0.05)
+        sending.cancel()
+        await asyncio.wait([sending])
+        stopped, server.should_exit = server.should_exit, True
+        await serving
+        if not (stopped or sending.cancelled()):
+            sending.result()
