@@ -42,6 +42,7 @@ async def test_every_caller_is_answered_and_the_link_recovers(pair, fault, reaso
     assert gateway.metric("keepgate_cloud_failures_total", reason=reason) > counted
 
 
+@pytest.mark.slow
 def test_queued_audits_and_money_spent_survive_kill_9(tmp_path):
     with FaultyCloud(None) as cloud:
         spend = {"limit": 10, "per_call": 1, "head_start": 1, "per": "month"}

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.trial import try_cloud
+from keepgate.config.load import validate_config
 from keepgate.errors import ConfigError
 from support.clouds import QUESTION, StubBackend, failure_of, hang, link_to, result_of
 
@@ -18,6 +20,15 @@ STUB = "support.clouds:StubBackend"
 def test_a_plugin_is_built_from_its_options():
     settings = CloudSettings(plugin=STUB, options={"answer": "owl"})
     assert 'prediction  "owl"' in try_cloud(settings, "x", None, None)
+
+
+def test_the_plugin_in_the_docs_runs_from_a_file_beside_the_config(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "cloud.md").read_text()
+    (tmp_path / "rules.py").write_text(page.split("```python\n")[1].split("```")[0])
+    cloud = {"plugin": "rules.py:Rules", "options": {"otherwise": "other"}}
+    config = validate_config({"policy": {"high": 0.9}, "cloud": cloud}, tmp_path)
+    assert 'prediction  "billing"' in try_cloud(config.cloud, "a refund, please", None, None)
+    assert 'prediction  "other"' in try_cloud(config.cloud, "hello", None, None)
 
 
 @pytest.mark.parametrize(

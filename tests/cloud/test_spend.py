@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from keepgate.cloud.budgets import Priority
-from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
 from keepgate.cloud.spend import STATE_NAME, SpendCap
 from keepgate.errors import Unavailable
@@ -125,6 +125,15 @@ async def test_a_reply_without_token_counts_is_not_free(cap):
 async def test_a_guess_above_the_limit_does_not_block_cheap_calls(cap):
     small = cap(limit=0.1, per_call=0, per_million_output_tokens=1000)
     assert await calls(small, answer=CloudAnswer("a", None, 1, 10)) == 10
+
+
+async def test_a_large_image_is_not_priced_as_a_million_tokens(cap):
+    paced = cap(per_call=0, per_million_input_tokens=3, head_start=0.05)
+    paced.settle(
+        await paced.charge(CloudRequest("a", b"x" * 3_000_000), NORMAL),
+        CloudAnswer("a", None, 1000),
+    )
+    assert paced.spent() == 0.003
 
 
 SPEND = {"limit": 1, "per_call": 0.5, "head_start": 1, "per": "month"}

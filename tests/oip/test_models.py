@@ -82,15 +82,16 @@ async def test_an_image_file_reaches_the_cloud_as_base64(serve, tmp_path):
     assert cloud.requests[0].input_json == to_json(file.getvalue())
 
 
-async def test_a_row_that_breaks_the_model_has_nan_outputs_and_fails_alone(serve, tmp_path):
-    inputs, outputs = [tensor("i", ("n",), "int64")], [tensor("y", ("n", 2))]
-    table = {"w": np.float32([[1, 0], [0, 1]])}
-    service = await serve(
-        save_model(tmp_path / "m.onnx", [node("Gather", "w i", "y")], inputs, outputs, table)
-    )
+async def test_a_row_that_breaks_the_model_fails_alone_and_no_output_is_invented(serve, tmp_path):
+    nodes = [node("Gather", "w i", "y"), node("ArgMax", "y", "label", axis=1, keepdims=0)]
+    outputs = [tensor("y", ("n", 2)), tensor("label", ("n",), "int64")]
+    table = {"w": np.float32([[3, 0], [0, 3]])}
+    model = save_model(tmp_path / "m.onnx", nodes, [tensor("i", ("n",), "int64")], outputs, table)
+    service = await serve(model)
+    assert (await ask(service, sent("i", "INT64", [1, 0])))["label"] == [1, 0]
     found = await ask(service, sent("i", "INT64", [1, 99]))
-    assert (found["y"], found["outcome"]) == ([0, 1, None, None], ["kept", "abstained"])
-    assert (await ask(service, sent("i", "INT64", [99])))["y"] == [None, None]
+    assert (found["y"], found["outcome"]) == ([0, 3, None, None], ["kept", "abstained"])
+    assert "label" not in found
 
 
 async def test_a_gateway_with_no_model_says_so(serve):

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import runpy
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,12 +115,16 @@ def require_backend(backend: Any, name: str) -> CloudBackend:
 def _load_plugin(settings: CloudSettings) -> CloudBackend:
     if settings.plugin is None:
         raise ConfigError("cloud.plugin is missing; name a factory, as `package.module:factory`")
+    source, _, name = settings.plugin.rpartition(":")
     try:
-        factory = pkgutil.resolve_name(settings.plugin)
+        if source.endswith(".py"):
+            factory = runpy.run_path(source, run_name="keepgate_cloud_plugin")[name]
+        else:
+            factory = pkgutil.resolve_name(settings.plugin)
     except Exception as error:
         raise ConfigError(
-            f"cloud.plugin: {settings.plugin} cannot be imported ({error}); write it as "
-            "`package.module:factory`, and install it or put its folder on PYTHONPATH"
+            f"cloud.plugin: {settings.plugin} cannot be imported ({error!r}); "
+            "name an installed module or a file, as `package.module:factory` or `file.py:factory`"
         ) from None
     try:
         backend = factory(**settings.options)

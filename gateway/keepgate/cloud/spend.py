@@ -31,6 +31,8 @@ _HELD_FOR_URGENT = 0.02
 # Until a reply has shown what calls cost.
 _BYTES_PER_TOKEN = 3
 _GUESSED_TOKENS = 500
+# A larger input is mostly an image, whose bytes say little about its tokens.
+_MOST_TOKENS_BY_SIZE = 16_000
 
 # What has been drawn in each period: for escalations, and for audits.
 Drawn = dict[str, list[int]]
@@ -82,7 +84,7 @@ class SpendCap:
         period, _ = period_at(self._clock(), self.settings.per)
         if self._drawn is None or period != self._period:
             return None
-        return (sum(self._drawn) - sum(self._purses)) / _UNITS
+        return max(sum(self._drawn) - sum(self._purses), 0) / _UNITS
 
     def allows(self, priority: Priority) -> bool:
         """As far as is known without asking the ledger."""
@@ -138,14 +140,13 @@ class SpendCap:
         if not self.settings.by_token:
             return _units(self.settings.per_call)
         size = len(request.input_json) + len(str(request.messages)) + len(str(request.tools))
-        if self._usual_cost:
-            return max(self._usual_cost, self._price(size // _BYTES_PER_TOKEN, 0))
-        guess = self._price(size // _BYTES_PER_TOKEN + _GUESSED_TOKENS, _GUESSED_TOKENS)
-        return max(self._reachable(guess), self._price(size // _BYTES_PER_TOKEN, 0))
+        tokens = min(size // _BYTES_PER_TOKEN, _MOST_TOKENS_BY_SIZE)
+        usual = self._usual_cost or self._price(tokens + _GUESSED_TOKENS, _GUESSED_TOKENS)
+        return self._reachable(max(usual, self._price(tokens, 0)))
 
     def _reachable(self, guess: int) -> int:
         # Only an answer corrects a guess, so one that no budget allows would stand for ever.
-        return min(guess, _units(self.settings.limit) // 2)
+        return max(min(guess, _units(self.settings.limit) // 2), _units(self.settings.per_call))
 
     def _adjust(self, charge: Charge, amount: int) -> None:
         if charge.period == self._period:

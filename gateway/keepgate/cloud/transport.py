@@ -59,20 +59,21 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         return self._session
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        query = request.extensions.get("query")
+        query, stream = request.extensions.get("query"), request.stream
+        content = b"".join(stream) if type(stream) is httpx.ByteStream else await request.aread()
         try:
             async with (self._session or self._open()).request(
                 request.method,
                 _parsed(f"{request.url}?{query}" if query else str(request.url)),
                 headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
-                data=await request.aread() or None,
+                data=content or None,
                 allow_redirects=False,
             ) as reply:
                 body = await self._read(reply)
         except (aiohttp.ClientError, OSError) as error:
             raise _translate(error) from None
         headers = [pair for pair in reply.raw_headers if pair[0].lower() not in _FRAMING_HEADERS]
-        return httpx.Response(reply.status, headers=headers, stream=httpx.ByteStream(body))
+        return httpx.Response(reply.status, headers=headers, content=body)
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
         chunks, size = [], 0

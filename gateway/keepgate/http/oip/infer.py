@@ -13,7 +13,7 @@ from keepgate.cascade.setup import Setup
 from keepgate.errors import BadItem, RequestError
 from keepgate.http.calls import Answer, Call
 from keepgate.http.oip import served
-from keepgate.messages import PredictRequest, reply_to
+from keepgate.messages import PredictRequest, Reply, reply_to
 from keepgate.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
 from keepgate.oip.tensors import DTYPES, Array, read_tensors, split_body, write_tensor
 from keepgate.parsing import Parser
@@ -51,7 +51,7 @@ async def infer(service: Service, name: str, call: Call) -> Answer:
     for output, as_binary in wanted.items():
         values: Array | list[str] | None
         if own_rows is not None and output in own_names:
-            values = _stack(own_rows, output)
+            values = _stack(own_rows, replies, output)
         else:
             values = served.GATEWAY_OUTPUTS[output.removeprefix(served.PREFIX)][1](replies)
         if values is None:
@@ -158,17 +158,13 @@ def _plain(array: Array) -> list[Any]:
     return rows
 
 
-def _stack(rows: Sequence[Mapping[str, Any]], name: str) -> Array | None:
+def _stack(rows: Sequence[Mapping[str, Any]], replies: Sequence[Reply], name: str) -> Array | None:
     """The model's own output. Rows that it failed on are NaN; None if that cannot be written."""
-    found = [row[name] for row in rows if name in row]
     try:
-        stacked = np.array(found)
-    except ValueError:
+        stacked = np.array([row[name] for row in rows])
+    except (KeyError, ValueError):
         return None
-    if len(found) == len(rows):
-        return stacked
-    if not found or stacked.dtype.kind != "f":
+    # A failed row's filler, such as class 0, would read as the model's answer.
+    if stacked.dtype.kind != "f" and any(reply.edge.prediction is None for reply in replies):
         return None
-    filled = np.full((len(rows), *stacked.shape[1:]), np.nan, stacked.dtype)
-    filled[[name in row for row in rows]] = stacked
-    return filled
+    return stacked
