@@ -87,7 +87,7 @@ class Arena:
     def resident_bytes(self) -> tuple[int, int]:
         """keepgate's and MLServer's."""
         assert self.gateway.process is not None
-        return _resident(self.gateway.process.pid), _resident(self.mlserver.pid)
+        return resident_bytes_of(self.gateway.process.pid), resident_bytes_of(self.mlserver.pid)
 
     def installed_bytes(self) -> tuple[int, int]:
         files = footprint.installed_files(["keepgate"])
@@ -103,6 +103,6 @@ def _tensor(**fields: Any) -> dict[str, Any]:
     return {"name": "pixels", "datatype": "FP32", "shape": [1, 784], **fields}
 
 
-def _resident(pid: int) -> int:
+def resident_bytes_of(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmRSS:")[2].split()[0]) * 1024

@@ -22,7 +22,7 @@ from keepgate.client import Client
 from keepgate.errors import KeepgateError
 from keepgate.parsing import to_json
 from keepgate_loadtest.bench.arena import JSON
-from keepgate_loadtest.bench.arena import _resident as resident_bytes
+from keepgate_loadtest.bench.arena import resident_bytes_of as resident_bytes
 from keepgate_loadtest.bench.wrk import Load
 from keepgate_loadtest.child import ChildGateway
 
