@@ -28,7 +28,9 @@ def respond(answer: Answer) -> Response:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    # keepgate contacts only what its config names, whatever the environment says.
+    no_exporters: Any = {"auto_configure": False}
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=no_exporters)
     registry = CollectorRegistry()
     registry.register(service)
     ProcessCollector(registry=registry)
