@@ -21,8 +21,10 @@ Counts = NDArray[np.int64]
 
 MAIN_START = 0.25
 """The share kept where the main chain starts. Higher up, too few rows make tests fail by chance."""
+_AMPLE_ERRORS = 15
+"""More main chains start higher up, as long as the target allows this many errors there."""
 SIDE_RISK = 0.03
-"""The share of the risk for the chains above the main one, and again for those below it."""
+"""The share of the risk for the chains above the main ones, and again for those below."""
 FINE_FROM = 0.75
 """Past this share kept, error usually climbs steeply, and every distinct value is worth a test."""
 
@@ -84,14 +86,18 @@ class RiskCurve:
         errors = np.bincount(index[wrong], minlength=len(negated))
         return cls(-negated, np.cumsum(np.bincount(index)), np.cumsum(errors))
 
-    def certified(self, target: float, risk: float, start: float = MAIN_START) -> Bools:
-        """The thresholds that meet the target. All hold at once, except with chance `risk`."""
+    def certified(self, target: float, risk: float, start: float | None = None) -> Bools:
+        """The thresholds that meet the target. All hold at once, except with chance `risk`.
+
+        `start` is the share kept at which to stake most of the risk, if other rows have shown one.
+        """
         safe = np.zeros(len(self.kept), dtype=bool)
         if not len(safe):
             return safe
         rows = int(self.kept[-1])
         chains = _chains(rows, target, risk, start)
-        worth_testing = np.searchsorted(self.kept, _sharp_sizes(rows, target, max(chains.values())))
+        main = (own for own in chains.values() if own > SIDE_RISK * risk)
+        worth_testing = np.searchsorted(self.kept, _sharp_sizes(rows, target, sum(main)))
         fine = np.flatnonzero(self.kept >= FINE_FROM * rows)
         tested = np.union1d(worth_testing, fine[fine >= min(worth_testing, default=0)])
         p = binomial_p(self.wrong[tested], self.kept[tested], target)
@@ -116,18 +122,21 @@ def rows_without_error(target: float, risk: float) -> int:
     return max(1, math.ceil(math.log(risk) / math.log1p(-target)))
 
 
-def _chains(rows: int, target: float, risk: float, start: float) -> dict[int, float]:
+def _chains(rows: int, target: float, risk: float, start: float | None) -> dict[int, float]:
     """The number of rows kept at the start of each chain, ascending, and the chain's risk."""
-    main = min(rows, max(round(start * rows), rows_without_error(target, risk)))
-    above = [main // 3**step for step in range(1, 6)]
-    below = sorted({min(rows, main * 2**step) for step in range(1, 4)} | {rows})
+    last = round(rows * (MAIN_START if start is None else start))
+    mains = [min(rows, max(last, rows_without_error(target, risk)))]
+    while start is None and mains[0] // 2 >= _AMPLE_ERRORS / target:
+        mains.insert(0, mains[0] // 2)
+    above = [mains[0] // 3**step for step in range(1, 6)]
+    below = sorted({min(rows, mains[-1] * 2**step) for step in range(1, 4)} | {rows})
+    # A chain with too few rows to pass even without errors would only waste its risk.
+    fewest = rows_without_error(target, SIDE_RISK * risk / 2)
     chains: dict[int, float] = {}
     for sizes in (above, below):
-        # A chain with too few rows to pass even without errors would only waste its risk.
-        fewest = rows_without_error(target, SIDE_RISK * risk / 2)
-        useful = [size for size in sizes if size >= fewest and size != main]
+        useful = [size for size in sizes if size >= fewest and size not in mains]
         chains |= {size: SIDE_RISK * risk / len(useful) for size in useful}
-    chains[main] = risk - sum(chains.values())
+    chains |= dict.fromkeys(mains, (risk - sum(chains.values())) / len(mains))
     return dict(sorted(chains.items()))
 
 

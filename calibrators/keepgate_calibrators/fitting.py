@@ -88,7 +88,11 @@ def choose(examples: Examples, kinds: Sequence[str], *, try_slices: bool) -> Cho
         # A row whose logits are missing gets no forecast, and that must not look like skill.
         return nll(np.nan_to_num(forecast, nan=0.5), sample.correct, weight=sample.weight)
 
-    losses = {kind: log_loss(kind, False) for kind in kinds}
+    # At its bound, a temperature rounds every answer to certainty, and their order is lost.
+    usable = [
+        kind for kind in kinds if kind != "temperature" or not Temperature.fit(sample).at_bound
+    ]
+    losses = {kind: log_loss(kind, False) for kind in usable}
     best = min(losses, key=losses.__getitem__)
     slices = sample.scores.slices
     if not try_slices or slices is None or len(set(slices)) < 2:

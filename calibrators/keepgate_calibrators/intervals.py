@@ -62,7 +62,7 @@ def noise_limit(
 ) -> float:
     """The ECE that a perfectly calibrated model stays under with chance about `level`."""
     mean, variance = _noise(sum_w, sum_w2, sum_w_confidence)
-    if not variance > 0:
+    if not (variance > 0 and mean > 1e-100):
         return mean
     # A sum of absolute gaps is skewed; Wilson and Hilferty's cube gives a gamma's quantile.
     spread = variance / (9 * mean**2)

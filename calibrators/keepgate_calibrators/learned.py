@@ -117,6 +117,8 @@ def _classes(scores: Scores, logits: Floats | None) -> list[str]:
 
 
 def _name(prediction: Any) -> str:
+    if type(prediction) in (str, int):
+        return str(prediction)
     if isinstance(prediction, list):
         calls = (call.get("name") if isinstance(call, Mapping) else call for call in prediction)
         return f"[{','.join(sorted(map(str, calls)))}]"

@@ -134,7 +134,9 @@ def _splice(text: str, keys: Sequence[str], value: Any) -> str:
     if isinstance(node, MappingNode) and not node.flow_style and isinstance(value, Mapping):
         for key, item in reversed(node.value):
             if key.value not in value:
-                text = text[: key.start_mark.index] + text[item.end_mark.index :]
+                before, after = text[: key.start_mark.index], text[item.end_mark.index :]
+                commented = after.lstrip(" ").startswith("#")
+                text = before + after.lstrip(" ") if commented else before.rstrip() + after
         with suppress(YAMLError):
             for name, item in value.items():
                 text = _splice(text, [*keys, name], item)

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import numpy as np
-
 from keepgate.answers.compare import answer_names
 from keepgate.errors import RequestError
 from keepgate.policy import Policy
@@ -80,8 +78,11 @@ def _about_classes(sample: Sample, goal: Goal, recipe: Recipe) -> Iterator[str]:
     if records.labels is None:
         return
     mass: Counter[tuple[str, ...]] = Counter()
-    for row in np.flatnonzero(records.known).tolist():
-        mass[answer_names(records.labels[row])] += sample.weight[row]
+    for label, weight in zip(records.labels, sample.weight.tolist(), strict=True):
+        if label is not None:
+            mass[answer_names(label)] += weight
+    if not mass:
+        return
     [(majority, most)] = mass.most_common(1)
     rest = 1 - most / mass.total()
     if rest <= goal.target and not goal.max_miss:

@@ -132,9 +132,11 @@ class Outlook:
         smooth = Beta.fit(Examples.of(Scores(rank[index]), ~wrong, weight))
         return cls(share, np.cumsum(mass * (1 - smooth.confidence(Scores(rank)))) / share)
 
-    def best_start(self, target: float, most: float = 1.0) -> float:
-        """The share kept at which a test of the target is likeliest to pass."""
+    def best_start(self, target: float, most: float = 1.0) -> float | None:
+        """The share kept at which a test of the target is likeliest to pass, if known."""
         power = np.where(self.share <= most, (target - self.error) * np.sqrt(self.share), 0)
+        if not len(power) and most == 1:
+            return None
         if not (power > 0).any():
             return min(MAIN_START, most)
         return float(self.share[power.argmax()])

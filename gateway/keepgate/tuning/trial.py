@@ -23,13 +23,15 @@ class Trial:
     rows: int
     cases: dict[str, int]
     missed: dict[str, Counts]
-    start: float
+    outlook: Outlook
+    latest_start: float
 
     @classmethod
     def of(cls, tested: Rows, pilot: Rows, pilot_weight: Floats, goal: Goal) -> "Trial":
         predicted = set().union(*tested.names, *pilot.names) if goal.max_miss else set()
         path = plan_path(pilot, pilot_weight, goal, predicted)
         position, keepable = path.position(tested), tested.keepable
+        ahead, seen = path.position(pilot), pilot.keepable
         return cls(
             path=path,
             curve=RiskCurve.of(position[keepable], tested.wrong[keepable]),
@@ -39,7 +41,8 @@ class Trial:
                 name: RiskCurve.of(position[keepable], rows[keepable]).wrong
                 for name, rows in tested.misses.items()
             },
-            start=_start(path, pilot, pilot_weight, goal),
+            outlook=Outlook.of(ahead[seen], pilot.wrong[seen], pilot_weight[seen]),
+            latest_start=_share_before_misses(ahead, pilot, pilot_weight),
         )
 
     def furthest(self, goal: Goal, least_high: float = 0.0) -> int | None:
@@ -48,7 +51,8 @@ class Trial:
         Misses only grow along the path, so their tests form one fixed sequence.
         """
         risks = goal.risks
-        safe = self.curve.certified(goal.target, risks.high, self.start)
+        start = self.outlook.best_start(goal.target, self.latest_start)
+        safe = self.curve.certified(goal.target, risks.high, start)
         if least_high > 0:
             safe &= self.curve.thresholds >= self.path.position_of(least_high)
         for name, limit in goal.max_miss.items():
@@ -102,13 +106,11 @@ def certify_low(tested: Rows, pilot: Rows, pilot_weight: Floats, goal: Goal) -> 
     return 0.0 if safe[-1] else float(curve.thresholds[safe][-1])
 
 
-def _start(path: Path, pilot: Rows, weight: Floats, goal: Goal) -> float:
-    """Where the main chain of error tests starts: well before the misses will stop it."""
-    keepable = pilot.keepable
-    position, most = path.position(pilot), 1.0
+def _share_before_misses(position: Floats, pilot: Rows, weight: Floats) -> float:
+    """Error tests must start well before the misses will stop them."""
+    keepable, share = pilot.keepable, 1.0
     for missed in pilot.misses.values():
         if (missed & keepable).any():
             clear = keepable & (position > np.quantile(position[missed & keepable], 0.95))
-            most = min(most, weight[clear].sum() / weight[keepable].sum() / 2)
-    outlook = Outlook.of(position[keepable], pilot.wrong[keepable], weight[keepable])
-    return outlook.best_start(goal.target, most)
+            share = min(share, weight[clear].sum() / weight[keepable].sum() / 2)
+    return share

@@ -95,7 +95,8 @@ def _tune(records: Records, goal: Goal, recipe: Recipe, served: Policy) -> Tunin
     if (point := trial.furthest(goal)) is None or not trial.within_cap(point, goal):
 
         def trial_for(other: Goal) -> Trial:
-            return Trial.of(tested, pilot, weight, other)
+            # Only a path with class thresholds depends on the goal.
+            return Trial.of(tested, pilot, weight, other) if goal.max_miss else trial
 
         return replace(common, shortfall=explain(trial_for, goal, labelled, common.unlabelled_rows))
 

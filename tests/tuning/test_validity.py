@@ -1,0 +1,122 @@
+"""The whole of `tune`, judged on synthetic populations that are the whole truth."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from keepgate.edge import UNVERSIONED, Edge
+from keepgate.policy import Policy, Reason
+from keepgate.records.replay import reasons_for
+from keepgate.tuning.fit import Recipe
+from keepgate.tuning.goal import Goal
+from keepgate.tuning.sample import Sample
+from keepgate.tuning.tune import tune
+from support.synthetic import inspection, overconfident, records_of
+
+POPULATION = 20_000
+
+
+def breaks_a_promise(tuning, truth):
+    goal, wrong = tuning.goal, ~truth.correct
+    reasons = reasons_for(truth, Edge(None, tuning.calibration, UNVERSIONED, ""), tuning.policy)
+    kept, served = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
+    labels = np.array(truth.labels) if goal.max_miss else None
+    return (
+        wrong[kept].mean() > goal.target
+        or wrong[served].mean() > goal.outage_target
+        or 1 - kept.mean() > (goal.max_escalation or 1)
+        or any((kept & wrong)[labels == name].mean() > most for name, most in goal.max_miss.items())
+    )
+
+
+def simulate(truth, goal, rows, trials, recipe=None, served=None, weight=None):
+    """How many trials gave a policy, after checking that few enough of them lied."""
+    random, feasible, broken = np.random.default_rng(0), 0, 0
+    chance = None if weight is None else (1 / weight) / (1 / weight).sum()
+    for _ in range(trials):
+        drawn = random.choice(len(truth), size=rows, p=chance)
+        sample = replace(truth.take(drawn), weight=None if weight is None else weight[drawn])
+        tuning = tune(sample, goal, recipe, served)
+        if tuning.policy is not None:
+            feasible += 1
+            broken += breaks_a_promise(tuning, truth)
+    print(f"{feasible} feasible and {broken} broken of {trials}")
+    assert broken <= binom.ppf(0.995, trials, 1 - goal.level)
+    return feasible
+
+
+def noise(folder):
+    """Just over a 10% target, with many features that predict nothing and invite overfitting."""
+    random = np.random.default_rng(1)
+    return records_of(
+        folder,
+        logits=random.normal(size=(POPULATION, 30)),
+        correct=np.arange(POPULATION) < 0.88 * POPULATION,
+        slice=random.integers(20, size=POPULATION).astype(str),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [Recipe("learned", by_slice=True), Recipe("histogram")])
+def test_a_calibrator_that_can_overfit_certifies_no_noise(tmp_path, recipe):
+    assert simulate(noise(tmp_path), Goal(0.1), 1000, 60, recipe) <= 7
+
+
+@pytest.mark.slow
+def test_auto_with_every_veto_and_a_cap(tmp_path):
+    logits, labels = overconfident(POPULATION)
+    truth = records_of(tmp_path, logits=logits, label=labels)
+    served = Policy(high=1, min_margin=0.2, always_escalate={"3"})
+    goal = Goal(0.08, 0.12, max_escalation=0.65)
+    assert simulate(truth, goal, 2000, 100, Recipe(novelty="energy"), served) > 70
+
+
+@pytest.mark.slow
+def test_a_calibrator_fitted_on_the_certifying_rows_keeps_the_promise(tmp_path):
+    logits, labels = overconfident(POPULATION)
+    truth = records_of(tmp_path, logits=logits, label=labels)
+    assert simulate(truth, Goal(0.1, 0.15), 500, 300, Recipe("isotonic")) > 240
+
+
+@pytest.mark.slow
+def test_rare_defects(tmp_path):
+    truth = records_of(tmp_path, **inspection(POPULATION))
+    goal = Goal(0.015, max_miss={"defect": 0.1})
+    assert simulate(truth, goal, 4000, 100, Recipe("beta")) > 80
+
+
+@pytest.mark.slow
+def test_two_miss_goals_among_four_classes(tmp_path):
+    logits, labels = overconfident(POPULATION)
+    truth = records_of(tmp_path, logits=logits, label=labels.astype(str))
+    truth = replace(truth, labels=[str(label) for label in truth.labels])
+    goal = Goal(0.1, max_miss={"0": 0.03, "1": 0.08})
+    assert simulate(truth, goal, 3000, 60, Recipe("temperature")) > 50
+
+
+@pytest.mark.slow
+def test_labels_that_favour_right_answers(tmp_path):
+    logits, labels = overconfident(POPULATION)
+    truth = records_of(tmp_path, logits=logits, label=labels)
+    weight = np.where(truth.correct, 1.0, 3.0)
+    assert simulate(truth, Goal(0.1), 2000, 200, Recipe("platt"), weight=weight) > 160
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [Recipe(), Recipe("temperature"), Recipe("histogram", novelty="energy"), Recipe("beta", True)],
+)
+def test_the_certifying_rows_labels_cannot_change_the_order_of_answers(tmp_path, recipe):
+    logits, labels = overconfident(1200)
+    slices = ["a", "b"] * 600
+    records = records_of(tmp_path, logits=logits, label=labels, slice=slices)
+    pilot, tested = Sample.of(records).divide(with_pilot=True)
+    assert sorted([*pilot, *tested]) == list(range(1200))
+    labels[tested] = np.where(tested % 2, labels[tested], 0)
+    altered = records_of(tmp_path, logits=logits, label=labels, slice=slices)
+    first, second = (tune(rows, Goal(0.5), recipe).calibration for rows in (records, altered))
+    ours, theirs = (fitted.calibrator.confidence(records.scores) for fitted in (first, second))
+    assert (np.diff(theirs[np.argsort(ours)]) > -1e-12).all()
+    assert first.novelty == second.novelty
