@@ -49,6 +49,8 @@ def read_labels(settings: ModelSettings, files: ModelFiles) -> list[Any] | None:
     try:
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         lines = [line.strip() for line in data.decode(encoding).splitlines()]
+        if not any(lines):
+            raise ValueError("it is empty")
         return distinct([line for line in lines if line])
     except ValueError as error:
         raise ModelError(

@@ -154,3 +154,10 @@ def test_labels_can_come_from_a_file(path, content):
     model = load(linear_model(path, np.eye(2)), labels_file=names)
     assert answer(model, [0, 1], [1, 0]).predictions == ["dog", "cat"]
     assert names in model.files
+
+
+@pytest.mark.parametrize(("content", "cause"), [("\n", "empty"), ("cat\ncat", "appears twice")])
+def test_a_bad_labels_file_is_refused(path, content, cause):
+    (names := path.with_name("labels.txt")).write_text(content)
+    with pytest.raises(ModelError, match=rf"labels\.txt.*{cause}"):
+        load(linear_model(path, np.eye(2)), labels_file=names)

@@ -93,13 +93,17 @@ def test_an_input_for_each_column_with_a_category_that_may_be_unknown(save):
     table = np.array([[1.0, "red"], [2.0, "blue"], [3.0, "red"], [4.0, "blue"]], dtype=object)
     columns = ColumnTransformer([("size", "passthrough", [0]), ("colour", OneHotEncoder(), [1])])
     classifier = make_pipeline(columns, LogisticRegression()).fit(table, ["x", "y", "x", "y"])
-    types = [("size_cm", FloatTensorType([None, 1])), ("colour", StringTensorType([None, 1]))]
+    types = [("2nd size (cm)", FloatTensorType([None, 1])), ("colour", StringTensorType([None, 1]))]
     model = load(save(convert_sklearn(classifier, initial_types=types)))
-    output = answer(model, {"size cm": 2, "colour": "blue"}, {"size_cm": 2, "colour": "green"})
+    output = answer(
+        model, {"2nd size (cm)": 2, "colour": "blue"}, {"_2nd_size__cm_": 2, "colour": "green"}
+    )
     assert output.predictions == ["y", None]
     assert output.confidence[0] == pytest.approx(classifier.predict_proba(table)[1, 1], abs=1e-5)
-    with pytest.raises(InputError, match="send an object with 'size_cm', 'colour'"):
+    with pytest.raises(InputError, match="send an object with '_2nd_size__cm_', 'colour'"):
         model.prepare([2, "blue"])
+    with pytest.raises(InputError, match="lacks '_2nd_size__cm_'"):
+        model.prepare({"2nd size (cm)": 2, "2nd size [cm]": 3, "colour": "blue"})
 
 
 def test_a_text_pipeline_takes_a_string(save):

@@ -24,7 +24,7 @@ _IMAGE_HINT = """\
 """
 
 _REST = """
-# Shadow mode: no edge answer is served yet. `keepgate tune --write` sets both thresholds.
+# `keepgate tune --write` sets these. While they are `never`, no edge answer is served.
 policy:
   low: never  # at or above this, the edge answer stands in when the cloud cannot answer
   high: never  # at or above this, the edge answer is kept

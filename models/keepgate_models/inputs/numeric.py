@@ -1,7 +1,8 @@
 """Examples that are values already: one tensor, tensors by name, or named features."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,7 @@ class NumericInput:
 
     def _by_name(self, readers: Mapping[str, TensorReader], example: dict[Any, Any]) -> Feed:
         if not example.keys() >= readers.keys():
-            # skl2onnx turns the column "petal width" into the input "petal_width".
-            example = {re.sub(r"\W", "_", str(key)): v for key, v in example.items()} | example
+            example = {name: example[key] for name, key in match_names(readers, example).items()}
         if missing := [name for name in readers if name not in example]:
             unnamed = self._only and not self._columns
             remedy = "a list of values (or set edge.features)" if unnamed else _listed(readers)
@@ -84,6 +84,23 @@ class NumericInput:
         readers = self._columns or self.tensors
         values = {name: _blank(reader) for name, reader in readers.items()}
         return values[self._only] if self._only and not self._columns else values
+
+
+def match_names(wanted: Collection[str], given: Collection[Any]) -> dict[str, Any]:
+    """Pair each wanted name with a given one that differs at most in punctuation.
+
+    skl2onnx turns the column "2nd width (cm)" into the input "_2nd_width__cm_". A name that could
+    be paired in two ways is left out.
+    """
+    pairs = {name: name for name in wanted if name in given}
+    alike: defaultdict[str, tuple[list[str], list[Any]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((wanted, given)):
+        for name in names:
+            if name not in pairs:
+                alike[re.sub(r"[\W_]+", "_", str(name)).strip("_")][side].append(name)
+    return pairs | {
+        ours[0]: keys[0] for ours, keys in alike.values() if len(ours) == len(keys) == 1
+    }
 
 
 def _blank(reader: TensorReader) -> Any:
