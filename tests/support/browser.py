@@ -24,7 +24,7 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, url, viewport=DESKTOP, **options):
+def visit(browser, url, viewport=DESKTOP, proxy=None, **options):
     """A page that must end with no script error, policy violation or call to another site."""
     problems = []
 
@@ -43,8 +43,11 @@ def visit(browser, url, viewport=DESKTOP, **options):
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("console", check_message)
         page.on("request", check_request)
+        if proxy is not None:
+            page.route(f"{url}**", proxy)
         page.goto(url)
         try:
             yield page
         finally:
+            page.unroute_all(behavior="ignoreErrors")
             assert problems == []

@@ -27,6 +27,7 @@ async def overview(service: Service) -> dict[str, Any]:
         "ledger": {"problem": service.recorder.problem, "unrecorded": service.recorder.unrecorded},
         "guard_history": setup.guard.history(),
         "threshold_steps": THRESHOLDS,
+        "thresholds_by_class": bool(setup.config.policy.high_by_class),
         **await asyncio.to_thread(_computed, setup, stats),
     }
 
@@ -42,20 +43,20 @@ def _computed(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
 
 def _pace(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
     """How soon the guard would notice trouble: as labels arrive, and as `review.per_day` plans."""
-    config, monitor = setup.config, setup.monitor
-    figures = stats["sources"][config.guard.source]
-    decisions, per_day = sum(filter(None, stats["decisions"].values())), monitor.decisions_per_day()
+    guard, review = setup.config.guard, setup.config.review
+    figures, traffic = stats["sources"][guard.source], stats["decisions_per_day"]
+    decisions = sum(filter(None, stats["decisions"].values()))
 
-    def forecast(kept_labels_in_window: float) -> dict[str, Any]:
-        daily = per_day * kept_labels_in_window / decisions if per_day and decisions else None
-        found = time_to_detect(config.guard, figures["kept_error"], daily)
-        return {**found, "kept_labels_per_day": daily}
+    def forecast(kept_in_window: int | None, per_day: float | None) -> dict[str, Any]:
+        daily = per_day * kept_in_window / decisions if per_day and kept_in_window else None
+        return {**time_to_detect(guard, figures["kept_error"], daily), "kept_labels_per_day": daily}
 
-    chance = monitor.review_chance(config.review)
-    planning = config.review.per_day is not None and config.guard.source == "truth"
+    planned = None
+    if review.per_day and traffic and guard.source == "truth":
+        planned = forecast(stats["decisions"]["kept"], min(review.per_day, review.rate * traffic))
     return {
-        "per_day": config.review.per_day,
-        "review_chance": chance,
-        "observed": forecast(figures["outcomes"]["kept"]["labels"]),
-        "planned": forecast(chance * (stats["decisions"]["kept"] or 0)) if planning else None,
+        "per_day": review.per_day,
+        "review_chance": setup.monitor.review_chance(review),
+        "observed": forecast(figures["outcomes"]["kept"]["labels"], traffic),
+        "planned": planned,
     }

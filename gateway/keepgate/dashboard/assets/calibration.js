@@ -13,13 +13,14 @@ function showReliability(kind, { bins, ece, ece_noise_floor }, words) {
     return;
   }
   const points = (name) => bins.map((about) => ({ x: about.confidence, y: about[name], about }));
+  const sizes = bins.map(({ share }) => 1 + 6 * Math.sqrt(share));
   const figures = `ECE ${percent(ece)}, noise floor ${percent(ece_noise_floor)}.`;
-  fill(`${kind}-note`, `${figures} Points under the diagonal are overconfident; the band is each bin's 95% interval.`);
+  fill(`${kind}-note`, `${figures} Dots under the diagonal are overconfident, and larger ones hold more traffic. The band is each bin's 95% interval.`);
   plot(`${kind}-chart`, {
     summary: `Reliability of ${kind} confidence. ${figures}`,
     scales: { x: confidenceAxis(`${kind} confidence`), y: percentAxis({ max: 1, title: words.accuracy }) },
     datasets: [
-      line("", points("accuracy"), "kept", { pointRadius: 3, clip: 4 }),
+      line("", points("accuracy"), "kept", { showLine: false, pointRadius: sizes, clip: 6 }),
       ...band(points("accuracy_low"), points("accuracy_high"), "kept"),
       line("", [{ x: 0, y: 0 }, { x: 1, y: 1 }], "muted", { borderWidth: 1, borderDash: [4, 4] }),
     ],
@@ -39,7 +40,7 @@ function showHistogram({ edges, counts, no_confidence }, { low, high }) {
     clear("histogram-chart", "No decision in this window has a confidence.");
     return;
   }
-  const lines = low === high ? [{ x: high, text: "low = high" }] : [{ x: high, text: "high" }, { x: low, text: "low" }];
+  const lines = low === high ? [{ x: high, text: "low = high" }] : [{ x: high, text: "high" }, { x: low, text: "low", row: 1 }];
   plot("histogram-chart", {
     summary: `Decisions by calibrated confidence. ${inForce}`,
     lines: lines.filter(({ x }) => x != null),

@@ -12,9 +12,9 @@ const marks = {
   id: "marks",
   afterDatasetsDraw({ ctx, chartArea, scales }, _, { lines = [] }) {
     ctx.save();
-    ctx.strokeStyle = ctx.fillStyle = colour("text");
     ctx.font = `12px ${Chart.defaults.font.family}`;
-    lines.forEach(({ x, text }, row) => {
+    for (const { x, text, tone = "text", row = 0 } of lines) {
+      ctx.strokeStyle = ctx.fillStyle = colour(tone);
       const at = scales.x.getPixelForValue(x);
       const top = chartArea.top + 16 * row;
       ctx.beginPath();
@@ -24,7 +24,7 @@ const marks = {
       const fitsLeft = at - chartArea.left > ctx.measureText(text).width + 8;
       ctx.textAlign = fitsLeft ? "right" : "left";
       ctx.fillText(text, at + (fitsLeft ? -4 : 4), top + 11);
-    });
+    }
     ctx.restore();
   },
 };

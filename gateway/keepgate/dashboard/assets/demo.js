@@ -11,7 +11,8 @@ function show({ current, scenarios }) {
     choices.append(...scenarios.map(button));
   }
   for (const button of choices.children) button.ariaPressed = String(button.value === current);
-  fill("demo-note", scenarios.find(({ name }) => name === current)?.description);
+  const hint = current === scenarios[0].name && " (pick another to see the guard respond)";
+  fill("demo-note", scenarios.find(({ name }) => name === current)?.description, hint);
   byId("demo").hidden = false;
 }
 

@@ -70,7 +70,7 @@ export function ece(figures) {
 
 export function threshold(value) {
   if (value == null) return "never";
-  const digits = value < 1 ? Math.max(3, 2 - Math.floor(Math.log10(1 - value))) : 0;
+  const digits = value < 1 ? Math.max(4, 2 - Math.floor(Math.log10(1 - value))) : 0;
   return String(Number(value.toFixed(digits)));
 }
 

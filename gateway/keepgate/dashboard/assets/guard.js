@@ -24,14 +24,15 @@ export function showGuard({ stats: { guard }, guard_history, time }) {
   const names = { kept_error: WORDS[guard.source].kept, calibration: "Calibration drift", traffic: "Traffic change" };
   fill("alarms", Object.entries(names).map(([key, name]) => alarm(name, guard.alarms[key], time)));
   const rows = guard_history.toReversed().map((event) => [
-    h("span.nowrap", clock(event.time)),
-    h("span.nowrap", event.alarm ? `${names[event.alarm]}: ${event.event}` : event.event),
-    threshold(event.low),
-    threshold(event.high),
-    event.reason,
+    clock(event.time),
+    [
+      h(event.event === "alarm" ? "strong.bad" : "strong", event.alarm && `${names[event.alarm]}: `, event.event),
+      ` · low ${threshold(event.low)}, high ${threshold(event.high)}`,
+      h("div.muted", event.reason),
+    ],
   ]);
   const action = guard.action === "adapt"
     ? "Alarms and threshold moves will be listed here, each with its reason."
     : "Alarms will be listed here. With guard.action: adapt, the guard also moves the thresholds.";
-  fill("guard-history", rows.length ? table(["When", "What", "Low", "High", "Why"], rows) : empty(`Nothing has happened. ${action}`));
+  fill("guard-history", rows.length ? table(null, rows) : empty(`Nothing has happened. ${action}`));
 }

@@ -6,7 +6,7 @@ import { WORDS, clock, count, exactPercent, interval, percent } from "./format.j
 
 const FAINT = { borderWidth: 1.5, borderDash: [2, 3], order: 1 };
 
-export function showHistory({ history, stats, time }, source) {
+export function showHistory({ history, guard_history, stats, time }, source) {
   const words = WORDS[source];
   fill("error-title", `${words.kept} over time`);
   fill("ece-title", `Calibration error (${words.ece}) over time`);
@@ -14,13 +14,14 @@ export function showHistory({ history, stats, time }, source) {
     for (const id of ["error-chart", "ece-chart"]) clear(id, "This chart begins with the first decision.");
     return;
   }
-  const [min, max] = [history[0].start, Math.max(history.at(-1).end, time)];
+  const [min, max] = [history[0].start, Math.max(history.at(-1).start + 1, time)];
   const x = () =>
     axis({
       min,
       max,
       grid: { display: false },
-      ticks: { count: 4, align: "inner", callback: (value) => clock(value, max - min) },
+      ticks: { align: "inner", autoSkip: false, callback: (value) => clock(value, max - min) },
+      afterBuildTicks: (scale) => (scale.ticks = [min, (min + max) / 2, max].map((value) => ({ value }))),
     });
   // A figure describes its whole stretch of time, so it is drawn flat from start to end.
   const steps = (name, from = source) =>
@@ -33,11 +34,13 @@ export function showHistory({ history, stats, time }, source) {
     `${clock(start, max - min)} to ${clock(end, max - min)}, ${count(sources[source].labels)} ${words.labels}`;
 
   if (known("kept_error") || known("served_error")) {
-    const { limit } = stats.guard;
-    const fellBack = history.some((point) => point.decisions.fallback);
+    const limit = source === stats.guard.source ? stats.guard.limit : null;
+    const alarms = guard_history.filter((each) => each.event === "alarm" && each.alarm === "kept_error" && each.time >= min);
+    const fellBack = history.some((point) => point.decisions.fallback && point.sources[source].served_error != null);
     plot("error-chart", {
       summary: `${words.kept} over time; over the whole window, ${percent(stats.sources[source].kept_error)}`,
       scales: { x: x(), y: percentAxis() },
+      lines: alarms.map((each, n) => ({ x: each.time, text: n ? "" : "alarm", tone: "bad" })),
       datasets: [
         line("kept", steps("kept_error"), "kept"),
         ...band(steps("kept_error_low"), steps("kept_error_high"), "kept"),

@@ -25,10 +25,12 @@ let latest = null;
 let chosenSource = null;
 let timer = null;
 
-function showFrame({ stats, ledger }, source) {
+function showFrame({ stats, ledger, cloud }, source) {
   const { window, config_version, config_error } = stats;
   fill("scope", `Last ${duration(window.seconds)} · model ${window.edge_version.slice(0, 8)} · config ${config_version.slice(0, 8)}`);
   const problems = [
+    cloud.configured && cloud.breaker !== "closed" &&
+      "The cloud is not answering, so answers that are not kept fall back or abstain. The budget covers only kept answers: watch served error too.",
     config_error && `The config on disk was refused, and the last good one is in force: ${config_error}`,
     ledger.problem &&
       `Decisions are answered but not recorded (${count(ledger.unrecorded)} so far), so the figures leave them out: ${ledger.problem}`,
@@ -41,6 +43,7 @@ function showFrame({ stats, ledger }, source) {
 
 function draw() {
   if (!latest) return;
+  byId("figures").hidden = false;
   for (const show of PARTS) show(latest, chosenSource ?? latest.stats.guard.source);
 }
 

@@ -23,9 +23,11 @@ function forecast({ guard }, { observed, planned }) {
     h("strong", `about ${duration(seconds)}`),
     ` (${daily(kept_labels_per_day)} a day on kept answers)`,
   ];
+  const error = exactPercent(observed.error);
+  const change = error === exactPercent(2 * guard.limit) ? `rose to ${error}, twice the budget` : `doubled to ${error}`;
   return [
-    `If ${words.kept.toLowerCase()} doubled to ${exactPercent(observed.error)}, the alarm would typically need ${count(observed.labels)} ${words.labels} on kept answers. `,
-    observed.seconds == null ? "None are arriving, so it would go unseen." : ["At the present pace that takes ", takes(observed), "."],
+    `If ${words.kept.toLowerCase()} ${change}, the alarm would typically need ${count(observed.labels)} ${words.labels} on kept answers. `,
+    observed.seconds == null ? "None are arriving, so it would go unseen." : ["At this window's pace that takes ", takes(observed), "."],
     planned?.seconds != null && [" If every drawn decision is labelled, it takes ", takes(planned), "."],
   ];
 }

@@ -101,15 +101,15 @@ function showSlices({ slices, other_slices, guard }, source) {
     const [total, figures] = [sum(Object.values(decisions)), sources[source]];
     return [
       name,
-      count(total),
-      percent(total ? decisions.kept / total : null),
-      count(figures.labels),
       rate(figures, "kept_error", source === guard.source ? guard.limit : null),
       rate(figures, "served_error"),
       ece(figures),
+      count(figures.labels),
+      count(total),
+      percent(total ? decisions.kept / total : null),
     ];
   });
-  fill("slices", table(["Slice", "Decisions", "Kept", `From ${words.labels}`, words.kept, words.served, words.ece], rows));
+  fill("slices", table(["Slice", words.kept, words.served, words.ece, `From ${words.labels}`, "Decisions", "Kept"], rows));
 }
 
 function showMisses({ sources }, source) {

@@ -57,8 +57,8 @@ function tiles({ decisions, guard, policy, sources }) {
   const floor = figures.ece == null ? `needs ${words.labels}` : `noise floor ${percent(figures.ece_noise_floor)}`;
   return [
     tile("Kept on the device", percent(decisions.kept / total), `of ${count(total)} decisions`),
-    tile("Keeping at or above", threshold(policy.high), configured, guard.adapting ? "warn" : ""),
-    tile(words.served, percent(figures.served_error), interval(figures, "served_error") ?? "kept and fallback answers", servedOver ? "bad" : ""),
+    tile("Threshold for keeping", threshold(policy.high), configured, guard.adapting ? "warn" : ""),
+    tile(words.served, percent(figures.served_error), interval(figures, "served_error") ?? "kept and fallback answers", servedOver ? "warn" : ""),
     tile("No cloud answer", percent(unanswered / total), `${count(decisions.fallback)} fell back, ${count(decisions.abstained)} abstained`, unanswered ? "warn" : ""),
     tile(words.ece, percent(figures.ece), floor),
   ];

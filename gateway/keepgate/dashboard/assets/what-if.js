@@ -56,7 +56,8 @@ function followPolicy() {
   }
 }
 
-export function showWhatIf({ stats: { policy, guard }, threshold_steps }, source) {
+export function showWhatIf({ stats: { policy, guard }, threshold_steps, thresholds_by_class }, source) {
+  byId("by-class").hidden = !thresholds_by_class;
   shown = { policy, guard, source, steps: threshold_steps };
   for (const slider of Object.values(sliders)) slider.max = threshold_steps.length;
   if (!moved) followPolicy();

@@ -1,0 +1,144 @@
+"""The page in a real browser, on synthetic decisions."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from support.browser import PHONE, visit
+from support.gateway import Gateway, eventually, own, write_config
+from support.toolcalls import call
+
+CONFIG = {"policy": {"low": 0.5, "high": 0.8}, "guard": {"limit": 0.05}}
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+def send(gateway, count, confidence, wrong=0, answer="cat", other="dog", **fields):
+    """Labelled decisions, with the wrong ones spread evenly."""
+    replies = gateway.batch([own(answer, confidence, **fields)] * count)
+    gateway.feedback(
+        [
+            {"id": reply["id"], "label": other if n * wrong % count < wrong else answer}
+            for n, reply in enumerate(replies)
+        ]
+    )
+
+
+def row(page, section, heading):
+    return page.locator(f"{section} tr").filter(has=page.get_by_text(heading, exact=True))
+
+
+def fits_its_width(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("healthy"), CONFIG) as gateway:
+        send(gateway, 400, 0.98, wrong=8, slice="camera-1")
+        send(gateway, 100, 0.7, wrong=30, slice="camera-2")
+        yield gateway
+
+
+def test_the_first_screen_answers_with_the_interval(browser, healthy):
+    with visit(browser, healthy.url, PHONE) as page:
+        expect(page.locator("#headline")).to_have_text("Yes, the budget is holding")
+        # Clopper-Pearson for 8 of 400 is 0.867% to 3.903%, and is shown rounded outward.
+        expect(page.locator("#gauge .figure")).to_have_text("2.0%95% interval 0.86% to 4.0%")
+        expect(page.locator("#gauge .scale")).to_be_in_viewport()
+        expect(page.locator("#tiles")).to_contain_text("Served error7.6%")
+        expect(row(page, "#slices", "camera-2")).to_contain_text("30.0%")
+        expect(page.locator("canvas")).to_have_count(5)
+        drawn = "Chart.getChart(document.querySelector('#%s canvas')).data.datasets[0].data"
+        assert {point["y"] for point in page.evaluate(drawn % "raw-chart")} == {0.7, 0.98}
+        for absent in ("#demo", "#tools", "#misses"):
+            expect(page.locator(absent)).to_be_hidden()
+        assert fits_its_width(page)
+
+
+def test_the_cloud_source_speaks_of_disagreement(browser, healthy):
+    with visit(browser, healthy.url) as page:
+        page.get_by_role("button", name="the cloud's answers").click()
+        expect(page.locator("#error-title")).to_contain_text("disagreement with the cloud")
+        expect(page.locator("#error-chart")).to_contain_text("audit.rate")
+        expect(page.locator("#slices")).not_to_contain_text("error")
+
+
+def test_what_if_replays_the_window_and_gives_config_lines(browser, healthy):
+    with visit(browser, healthy.url) as page:
+        expect(row(page, "#what-if", "Kept on the device")).to_contain_text("80.0% of 500")
+        page.locator("#high").fill("40")
+        expect(row(page, "#what-if", "Kept on the device")).to_contain_text("100% of 500")
+        expect(row(page, "#what-if", "Kept error")).to_contain_text("7.6% over")
+        assert page.inner_text("#config-lines") == "policy:\n  low: 0.4\n  high: 0.4"
+        page.locator("#high").press("End")
+        expect(row(page, "#what-if", "Kept error")).to_contain_text("nothing would be kept")
+        assert page.inner_text("#config-lines") == "policy:\n  low: 0.4\n  high: never"
+        page.get_by_role("button", name="Back to the thresholds").click()
+        expect(page.locator("#high-value")).to_have_text("0.8")
+
+
+def test_it_works_under_a_proxy_s_prefix(browser, healthy):
+    def forward(route):
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/edge-7/", "/")))
+
+    with visit(browser, f"{healthy.url}/edge-7/", proxy=forward) as page:
+        expect(page.locator("canvas")).to_have_count(5)
+        expect(page.locator("#what-if-result")).to_contain_text("of 500")
+
+
+@pytest.mark.slow
+def test_from_empty_to_alarm_to_out_of_reach(browser, tmp_path):
+    with Gateway(tmp_path, CONFIG) as gateway, visit(browser, gateway.url) as page:
+        headline = page.locator("#headline")
+        expect(headline).to_have_text("No decisions in this window yet")
+        replies = gateway.batch([own("cat", 0.99)] * 500)
+        expect(headline).to_have_text("Unknown: no kept answer has a label")
+        expect(page.locator("#gauge .figure")).to_have_text("unknown")
+        expect(page.locator("#error-chart")).to_contain_text("/v1/feedback")
+        expect(page.locator("#review-pace")).to_contain_text("None are arriving")
+        assert not re.search("NaN|undefined|null|false(?! alarms)", page.inner_text("body"))
+
+        gateway.feedback([{"id": reply["id"], "label": "dog"} for reply in replies[:30]])
+        expect(headline).to_have_text("No, the alarm is firing")
+        expect(page.locator("#guard-history")).to_contain_text("Kept error: alarm")
+
+        gateway.stop()
+        expect(headline).to_have_text("Unknown: no word from the gateway")
+        gateway.start()
+        expect(headline).to_have_text("No, the alarm is firing")
+
+
+@pytest.mark.slow
+def test_tool_calls_show_both_levels_and_five_results(browser, tmp_path):
+    seven, eight = [call("set_alarm", time="7am")], [call("set_alarm", time="8am")]
+    with Gateway(tmp_path, CONFIG) as gateway, visit(browser, gateway.url, PHONE) as page:
+        send(gateway, 50, 0.9, wrong=10, answer=seven, other=eight)
+        send(gateway, 20, 0.9, wrong=3, answer=seven, other=[])
+        send(gateway, 30, 0.9, wrong=2, answer=[], other=seven)
+        levels = row(page, "#tool-levels", "Kept error").locator("td")
+        expect(levels).to_have_text([re.compile(r"^15\.0% "), re.compile(r"^5\.0% ")])
+        shares = page.locator("#tool-results td:nth-child(2)")
+        expect(shares).to_have_text(["57.0%", "10.0%", "3.0%", "28.0%", "2.0%"])
+        assert fits_its_width(page)
+
+
+def test_callers_text_stays_text(browser, tmp_path):
+    config = {**CONFIG, "ledger": {"store_inputs": True}, "monitor": {"max_miss": {MARKUP: 0.1}}}
+    # Without the content policy, so that the page's own care is what is tested.
+    with (
+        Gateway(tmp_path, config) as gateway,
+        visit(browser, gateway.url, PHONE, bypass_csp=True) as page,
+    ):
+        gateway.predict(own(MARKUP, 0.9, input=MARKUP + "W" * 500, key=MARKUP, slice=MARKUP))
+        write_config(gateway.config, {**config, MARKUP: 1})
+        eventually(lambda: gateway.stats()["config_error"])
+        page.click("#review-start")
+        for part in ("#slices", "#miss-rates", "#banners"):
+            expect(page.locator(part)).to_contain_text(MARKUP)
+        expect(page.locator("#review-item")).to_contain_text(MARKUP)
+        assert page.inner_text("#review-item").count(MARKUP) == 4
+        assert page.locator("main img, main b").count() == 0
+        assert fits_its_width(page)
+        page.keyboard.press("y")
+        expect(page.locator("#review-status")).to_contain_text(MARKUP)

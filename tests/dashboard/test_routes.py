@@ -1,0 +1,55 @@
+import pytest
+
+from support.gateway import Gateway, own
+
+CONFIG = {
+    "edge": {"labels": ["cat", "dog"]},
+    "policy": {"low": 0.5, "high": 0.8},
+    "review": {"rate": 0.5},
+    "guard": {"limit": 0.05},
+}
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("dashboard"), CONFIG) as running:
+        running.replies = running.batch([own("cat", 0.9), own("cat", 0.6)] * 100)
+        yield running
+
+
+def test_the_queue_offers_drawn_decisions_from_the_whole_window_and_no_hint(gateway):
+    drawn = [reply["id"] for reply in gateway.replies if reply["review"]]
+    gateway.feedback([{"id": each, "label": "cat"} for each in drawn[::2]])
+    offers = [gateway.http.get("/dashboard/review").json()["items"] for _ in range(60)]
+    waiting = drawn[1::2]
+    assert {item["id"] for items in offers for item in items} <= set(waiting)
+    places = [waiting.index(items[0]["id"]) / len(waiting) for items in offers]
+    assert min(places) < 0.3 and max(places) > 0.7
+    item = offers[0][0]
+    assert set(item) == {"id", "key", "slice", "time", "calls", "answer", "input"}
+    assert item["answer"] is None and item["input"] is None
+
+
+def test_the_forecast_divides_the_labels_needed_by_those_that_kept_answers_get(gateway):
+    gateway.reconfigure({**CONFIG, "review": {"rate": 0.5, "per_day": 40}})
+    planned = gateway.http.get("/dashboard/overview").json()["pace"]["planned"]
+    assert planned["kept_labels_per_day"] == 20
+    assert planned["seconds"] == pytest.approx(planned["labels"] / 20 * 86400)
+
+
+@pytest.mark.parametrize("query", ["high=nan", "high=90", "low=-1", "low=soon"])
+def test_a_bad_threshold_is_refused_by_name(gateway, query):
+    response = gateway.http.get(f"/dashboard/what-if?{query}")
+    assert response.status_code == 400
+    assert response.json()["error"].startswith(query.partition("=")[0])
+
+
+def test_only_the_page_s_own_files_are_served(gateway):
+    assert "default-src 'none'" in gateway.http.get("/").headers["content-security-policy"]
+    for name in ("missing.js", "..%2Froutes.py", "%2E%2E"):
+        assert gateway.http.get(f"/dashboard/assets/{name}").status_code == 404
+
+
+def test_its_routes_are_not_public_api(gateway):
+    paths = gateway.http.get("/openapi.json").json()["paths"]
+    assert [path for path in paths if path == "/" or path.startswith("/dashboard")] == []

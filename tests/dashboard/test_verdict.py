@@ -1,0 +1,92 @@
+"""Verdicts on synthetic decisions, through the real monitor and guard."""
+
+import pytest
+
+from keepgate.dashboard.verdict import judge
+from keepgate.decision import Label
+from keepgate.guard.guard import Guard
+from keepgate.guard.settings import GuardSettings
+from keepgate.monitor.monitor import Monitor
+from keepgate.monitor.settings import MonitorSettings
+from keepgate.policy import Policy
+from support.decisions import decision, sqlite_ledger
+
+START, DAY = 1_700_000_000.0, 86400.0
+
+
+def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
+    """Both sources give the same answers, with the wrong ones spread evenly."""
+    ledger = sqlite_ledger(clock=lambda: START)
+    truths = ["dog" if n * wrong % labelled < wrong else "cat" for n in range(labelled)]
+    claimed = 1 - wrong / labelled if labelled else 0.9
+    common = {"time": START, "edge_prediction": "cat", "outcome": outcome, "confidence": claimed}
+    audited = {"cloud_chance": 1.0, "cloud_drawn": True}
+    answers = truths + [None] * (kept - labelled)
+    rows = [decision(**common, **audited, cloud_prediction=answer) for answer in answers]
+    version = decision().edge_version
+    settings = GuardSettings(**{"limit": 0.05, **guarding})
+    guard = Guard(ledger, settings, Policy(high=0.5), version)
+    monitor = Monitor(ledger, MonitorSettings(), version)
+    guard.step(START)
+    if rows:
+        ledger.append(rows)
+    if truths:
+        ledger.add_labels([Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
+    guard.step(START + 1 + later)
+    monitor.refresh(START + 1 + later)
+    return {**monitor.stats(), "guard": guard.status()}
+
+
+@pytest.mark.parametrize(
+    ("counts", "state", "words"),
+    [
+        ((0, 0, 0), "unknown", "No decisions"),
+        ((500, 0, 0), "unknown", "no kept answer has a label"),
+        ((20, 20, 0), "unsure", "looks within budget"),
+        # Clopper-Pearson's upper bound for no errors passes 5% between 71 and 72 labels.
+        ((71, 71, 0), "unsure", "looks within budget"),
+        ((72, 72, 0), "holding", "Yes"),
+        ((100, 100, 6), "unsure", "looks too high"),
+        ((100, 100, 40), "broken", "alarm is firing"),
+        ((1000, 200, 0), "qualified", "reservations"),
+    ],
+)
+def test_the_verdict_follows_the_interval(counts, state, words):
+    verdict = judge(stats(*counts))
+    assert (verdict.state, words in verdict.headline) == (state, True)
+
+
+def test_an_interval_above_the_budget_is_a_no_even_while_the_alarm_is_quiet():
+    figures = stats(500, 500, 40, labels_between_false_alarms=10**12)
+    assert not figures["guard"]["alarm"]
+    assert judge(figures).headline == "No, this window is over budget"
+
+
+def test_the_cloud_is_never_called_the_truth():
+    for wrong in (0, 10, 80):
+        verdict = judge(stats(200, 200, wrong, source="cloud"))
+        assert "disagreement with the cloud" in " ".join([verdict.detail, *verdict.doubts])
+        assert verdict.headline != "Yes, the budget is holding"
+
+
+def test_old_labels_do_not_vouch_for_recent_traffic():
+    verdict = judge(stats(200, 200, later=3 * DAY))
+    assert verdict.state == "qualified"
+    assert "No label has come lately" in verdict.doubts[0]
+
+
+def test_an_early_warning_withholds_a_plain_yes():
+    figures = stats(200, 200)
+    figures["guard"]["alarms"]["traffic"]["state"] = "firing"
+    assert judge(figures).state == "qualified"
+
+
+def test_stale_figures_give_no_verdict():
+    figures = stats(200, 200)
+    figures["window"]["status"] = "stale"
+    assert judge(figures).state == "unknown"
+
+
+def test_there_is_no_verdict_without_a_budget_or_a_kept_answer():
+    assert judge(stats(200, 200, limit=None)).headline == "No error budget is set"
+    assert judge(stats(200, 200, outcome="escalated")).headline == "Nothing is being kept"
