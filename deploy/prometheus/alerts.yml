@@ -1,0 +1,111 @@
+# runbook_url is relative to the project's root; put the address of your copy in front of it.
+groups:
+  - name: keepgate
+    rules:
+      - alert: KeepgateKeptErrorAlarm
+        expr: keepgate_guard_alarm{alarm="kept_error"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Kept answers are wrong more often than guard.limit allows.
+          runbook_url: docs/runbook.md#keepgatekepterroralarm
+
+      - alert: KeepgateGuardAdapting
+        expr: keepgate_guard_adapting == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The guard has held the thresholds above the configured ones for an hour.
+          runbook_url: docs/runbook.md#keepgateguardadapting
+
+      - alert: KeepgateCalibrationDrift
+        expr: keepgate_guard_alarm{alarm="calibration"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Confidence no longer matches how often the edge model is right.
+          runbook_url: docs/runbook.md#keepgatecalibrationdrift
+
+      - alert: KeepgateTrafficChanged
+        expr: keepgate_guard_alarm{alarm="traffic"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The mix of confidence, novelty or slices has changed.
+          runbook_url: docs/runbook.md#keepgatetrafficchanged
+
+      - alert: KeepgateBudgetUnchecked
+        expr: |
+          keepgate_guard_limit_ratio > 0
+            and on (job, instance) keepgate_window_decisions{outcome="kept"} > 0
+            unless on (job, instance, source) keepgate_kept_error_ratio >= 0
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: No kept answer in the window has a label, so the error budget is not checked.
+          runbook_url: docs/runbook.md#keepgatebudgetunchecked
+
+      - alert: KeepgateClassMissed
+        expr: keepgate_miss_ratio{source="truth"} > ignoring (source) keepgate_miss_goal_ratio
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A class's estimated miss rate is above its goal.
+          runbook_url: docs/runbook.md#keepgateclassmissed
+
+      - alert: KeepgateCloudFailing
+        expr: |
+          sum without (reason) (rate(keepgate_cloud_failures_total{reason!="cloud_not_configured"}[5m]))
+            > rate(keepgate_cloud_answers_total[5m]) / 4
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More than a fifth of the questions for the cloud get no answer.
+          runbook_url: docs/runbook.md#keepgatecloudfailing
+
+      - alert: KeepgateAuditsDropped
+        expr: increase(keepgate_audits_dropped_total[15m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Audits are being dropped.
+          runbook_url: docs/runbook.md#keepgateauditsdropped
+
+      - alert: KeepgateNotRecording
+        expr: keepgate_ledger_up == 0 or increase(keepgate_unrecorded_decisions_total[5m]) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Decisions are answered, but the ledger does not store them.
+          runbook_url: docs/runbook.md#keepgatenotrecording
+
+      - alert: KeepgateFiguresStale
+        expr: keepgate_monitor_current == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The live figures are not being updated.
+          runbook_url: docs/runbook.md#keepgatefiguresstale
+
+      - alert: KeepgateConfigRefused
+        expr: keepgate_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The config on disk was refused, and an older one is in force.
+          runbook_url: docs/runbook.md#keepgateconfigrefused
+
+      - alert: KeepgateDown
+        expr: up{job="keepgate"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway cannot be scraped.
+          runbook_url: docs/runbook.md#keepgatedown
+
+      - alert: KeepgateDeviceSilent
+        expr: last_over_time(up{job="keepgate", delivery="push"}[1d]) unless up{job="keepgate"}
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A device has stopped pushing metrics.
+          runbook_url: docs/runbook.md#keepgatedevicesilent
