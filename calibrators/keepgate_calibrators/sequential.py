@@ -39,10 +39,14 @@ def mix(log_money: Floats, shares: Floats) -> Floats:
     return mixed
 
 
-def best_run(log_bets: Floats) -> tuple[int, int, int]:
-    """The bet and the rows, start to stop, that won the most: where a change most likely began."""
+def best_run(log_bets: Floats, reaching: int = 0) -> tuple[int, int, int]:
+    """The bet and the rows, start to stop, that won the most: where a change most likely began.
+
+    Only runs that end at row `reaching` or later are considered.
+    """
     growth = np.vstack([np.zeros(log_bets.shape[1]), np.cumsum(log_bets, axis=0)])
     gain = growth - np.minimum.accumulate(growth, axis=0)
+    gain[: reaching + 1] = -1
     stop, bet = np.unravel_index(np.argmax(gain), gain.shape)
     start = stop - np.argmin(growth[stop::-1, bet])
     return int(bet), int(start), int(stop)
@@ -55,7 +59,8 @@ def error_bets(wrong: NDArray[np.bool_], limit: float, stake: ArrayLike = 1.0) -
     likelihood ratios.
     """
     sizes = (_ODDS_RATIOS - 1) / (1 + limit * (_ODDS_RATIOS - 1))
-    return np.log1p(np.outer(np.multiply(stake, wrong - limit), sizes))
+    log_bets: Floats = np.log1p(np.outer(np.multiply(stake, wrong - limit), sizes))
+    return log_bets
 
 
 @lru_cache(maxsize=64)
@@ -88,8 +93,10 @@ class Change:
     log_ratio: float
 
 
-def likeliest_change(wrong: NDArray[np.bool_], weight: Floats, group: NDArray[np.intp]) -> Change:
-    """The split of the rows that best explains them as two error rates in each group."""
+def likeliest_change(
+    wrong: NDArray[np.bool_], expected: Floats, weight: Floats, group: NDArray[np.intp]
+) -> Change:
+    """The split whose two sides stray furthest, in each group, from their `expected` errors."""
     count = len(wrong)
     near_end = np.geomspace(1, max(count / 2, 1), 40).astype(int)
     splits = np.unique(np.r_[near_end, count - near_end, np.linspace(0, count, 40).astype(int)])
@@ -101,15 +108,14 @@ def likeliest_change(wrong: NDArray[np.bool_], weight: Floats, group: NDArray[np
     sums = np.array(
         [
             np.bincount(cell, values, (len(splits) + 1) * groups).reshape(-1, groups).cumsum(axis=0)
-            for values in (weight, weight * wrong, weight**2)
+            for values in (weight, weight * wrong, weight**2, weight * expected)
         ]
     )
     sides = np.stack([sums[:, :-1], sums[:, -1:] - sums[:, :-1]], axis=1)
     tiny = 1e-12
     size = sides[0] ** 2 / (sides[2] + tiny)
-    rate = np.clip(sides[1] / (sides[0] + tiny), tiny, 1 - tiny)
-    pooled = np.clip((size * rate).sum(axis=0) / (size.sum(axis=0) + tiny), tiny, 1 - tiny)
-    divergence = rate * np.log(rate / pooled) + (1 - rate) * np.log((1 - rate) / (1 - pooled))
+    rate, usual = np.clip(sides[[1, 3]] / (sides[0] + tiny), tiny, 1 - tiny)
+    divergence = rate * np.log(rate / usual) + (1 - rate) * np.log((1 - rate) / (1 - usual))
     log_ratio = (size * divergence).sum(axis=(0, 2))
     best = int(np.argmax(log_ratio))
     return Change(int(splits[best]), float(log_ratio[best]))

@@ -10,7 +10,7 @@ Images = NDArray[np.uint8]
 
 
 def _as_images(pixels: NDArray[np.floating]) -> Images:
-    return np.clip(np.rint(pixels), 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(np.rint(pixels), 0, 255), dtype=np.uint8)
 
 
 def move(images: Images, pixels: int) -> Images:

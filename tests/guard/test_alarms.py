@@ -271,3 +271,13 @@ def test_the_forecast_follows_the_pace_and_admits_what_it_cannot_know():
     assert time_to_detect(settings, 0.01, 0)["seconds"] is None
     assert time_to_detect(settings, None, None)["error"] == 0.1
     assert time_to_detect(GuardSettings(), 0.04, 100)["labels"] is None
+
+
+def test_an_alarm_names_its_own_errors_and_not_an_older_burst():
+    bench = Bench()
+    for wrong in (np.ones(6, dtype=bool), np.zeros(1000, dtype=bool), *[every(20, 10)] * 40):
+        if not bench.alarm:
+            bench.label(bench.decide([0.9] * len(wrong)), wrong)
+            bench.step()
+    wrong, _, labels = bench.guard.status()["alarms"]["kept_error"]["detail"].split()[:3]
+    assert int(wrong) / int(labels) == pytest.approx(0.1, abs=0.01)

@@ -63,7 +63,9 @@ def test_the_best_run_is_the_bad_stretch():
 
 def test_a_change_is_scored_like_a_g_test():
     wrong = np.r_[np.arange(500) % 3 == 2, np.arange(500) % 50 == 49]
-    change = likeliest_change(wrong, np.ones(1000), np.zeros(1000, dtype=np.intp))
+    change = likeliest_change(
+        wrong, np.full(1000, wrong.mean()), np.ones(1000), np.zeros(1000, dtype=np.intp)
+    )
     assert change.index == pytest.approx(500, abs=15)
     table = [np.bincount(side) for side in np.split(wrong, [change.index])]
     test = chi2_contingency(table, correction=False, lambda_="log-likelihood")
@@ -73,5 +75,6 @@ def test_a_change_is_scored_like_a_g_test():
 def test_a_new_mix_of_groups_is_no_change():
     group = np.r_[np.arange(1000) % 10 == 0, np.arange(1000) % 10 > 0].astype(np.intp)
     wrong = np.random.default_rng(3).random(2000) < np.where(group, 0.4, 0.02)
-    assert likeliest_change(wrong, np.ones(2000), group).log_ratio < 8
-    assert likeliest_change(wrong, np.ones(2000), 0 * group).log_ratio > 50
+    expected, even = np.where(group, 0.4, 0.02), np.ones(2000)
+    assert likeliest_change(wrong, expected, even, 0 * group).log_ratio < 8
+    assert likeliest_change(wrong, wrong.mean() * even, even, 0 * group).log_ratio > 50

@@ -39,7 +39,7 @@ def test_evidence_short_of_an_alarm_survives_restarts_and_edits():
     for round in range(7):
         assert not bench.alarm
         bench.label(bench.decide([0.9]), True)
-        bench.step(after=40 * (round % 2))
+        bench.step(after=700 * (round % 2))
         bench.guard = bench.replica(Policy(low=round / 10, high=0.8))
     assert bench.alarm
     assert bench.guard.status()["labels"] == 7
@@ -114,7 +114,7 @@ def test_replicas_with_different_configs_do_not_fight(adapted):
     old, new = adapted.guard, adapted.replica(Policy(high=0.97))
     for _ in range(5):
         adapted.send(100, sagging)
-        adapted.step(old, new, after=31)
+        adapted.step(old, new, after=301)
         assert 0.85 < old.policy.high < 0.97 == new.policy.high
     assert [event["event"] for event in new.history()].count("yielded") == 1
     assert adapted.replica().policy == old.policy, "a restart beside the other is no edit"
@@ -169,13 +169,11 @@ def test_a_newer_state_is_refused_and_a_damaged_one_replaced(caplog):
 def test_state_and_start_up_do_not_grow_with_the_ledger():
     bench = Bench()
     sizes = []
-    for _ in range(2):
-        for _ in range(6):
-            made = bench.decide([0.9] * 1000)
-            bench.label(made, False)
-            bench.step(after=31)
+    for _ in range(20):
+        bench.label(bench.decide([0.9] * 1000), False)
+        bench.step(after=31)
         sizes.append(len(bench.ledger.load_state(stored_name(bench)).value))
-    assert sizes[1] < 1.01 * sizes[0]
+    assert max(sizes[12:]) < 1.01 * max(sizes[:12]) < 500_000
     bench.ledger._database.write("DELETE FROM keepgate_state", [])
     assert bench.replica().status()["labels"] == 5000
 
@@ -188,3 +186,17 @@ def test_with_nothing_new_a_step_reads_no_log_and_writes_nothing(delay, monkeypa
     for method in ("decisions_after", "revisions_after", "save_state"):
         monkeypatch.setattr(bench.ledger, method, lambda *_, **__: pytest.fail("the step did work"))
     bench.step(after=60)
+
+
+def test_a_guard_starts_without_its_ledger_and_resumes_when_it_is_back(adapted, monkeypatch):
+    def down(*_):
+        raise Unavailable("the database is down")
+
+    monkeypatch.setattr(adapted.ledger, "load_state", down)
+    guard = Guard(adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, "v1")
+    with pytest.raises(Unavailable):
+        adapted.step(guard)
+    assert guard.policy == adapted.policy
+    monkeypatch.undo()
+    adapted.step(guard)
+    assert (guard.policy, guard.status()["labels"]) == (adapted.guard.policy, 1500)

@@ -15,15 +15,18 @@ from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.sequential import likeliest_change
 
 LEVEL = 0.95
-_CHANGE_LOG_RATIO = 11.0
-_CONFIDENCE_GROUPS = 4
+NEW_THRESHOLD_LEVEL = 0.99
+"""Stricter, because many are certified in turn, and the errors before the alarm must be made up."""
+_CHANGE_LOG_RATIO = 13.0
+_STRATA = 1 - 0.6 / 1.4 ** np.arange(14)
+_WORTH_A_MOVE = 0.02
 _NEARLY = 1.5
 _RECENT_DISPLACED = 200
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """An error rate, with one-sided bounds at LEVEL."""
+    """An error rate, with one-sided bounds."""
 
     labels: int = 0
     error: float = math.nan
@@ -38,7 +41,9 @@ class Estimate:
         return f"{self.error:.1%} on {self.labels} fresh labels"
 
 
-def kept_error_at(threshold: float, labels: Rows, traffic: Rows, high: float) -> Estimate:
+def kept_error_at(
+    threshold: float, labels: Rows, traffic: Rows, high: float, level: float = LEVEL
+) -> Estimate:
     """The error of all that `threshold` would keep, from labels gathered under `high`."""
     labels = pick(labels, keepable(labels, threshold))
     weight, reach = match_traffic(labels, pick(traffic, keepable(traffic, threshold)), high)
@@ -47,24 +52,26 @@ def kept_error_at(threshold: float, labels: Rows, traffic: Rows, high: float) ->
     wrong = weight[labels["wrong"]]
     sums = (weight.sum(), wrong.sum(), weight @ weight, wrong @ wrong, weight.max())
     total, errors, squares, error_squares, heaviest = map(float, sums)
-    bounds = weighted_interval(total, errors, squares, error_squares, heaviest, 2 * LEVEL - 1)
+    bounds = weighted_interval(total, errors, squares, error_squares, heaviest, 2 * level - 1)
     return Estimate(len(labels), errors / total, *bounds)
 
 
-def last_change(labels: Rows) -> tuple[float, bool] | None:
+def last_change(labels: Rows, high: float) -> tuple[float, bool] | None:
     """When the error at a given confidence changed, and whether it fell; None if it is steady."""
     labels = in_time_order(pick(labels, np.isfinite(labels["confidence"])))
     if len(labels) < 2:
         return None
     confidence, wrong = labels["confidence"], labels["wrong"]
-    # Compared group by group, because moving a threshold changes which answers get labels.
-    ranks = np.arange(1, _CONFIDENCE_GROUPS) * len(labels) // _CONFIDENCE_GROUPS
-    group = np.searchsorted(np.sort(confidence)[ranks], confidence)
-    change = likeliest_change(wrong, labels["stake"].astype(np.float64), group)
+    weight = labels["stake"].astype(np.float64)
+    # Moving a threshold changes which answers get labels, so only like is compared with like.
+    ranked = np.sort(confidence)
+    ninths = ranked[np.arange(1, 9) * len(ranked) // 9]
+    stratum = np.searchsorted(np.unique(np.r_[ninths, _STRATA, high]), confidence, side="right")
+    expected = np.bincount(stratum, weight * wrong)[stratum] / np.bincount(stratum, weight)[stratum]
+    change = likeliest_change(wrong, expected, weight, np.searchsorted(ninths[2::3], confidence))
     if change.log_ratio < _CHANGE_LOG_RATIO:
         return None
-    usual = np.bincount(group, wrong) / np.maximum(np.bincount(group), 1)
-    fell = bool((wrong - usual[group])[change.index :].sum() < 0)
+    fell = bool((weight * (wrong - expected))[change.index :].sum() < 0)
     # The labels just after the split chose it, and would flatter what follows.
     start = change.index + min((len(labels) - change.index) // 8, 50)
     return float(labels["time"][start]), fell
@@ -84,7 +91,9 @@ def _lowest_safe(
     if not known.any():
         return NEVER
     rows = pick(labels, known)
-    found = certify(rows["confidence"], ~rows["wrong"], target, LEVEL, weight=weight[known])
+    found = certify(
+        rows["confidence"], ~rows["wrong"], target, NEW_THRESHOLD_LEVEL, weight=weight[known]
+    )
     if found.threshold is None:
         return NEVER
     return max(floor, reach) if found.kept == 1 else found.threshold
@@ -95,7 +104,13 @@ def recertify(
 ) -> tuple[float, float]:
     """The lowest `low` and `high` that the labels certify, never below the configured ones."""
     assert settings.limit is not None
+    if kept_error_at(configured.high, labels, traffic, high).upper <= settings.limit:
+        return configured.low, configured.high
     new_high = _lowest_safe(labels, traffic, keepable, configured.high, settings.limit, high)
+    if new_high > high:
+        # A search can stop short by chance where a test of the one threshold in force does not.
+        in_force = kept_error_at(high, labels, traffic, high, NEW_THRESHOLD_LEVEL)
+        new_high = high if in_force.upper <= settings.limit else new_high
     if new_high == configured.high:
         return configured.low, configured.high
     if configured.low == configured.high:
@@ -103,6 +118,16 @@ def recertify(
     target = settings.fallback_limit or min(2 * settings.limit, (1 + settings.limit) / 2)
     new_low = _lowest_safe(labels, traffic, servable, configured.low, target, high)
     return min(new_low, new_high), new_high
+
+
+def worth_moving(before: tuple[float, float], after: tuple[float, float], traffic: Rows) -> bool:
+    """Whether `high` must rise, or either move would change the fate of much traffic."""
+    if after[1] > before[1] or not len(traffic):
+        return after != before
+    return any(
+        np.mean(servable(traffic, old) != servable(traffic, new)) >= _WORTH_A_MOVE
+        for old, new in zip(before, after, strict=True)
+    )
 
 
 def unanswered_share(traffic: Rows, configured: Policy) -> float | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from keepgate.guard.rows import Rows, in_time_order, pick
 from keepgate_calibrators.scores import Floats
@@ -52,6 +53,12 @@ def weighted_mean(labels: Rows, values: Floats) -> float:
     return float(np.average(values, weights=labels["stake"].astype(np.float64)))
 
 
+def _culprits(rows: Rows, log_bets: Floats, new: Rows) -> Rows:
+    """The stretch that raised the alarm, and not an older one that fell short of it."""
+    _, start, stop = best_run(log_bets, int(np.searchsorted(rows["time"], new["time"].min())))
+    return rows[min(start, stop - 1) : stop]
+
+
 def watch_kept_error(
     alarm: Alarm, new: Rows, counted: Rows, limit: float, level: float
 ) -> Finding | None:
@@ -59,8 +66,7 @@ def watch_kept_error(
     if not alarm.bet(0, error_bets(new["wrong"], limit, new["stake"]), ERROR_SHARES, level):
         return None
     rows = in_time_order(pick(counted, counted["kept_error"]))
-    _, start, stop = best_run(error_bets(rows["wrong"], limit, rows["stake"]))
-    run = rows[start:stop] if stop > start else rows
+    run = _culprits(rows, error_bets(rows["wrong"], limit, rows["stake"]), new)
     return Finding(
         float(run["time"][0]),
         f"{run['wrong'].sum()} of {len(run)} labelled kept answers were wrong; "
@@ -68,9 +74,9 @@ def watch_kept_error(
     )
 
 
-def _groups(labels: Rows) -> Floats:
+def _groups(labels: Rows) -> NDArray[np.int64]:
     """Kept answers stand apart, because their labels are sampled at another rate."""
-    groups: Floats = 2 * (labels["confidence"] >= SURE) + labels["kept"]
+    groups: NDArray[np.int64] = 2 * (labels["confidence"] >= SURE) + labels["kept"]
     return groups
 
 
@@ -89,7 +95,7 @@ def _gap_bets(labels: Rows, allowed: float) -> Floats:
     """Bets on overconfidence, then on underconfidence."""
     gaps = _gaps(labels)
     excess = (np.stack([gaps, -gaps], axis=1) - allowed) / (1 + allowed)
-    bets = (excess * labels["stake"][:, None])[:, :, None] * _GAP_BETS
+    bets: Floats = (excess * labels["stake"][:, None])[:, :, None] * _GAP_BETS
     return np.log1p(bets.reshape(len(labels), len(_GAP_SHARES)))
 
 
@@ -101,11 +107,11 @@ def watch_calibration(
     for group in np.unique(groups).tolist():
         sure = group >= 2
         allowed = _allowed(tolerance, sure)
-        if not alarm.bet(group, _gap_bets(pick(new, groups == group), allowed), _GAP_SHARES, level):
+        latest = pick(new, groups == group)
+        if not alarm.bet(group, _gap_bets(latest, allowed), _GAP_SHARES, level):
             continue
         rows = in_time_order(pick(counted, counted["calibration"] & (_groups(counted) == group)))
-        _, start, stop = best_run(_gap_bets(rows, allowed))
-        run = rows[start:stop] if stop > start else rows
+        run = _culprits(rows, _gap_bets(rows, allowed), latest)
         claimed = weighted_mean(run, run["confidence"])
         right = weighted_mean(run, ~run["wrong"])
         return Finding(

@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from prometheus_client import Metric
 
+from keepgate.errors import Unavailable
 from keepgate.guard.edits import yield_to_edit
 from keepgate.guard.reader import Cursors, Reader
 from keepgate.guard.settings import GuardSettings
@@ -19,8 +21,9 @@ from keepgate.policy import Policy
 
 log = logging.getLogger(__name__)
 
-# Events are saved at once. Anything else can be read from the logs again after a restart.
-_SAVE_EVERY = 30.0
+# Events are saved at once. Anything else can be read from the logs again after a restart, and is
+# saved seldom enough to write little more than the ledger does.
+_SAVE_BUSY, _SAVE_QUIET, _BUSY_ENTRIES = 30.0, 600.0, 1000
 _ATTEMPTS = 3
 
 
@@ -34,12 +37,15 @@ class Guard:
         self, ledger: Ledger, settings: GuardSettings, policy: Policy, edge_version: str
     ) -> None:
         self._ledger, self._settings, self._configured = ledger, settings, policy
-        self._ledger_name = ledger.name
         self._reader = Reader(ledger, settings, edge_version)
         self._store = Store(ledger, settings, policy, edge_version)
-        self._started = self._changed = False
+        self._started = False
+        self._unsaved_entries = 0
         self.policy = policy
-        self._open(time.time())
+        self._watch = self._new_watch(Cursors())
+        # A gateway must start without its ledger; the first step that works opens it again.
+        with suppress(Unavailable):
+            self._open(time.time())
         self._publish()
 
     def step(self, now: float) -> None:
@@ -66,23 +72,27 @@ class Guard:
     def collect(self) -> Iterable[Metric]:
         return metrics(self._status)
 
+    def _new_watch(self, cursors: Cursors) -> Watch:
+        settings, policy = self._settings, self._configured
+        state = State(settings=settings.model_dump(), policy=digest(policy), cursors=cursors)
+        return Watch(settings, policy, state)
+
     def _open(self, now: float) -> None:
         settings, policy = self._settings, self._configured
         state, edited = self._store.open()
         if state is None:
-            cursors = Cursors.near_end(self._ledger)
-            state = State(settings=settings.model_dump(), policy=digest(policy), cursors=cursors)
-        if edited:
+            self._watch = self._new_watch(Cursors.near_end(self._ledger))
+        elif edited:
             self._watch = yield_to_edit(state, settings, policy, now)
-            state = self._watch.state
-            state.saved, self._changed = -_SAVE_EVERY, True
         else:
             self._watch = Watch(settings, policy, state)
-            self._changed = not state.saved
+        self._must_save = edited or state is None
+        self._ledger_name = self._ledger.name
 
     def _adopt(self, state: State | None) -> None:
         if state is not None:
-            self._watch, self._changed = Watch(self._settings, self._configured, state), False
+            self._watch = Watch(self._settings, self._configured, state)
+            self._must_save, self._unsaved_entries = False, 0
 
     def _catch_up(self, now: float) -> None:
         if not self._started:
@@ -92,8 +102,8 @@ class Guard:
         if self._ledger.name != self._ledger_name:
             # The database began again. What the guard has learnt still holds.
             self._adopt(self._store.reload())
-            self._watch.state.cursors, self._watch.state.saved = Cursors(), -_SAVE_EVERY
-            self._ledger_name, self._changed = self._ledger.name, True
+            self._watch.state.cursors = Cursors()
+            self._ledger_name, self._must_save = self._ledger.name, True
         self._adopt(self._store.poll())
 
     def _advance(self, now: float) -> bool:
@@ -102,14 +112,16 @@ class Guard:
         news = self._reader.read(state.cursors, now)
         if news.cursors != state.cursors:
             watch.absorb(news, now)
-            self._changed = True
-        if watch.unsaved or (self._changed and abs(now - state.saved) >= _SAVE_EVERY):
+            self._unsaved_entries += len(news.traffic) + len(news.labelled) + 1
+        pause = _SAVE_BUSY if self._unsaved_entries >= _BUSY_ENTRIES else _SAVE_QUIET
+        overdue = self._unsaved_entries and abs(now - state.saved) >= pause
+        if watch.unsaved or self._must_save or overdue:
             if not self._store.save(state, now, signal=bool(watch.unsaved)):
                 return False
             for event in watch.unsaved:
                 level = logging.WARNING if event.event in ("alarm", "moved") else logging.INFO
                 log.log(level, "guard, %s, %s: %s", event.alarm, event.event, event.reason)
-            watch.unsaved, self._changed = [], False
+            watch.unsaved, self._must_save, self._unsaved_entries = [], False, 0
         return True
 
     def _publish(self) -> None:

@@ -11,11 +11,6 @@ from keepgate.policy import Policy
 _TRAFFIC_ROWS = 2048
 
 
-def label_capacity(limit: float | None) -> int:
-    """Labels held on each side of `high`: enough for about 250 errors at the limit."""
-    return int(np.clip(250 / (limit or 1), 5_000, 25_000))
-
-
 def remember_traffic(state: State, news: News, settings: GuardSettings, policy: Policy) -> None:
     new = traffic_rows(news.traffic, settings, policy)
     traffic = join(state.traffic[-(_TRAFFIC_ROWS - len(new)) :], new)
@@ -47,10 +42,20 @@ def sort_out_labels(
     return new, changed
 
 
-def forget_oldest(labels: Rows, high: float, capacity: int) -> Rows:
-    """Each side of `high` has its own room, or escalations would crowd out the scarcer audits."""
-    if len(labels) <= capacity:
-        return labels
-    above = keepable(labels, high)
-    newer = np.where(above, above[::-1].cumsum()[::-1], (~above)[::-1].cumsum()[::-1])
-    return pick(labels, newer <= capacity)
+def forget_oldest(state: State, settings: GuardSettings, policy: Policy) -> None:
+    """Give each tenth of the confidences its own room, or escalations would crowd out audits."""
+    labels = state.labels
+    # Room for about 250 errors at the limit, among the answers that the config would keep.
+    room = int(np.clip(250 / (settings.limit or 1), 5_000, 25_000))
+    if len(labels) <= 2.2 * room:
+        return
+    ranked = np.sort(state.traffic["confidence"][keepable(state.traffic, policy.high)])
+    edges = np.unique(ranked[np.arange(1, 10) * len(ranked) // 10]) if len(ranked) else ranked
+    shares = np.diff(np.r_[0, np.searchsorted(ranked, edges), len(ranked)]) / max(len(ranked), 1)
+    rooms = room * np.r_[np.maximum(shares, 0.05) if len(ranked) else 1, 0.5]
+    bins = np.searchsorted(edges, labels["confidence"], side="right")
+    bins[~keepable(labels, policy.high)] = len(rooms) - 1
+    stays = np.zeros(len(labels), dtype=bool)
+    for number, size in enumerate(rooms.astype(int)):
+        stays[np.flatnonzero(bins == number)[-size:]] = True
+    state.labels = pick(labels, stays)

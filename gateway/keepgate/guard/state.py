@@ -41,10 +41,20 @@ class Freshness(msgspec.Struct):
 
     start: float = 0.0
     """Decisions made before this are stale."""
-    improved: bool = False
-    """The start is a change for the better."""
+    better_than: tuple[float, float] | None = None
+    """If the start is a change for the better: the thresholds in force just before it."""
     next_review: int = 0
     next_certificate: int = 0
+    traffic_returned: bool = False
+
+    def note_traffic_returned(self, now: float, thresholds: tuple[float, float]) -> None:
+        """The traffic is back at its reference, which shows far sooner than labels can show it.
+
+        Once only, or a warning that comes and goes would never let scarce labels add up.
+        """
+        if not self.traffic_returned:
+            self.start, self.better_than, self.traffic_returned = now, thresholds, True
+            self.next_review = self.next_certificate = 0
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -130,7 +140,7 @@ def _decode(value: bytes, kind: type[_Stored]) -> _Stored | None:
 class Store:
     """One state for each edge version and config, so replicas in mid-rollout never fight."""
 
-    _SIDE_BY_SIDE, _ABANDONED = 60.0, 600.0
+    _SIDE_BY_SIDE, _ABANDONED = 60.0, 1800.0
 
     def __init__(
         self, ledger: Ledger, settings: GuardSettings, policy: Policy, edge_version: str

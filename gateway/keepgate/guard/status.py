@@ -89,9 +89,13 @@ def metrics(status: dict[str, Any]) -> Iterator[Metric]:
         evidence.add_metric([name], alarm["evidence"])
     yield firing
     yield evidence
+    limit = GaugeMetricFamily(
+        "keepgate_guard_limit_ratio", "The error budget of kept answers.", labels=["source"]
+    )
+    limit.add_metric([status["source"]], status["limit"] or math.nan)
+    yield limit
     for name, key, text in (
         ("adapting", "adapting", "1 while the thresholds are above the configured ones."),
-        ("limit_ratio", "limit", "The error budget of kept answers."),
         (
             "unanswered_ratio",
             "unanswered_share",

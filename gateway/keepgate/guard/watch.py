@@ -83,6 +83,10 @@ class Watch:
             self._note("alarm", "traffic", warning.detail)
         elif since is not None and warning.since is None:
             self._note("cleared", "traffic", "the traffic matches its reference again")
+            if self.state.kept_error.since is not None:
+                self.state.fresh.note_traffic_returned(self._now, self.thresholds)
+            if self.state.calibration.since is not None:
+                self.state.calibration_fresh.note_traffic_returned(self._now, self.thresholds)
         elif since is not None and self._now - since > early.RELEARN_AFTER:
             self.state.early = early.EarlyWarning()
             self._note("relearned", "traffic", "the change lasted a week, and is the new reference")
@@ -121,9 +125,7 @@ class Watch:
             state.calibration_sure = finding.sure
             labels["calibration"] = False
             self._note("alarm", "calibration", finding.detail)
-        state.labels = memory.forget_oldest(
-            labels, self.high, memory.label_capacity(settings.limit)
-        )
+        memory.forget_oldest(state, settings, self.configured)
 
     def _raise_kept_error(self, finding: alarms.Finding) -> None:
         state = self.state
@@ -146,9 +148,9 @@ class Watch:
             return False
         labels = pick(state.labels, state.labels["time"] >= fresh.start)
         fresh.next_review = state.labels_read + int(np.clip(len(labels) // 20, 5, 100))
-        if (change := adapt.last_change(labels)) and change[0] > fresh.start:
-            fresh.start, fresh.improved = change
-            fresh.next_certificate = 0
+        if (change := adapt.last_change(labels, self.high)) and change[0] > fresh.start:
+            fresh.start, fresh.next_certificate = change[0], 0
+            fresh.better_than = self.thresholds if change[1] else None
         return True
 
     def _review_calibration(self) -> None:
@@ -166,14 +168,16 @@ class Watch:
         if not self._due(state.fresh):
             return
         if state.raised and state.labels_read >= state.fresh.next_certificate:
-            trend = "the error fell" if state.fresh.improved else "the error rose"
-            self._recertify("more labels" if state.fresh.start == start else trend, *self._fresh())
+            trend = "the error fell" if state.fresh.better_than else "the error rose"
+            cause = "more labels" if state.fresh.start == start else trend
+            self._drop_labels_before_alarm()
+            self._recertify(cause, *self._fresh())
         error = self.configured_error()
         detail = f"at the configured thresholds, kept error is {error}"
         if state.kept_error.since is None:
             if state.raised and error.lower > limit:
                 state.kept_error.since, state.kept_error.detail = self._now, detail
-                state.contained = True
+                state.contained, state.fresh.traffic_returned = True, False
                 self._note("contained", "kept_error", detail)
         elif error.within(limit):
             state.kept_error, state.contained = alarms.Alarm(), False
@@ -182,6 +186,13 @@ class Watch:
         elif state.raised and not state.contained:
             self._try_containment(limit)
 
+    def _drop_labels_before_alarm(self) -> None:
+        """The onset is only an estimate, so they serve only until enough later ones have come."""
+        state, labels = self.state, self._fresh()[0]
+        later = labels["time"][keepable(labels, self.configured.high)] > state.raised_at
+        if 2 * (~later).sum() < later.sum():
+            state.fresh.start = max(state.fresh.start, state.raised_at)
+
     def _recertify(self, cause: str, labels: Rows, traffic: Rows) -> None:
         state, limit = self.state, self.settings.limit
         assert limit is not None
@@ -189,15 +200,17 @@ class Watch:
         low, high = adapt.recertify(labels, traffic, self.settings, self.configured, self.high)
         count = int(keepable(labels, self.configured.high).sum())
         state.fresh.next_certificate = state.labels_read + int(np.clip(len(labels) // 4, 20, 1000))
-        if state.fresh.improved and count * limit < _SETTLING_ERRORS:
-            # Having few labels since things got better is no reason to keep less.
-            if high > before[1]:
-                return
-            low = min(low, before[0])
-        if (low, high) == before:
+        certified, earlier = high, state.fresh.better_than
+        if earlier and count * limit < _SETTLING_ERRORS:
+            # Having few labels since things got better is no reason to keep less than before.
+            low, high = min(low, earlier[0]), min(high, earlier[1])
+        raised = None if high == self.configured.high else (low, high)
+        if raised == state.raised or (raised and not adapt.worth_moving(before, raised, traffic)):
             return
-        state.raised = None if high == self.configured.high else (low, high)
-        if state.raised is None:
+        state.raised = raised
+        if high != certified:
+            found = "are too few, so the last threshold certified on worse traffic applies"
+        elif state.raised is None:
             found = "certify the configured thresholds again"
         elif high == NEVER:
             found = "certify no threshold, so nothing is kept"

@@ -61,7 +61,10 @@ def match_traffic(labels: Rows, traffic: Rows, high: float) -> tuple[Floats, flo
         return stake, -math.inf
     strata = int(np.clip(len(labels) // _LABELS_PER_STRATUM, 2, _MAX_STRATA))
     ranked = np.sort(traffic["confidence"])
-    edges = np.unique(np.r_[ranked[np.arange(1, strata) * len(ranked) // strata], high])
+    ranks = np.arange(1, strata) * len(ranked) // strata
+    # A sliver beside `high` would hold few labels, and get a wild weight.
+    apart = np.abs(ranks - np.searchsorted(ranked, high)) >= len(ranked) / strata / 2
+    edges = np.unique(np.r_[ranked[ranks[apart]], high])
     stratum = np.searchsorted(edges, labels["confidence"], side="right")
     labelled = np.bincount(stratum, stake, len(edges) + 1)
     seen = np.diff(np.r_[0, np.searchsorted(ranked, edges), len(ranked)])

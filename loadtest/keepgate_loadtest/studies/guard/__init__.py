@@ -1,0 +1,1 @@
+"""False alarms, detection delay and adaptation of the guard, in seeded simulations."""

@@ -1,0 +1,148 @@
+"""python -m keepgate_loadtest.studies.guard [PART ...]: prints the tables of docs/guard.md."""
+
+import argparse
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import trange
+
+from keepgate.policy import Policy
+from keepgate_loadtest.drift import SCENARIOS
+from keepgate_loadtest.studies.guard import trials
+from keepgate_loadtest.studies.guard.pools import score_pools, with_error
+from keepgate_loadtest.studies.guard.simulation import Pool
+from keepgate_models.bundled import fashion_test_sample
+from keepgate_models.fashion import load_fashion
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    policy: Policy
+    pools: dict[str, Pool]
+    seed: int
+    scale: float
+    batches: Iterator[int] = field(default_factory=itertools.count)
+
+    def repeat(self, runs: int, trial: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        """One row of results for each run."""
+        numbers = trange(max(1, round(runs * self.scale)), leave=False, disable=None)
+        batch = next(self.batches)
+        return [trial(self.policy, *given, (self.seed, batch, run), **options) for run in numbers]
+
+    def kept_error(self, name: str) -> float:
+        return float(self.pools[name].kept(self.policy).wrong.mean())
+
+
+def _rank(values: NDArray[np.float64], share: float = 0.5) -> Any:
+    return np.quantile(values, share, axis=0, method="higher")
+
+
+def _spread(values: NDArray[np.float64]) -> list[str]:
+    """The median and the 90th percentile of each column."""
+    pairs = zip(_rank(values), _rank(values, 0.9), strict=True)
+    return [f"{middle:,.0f} ({most:,.0f})".replace("inf", "never") for middle, most in pairs]
+
+
+def false_alarms(study: Study) -> Iterator[list[Any]]:
+    yield ["Source", "Runs", "Kept error", "Calibration", "Early warning"]
+    for source, runs in (("truth", 500), ("cloud", 100)):
+        fired = study.repeat(runs, trials.false_alarms, study.pools["clean"], source=source)
+        yield [source, len(fired), *(f"{share:.1%}" for share in np.mean(fired, axis=0))]
+
+
+def delay(study: Study) -> Iterator[list[Any]]:
+    yield ["True kept error", "Runs", "Kept labels until the alarm"]
+    for name, error, step in (("nudged", 0.09, 10), ("rotated", 0.15, 2), ("shifted", 0.35, 1)):
+        kept = with_error(study.pools[name].kept(study.policy), error)
+        labels = study.repeat(500, trials.labels_until_alarm, kept, step)
+        yield [f"{error:.0%}", len(labels), *_spread(np.array(labels)[:, None])]
+
+
+def scenarios(study: Study) -> Iterator[list[Any]]:
+    yield ["Traffic", "True kept error", "Runs", "Kept error", "Calibration", "Early warning"]
+    for name, pool in study.pools.items():
+        if name != "clean":
+            sent = study.repeat(50, trials.requests_until_alarms, study.pools["clean"], pool)
+            error = f"{study.kept_error(name):.1%}"
+            yield [SCENARIOS[name].description, error, len(sent), *_spread(np.array(sent))]
+
+
+def adapt(study: Study) -> Iterator[list[Any]]:
+    yield [
+        *(
+            "Traffic",
+            "Source",
+            "Runs",
+            "Fixed",
+            "Adapt: mean (worst)",
+            "Of hindsight: mean (worst)",
+        ),
+        *("Time unsafe", "Recovered after", "Configured after"),
+    ]
+    for source, runs in (("truth", 60), ("cloud", 10)):
+        for name in ("nudged", "rotated"):
+            pools = study.pools["clean"], study.pools[name]
+            results = study.repeat(runs, trials.adaptation, *pools, source=source)
+            table = np.array([astuple(each) for each in results])
+            error, share, unsafe = table.T[:3]
+            yield [
+                *(SCENARIOS[name].description, source, len(table), f"{study.kept_error(name):.1%}"),
+                f"{error.mean():.1%} ({error.max():.2%})",
+                f"{share.mean():.0%} ({share.min():.0%})",
+                f"{unsafe.mean():.0%}",
+                *_spread(table[:, 3:]),
+            ]
+
+
+def demo(study: Study) -> Iterator[list[Any]]:
+    yield ["Traffic", "Runs", "Seconds to the alarm", "To its end", "To recovery"]
+    for name in ("shifted", "rotated", "foreign"):
+        seconds = study.repeat(50, trials.demo_seconds, study.pools["clean"], study.pools[name])
+        yield [SCENARIOS[name].description, len(seconds), *_spread(np.array(seconds))]
+
+
+PARTS = {part.__name__: part for part in (false_alarms, delay, scenarios, adapt, demo)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="Fashion-MNIST's folder; without it, the bundled half of its test set",
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of runs")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    images, labels = fashion_test_sample()
+    if args.data:
+        try:
+            test = load_fashion(args.data).test
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        images, labels = test.images, test.labels
+
+    logging.getLogger("keepgate.guard").setLevel(logging.ERROR)
+    policy, pools = score_pools(images, labels)
+    error = pools["clean"].kept(policy).wrong.mean()
+    print(f"{len(labels):,} test images; clean kept error {error:.2%}.")
+    print("Delays are medians, with the 90th percentile in brackets.")
+    for name in args.parts or PARTS:
+        print(f"\n{name}\n")
+        for number, row in enumerate(PARTS[name](Study(policy, pools, args.seed, args.scale))):
+            print("| " + " | ".join(map(str, row)) + " |", flush=True)
+            if number == 0:
+                print("|---" * len(row) + "|")
+
+
+if __name__ == "__main__":
+    main()

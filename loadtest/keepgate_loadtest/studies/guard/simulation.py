@@ -1,0 +1,158 @@
+"""The real guard and policy, fed requests drawn from a pool whose true error is known."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from keepgate.decision import Decision, Outcome
+from keepgate.guard.guard import Guard
+from keepgate.guard.settings import GuardSettings
+from keepgate.ledger.protocol import Ledger, Revision, StoredState
+from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide
+from keepgate_calibrators.certification import RiskCurve
+
+REQUESTS_PER_SECOND = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Scored examples. Traffic is drawn from them with replacement, so they are the population."""
+
+    confidence: NDArray[np.float64]
+    novelty: NDArray[np.float64]
+    novel: NDArray[np.bool_]
+    prediction: NDArray[np.int64]
+    label: NDArray[np.int64]
+    cloud: NDArray[np.int64]
+
+    @property
+    def wrong(self) -> NDArray[np.bool_]:
+        return np.not_equal(self.prediction, self.label)
+
+    def take(self, index: NDArray[Any]) -> "Pool":
+        return Pool(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def reasons(self, policy: Policy) -> NDArray[np.int8]:
+        return decide(policy, Evidence(self.confidence, self.confidence, novel=self.novel))
+
+    def kept(self, policy: Policy) -> "Pool":
+        return self.take(self.reasons(policy) == Reason.CONFIDENT)
+
+    def hindsight(self, limit: float) -> float:
+        """The largest share that any threshold keeps within the limit."""
+        curve = RiskCurve.of(self.confidence[~self.novel], self.wrong[~self.novel])
+        return float(curve.kept[curve.wrong <= limit * curve.kept].max(initial=0)) / len(self.label)
+
+
+class _Logs:
+    """The part of a ledger that a guard uses, without a database's cost."""
+
+    name = "simulation"
+
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []
+        self.revisions: list[Revision] = []
+        self._states: dict[str, StoredState] = {}
+
+    def log_ends(self) -> tuple[int, int]:
+        return len(self.decisions), len(self.revisions)
+
+    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
+        return list(enumerate(self.decisions[sequence : sequence + limit], sequence + 1))
+
+    def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
+        return self.revisions[sequence : sequence + limit]
+
+    def load_state(self, name: str) -> StoredState | None:
+        return self._states.get(name)
+
+    def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
+        self._states[name] = StoredState(expected_revision + 1, value)
+        return True
+
+
+@dataclass(slots=True)
+class Tally:
+    requests: int = 0
+    kept: int = 0
+    kept_wrong: int = 0
+    kept_labels: int = 0
+
+    @property
+    def kept_share(self) -> float:
+        return self.kept / self.requests
+
+    @property
+    def kept_error(self) -> float:
+        return self.kept_wrong / self.kept if self.kept else math.nan
+
+
+class Simulation:
+    """One gateway whose cloud always answers. `rate` is the review rate, or the audit rate."""
+
+    def __init__(self, policy: Policy, settings: GuardSettings, rate: float, seed: Any) -> None:
+        self._logs = _Logs()
+        self.guard = Guard(cast(Ledger, self._logs), settings, policy, "edge")
+        self.total = Tally()
+        self._by_cloud, self._rate = settings.source == "cloud", rate
+        self._rng = np.random.default_rng(seed)
+
+    def state(self, alarm: str) -> str:
+        return str(self.guard.status()["alarms"][alarm]["state"])
+
+    def raised(self, alarm: str) -> bool:
+        """Whether the alarm has fired at any time."""
+        return any(e["event"] == "alarm" and e["alarm"] == alarm for e in self.guard.history())
+
+    def run(self, pool: Pool, requests: int, step: int = 250, until: str | None = None) -> Tally:
+        """Send requests, `step` between two steps of the guard; stop early at the alarm `until`."""
+        tally = Tally()
+        while tally.requests < requests and not (until and self.state(until) == "firing"):
+            batch = pool.take(self._rng.integers(len(pool.label), size=step))
+            reasons = batch.reasons(self.guard.policy)
+            kept = reasons == Reason.CONFIDENT
+            drawn = self._rng.random(step) < self._rate
+            self._record(batch, reasons, drawn)
+            for each in (tally, self.total):
+                each.requests += step
+                each.kept += int(kept.sum())
+                each.kept_wrong += int(batch.wrong[kept].sum())
+                each.kept_labels += int(drawn[kept].sum())
+            self.guard.step(self.total.requests / REQUESTS_PER_SECOND)
+        return tally
+
+    def _record(self, batch: Pool, reasons: NDArray[np.int8], draws: NDArray[np.bool_]) -> None:
+        logs, rate = self._logs, self._rate
+        columns = (batch.confidence, batch.novelty, batch.prediction, batch.label, batch.cloud)
+        rows = zip(*(each.tolist() for each in (*columns, reasons, draws)), strict=True)
+        for confidence, novelty, prediction, label, cloud, reason, drawn in rows:
+            sequence = len(logs.decisions) + 1
+            outcome: Outcome = "escalated" if reason else "kept"
+            decision = Decision(
+                id=str(sequence),
+                time=sequence / REQUESTS_PER_SECOND,
+                edge_version="edge",
+                config_version="config",
+                outcome=outcome,
+                reason=REASON_NAMES[reason],
+                edge_prediction=prediction,
+                raw_confidence=confidence,
+                confidence=confidence,
+                novelty=novelty,
+                review_chance=rate,
+                review=drawn,
+                cloud_chance=1.0 if reason else rate,
+                cloud_drawn=drawn or bool(reason),
+                cloud_prediction=cloud if reason else None,
+            )
+            logs.decisions.append(decision)
+            if drawn and not (self._by_cloud and reason):
+                answer = {"cloud_prediction": cloud} if self._by_cloud else {"label": label}
+                after = msgspec.structs.replace(decision, **answer)
+                logs.revisions.append(
+                    Revision(len(logs.revisions) + 1, decision.time, decision, after, sequence)
+                )
