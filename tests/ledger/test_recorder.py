@@ -51,17 +51,18 @@ async def test_failures_are_counted_and_it_recovers():
     await recorder.aclose()
 
 
-async def test_a_stalled_commit_lets_callers_go_and_nothing_piles_up():
+async def test_a_stalled_commit_lets_callers_go_and_a_bounded_backlog_waits(monkeypatch):
+    monkeypatch.setattr("keepgate.ledger.recorder._MAX_BACKLOG", 3)
     recorder = Recorder(ledger := Gate(), timeout=0.05)
     first = recorder.submit([decision()])
     await asyncio.to_thread(ledger.entered.wait)
     assert await asyncio.gather(first, recorder.record([decision()])) == [False, False]
-    assert recorder.submit([decision()]).done()
+    assert [recorder.submit([decision()]).result() for _ in range(4)] == [False] * 4
     assert figures(recorder) == [2, 0]
     ledger.open.set()
-    while recorder.problem is not None:
+    while len(ledger.commits) < 2:
         await asyncio.sleep(0.01)
-    assert (ledger.commits, recorder.unrecorded) == ([1], 2)
+    assert (ledger.commits, recorder.unrecorded) == ([1, 3], 2)
     await recorder.aclose()
 
 

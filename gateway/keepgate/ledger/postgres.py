@@ -206,9 +206,10 @@ class PostgresDatabase:
 
     def _connect(self, link: _Link) -> None:
         self._password = self._read_password() or self._password
-        defaults: dict[str, Any] = {"connect_timeout": 2, "application_name": "keepgate"}
+        defaults = {"connect_timeout": 2, "application_name": "keepgate"}
         given = self._parameters | {"password": self._password, "client_encoding": "utf8"}
-        link.attach(psycopg.connect(autocommit=True, **defaults | given))
+        parameters: dict[str, Any] = {**defaults, **given}
+        link.attach(psycopg.connect(autocommit=True, **parameters))
         try:
             self._prepare(link)
         except BaseException:

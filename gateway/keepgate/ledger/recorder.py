@@ -17,6 +17,9 @@ from keepgate.ledger.protocol import Ledger
 
 log = logging.getLogger(__name__)
 
+_MAX_BACKLOG = 5000
+"""Decisions held in memory for a stalled ledger, after their replies have gone."""
+
 _Call = tuple[Sequence[Decision], asyncio.Future[bool]]
 
 
@@ -32,7 +35,7 @@ class Recorder:
         self._lock = threading.Lock()
         self._waiting: list[_Call] = []
         self._committing: list[_Call] = []
-        self._started = 0.0
+        self._backlog, self._started = 0, 0.0
         self._busy = self._stalled = self._closed = False
         self._watched: asyncio.AbstractEventLoop | None = None
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -40,7 +43,7 @@ class Recorder:
         self._thread.start()
 
     async def record(self, decisions: Sequence[Decision]) -> bool:
-        """Whether the decisions are committed. Never raises, and waits about `timeout` at most."""
+        """Whether the decisions are committed. Never raises, and waits on no stalled commit."""
         return await self.submit(decisions)
 
     def submit(self, decisions: Sequence[Decision]) -> asyncio.Future[bool]:
@@ -48,11 +51,15 @@ class Recorder:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[bool] = loop.create_future()
         with self._lock:
-            if self._stalled or self._closed:
+            if self._closed or (self._stalled and self._backlog >= _MAX_BACKLOG):
                 self.unrecorded += len(decisions)
                 future.set_result(False)
                 return future
             self._waiting.append((decisions, future))
+            self._backlog += len(decisions)
+            if self._stalled:
+                future.set_result(False)
+                return future
             idle, self._busy = not self._busy, True
             if idle:
                 self._started = time.monotonic()
@@ -91,7 +98,7 @@ class Recorder:
         with self._lock:
             calls = self._committing = self._waiting
             self._waiting, self._busy, self._stalled = [], bool(calls), False
-            self._started = time.monotonic()
+            self._backlog, self._started = 0, time.monotonic()
         return calls
 
     def _commit(self, calls: list[_Call]) -> None:
@@ -128,10 +135,9 @@ class Recorder:
             self._watched = None
             if not self._busy:
                 return
-            # The commit under way is counted when it ends; it may yet succeed.
+            # These are not counted as unrecorded: their commits may yet succeed.
             self._stalled = True
-            self.unrecorded += sum(len(group) for group, _ in self._waiting)
-            calls, self._waiting = self._committing + self._waiting, []
+            calls = self._committing + self._waiting
             self._report(f"a commit has taken over {self._timeout:g} s; check the ledger's storage")
         _release(calls, False)
 

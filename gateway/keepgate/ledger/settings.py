@@ -28,7 +28,7 @@ class LedgerSettings(Section):
     durability: Literal["process", "power"] = "process"
     """What a commit survives: a killed `process`, or also a loss of `power`, which is slower."""
     timeout: PositiveDuration = 2.0
-    """The longest that a reply waits for its commit. After that it is sent unrecorded."""
+    """When a commit takes longer than this, replies go out without waiting for the ledger."""
     store_inputs: bool = False
     """Keep each request's input, so that the review queue can show it."""
     store_logits: bool | Literal["auto"] = "auto"

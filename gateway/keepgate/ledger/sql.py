@@ -148,11 +148,12 @@ class SqlLedger:
         # Times need not rise with the sequence, so older rows are read; but only once.
         question = (self.name, edge_version)
         asked, earlier, answer = self._last_search
-        if asked == question and earlier <= since:
+        end = self.log_ends()[0]
+        if asked == question and earlier <= since and answer <= end:
             first = max(first, answer)
         query = """SELECT sequence FROM keepgate_decisions
             WHERE sequence >= ? AND sequence < ? AND time >= ? ORDER BY sequence LIMIT 1"""
-        for start in range(first, self.log_ends()[0] + 1, _ROWS_PER_SKIP):
+        for start in range(first, end + 1, _ROWS_PER_SKIP):
             if rows := self._database.read(query, [start, start + _ROWS_PER_SKIP, since]):
                 self._last_search = (question, since, rows[0][0])
                 return int(rows[0][0])

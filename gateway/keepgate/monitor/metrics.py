@@ -26,7 +26,13 @@ _BY_SOURCE = (
     ("cloud_error", "cloud_error_ratio", "The cloud's own error, where true labels exist."),
 )
 _BY_SLICE = ("kept_error", "kept_error_low", "kept_error_high", "ece")
-_BY_LEVEL = ("kept_error", "ece")
+_WITHIN_SOURCE = (
+    ("outcomes", "response_rate", "label_response_ratio", "outcome", "Drawn labels that came."),
+    ("misses", "rate", "miss_ratio", "class", "A class's true cases kept as something else."),
+    ("results", "share", "tool_result_ratio", "result", "Edge answers by kind of result."),
+    ("levels", "kept_error", "level_kept_error_ratio", "level", "Kept error of tool calls."),
+    ("levels", "ece", "level_ece_ratio", "level", "ECE of tool calls."),
+)
 
 _Samples = Iterable[tuple[Sequence[str], float | None]]
 
@@ -40,65 +46,24 @@ def _gauge(name: str, text: str, labels: Sequence[str], samples: _Samples) -> Me
 
 def figure_metrics(stats: dict[str, Any]) -> list[Metric]:
     sources = stats["sources"]
-    labelled = [(source, sources[source]) for source in LABEL_SOURCES]
     metrics = [
         _gauge(
             name, text, ["source"], [([s], each[key]) for s, each in sources.items() if key in each]
         )
         for key, name, text in _BY_SOURCE
     ]
-    metrics += [
-        _gauge(
-            "monitor_current",
-            "0 while the figures are being rebuilt, or the ledger cannot be read.",
-            [],
-            [([], stats["window"]["status"] == "current")],
-        ),
-        _gauge(
-            "label_response_ratio",
-            "The share of drawn decisions whose label came back.",
-            ["source", "outcome"],
-            [
-                ([source, outcome], draw["response_rate"])
-                for source, figures in labelled
-                for outcome, draw in figures["outcomes"].items()
-            ],
-        ),
-        _gauge(
-            "miss_ratio",
-            "The share of a class's true cases that were kept as something else.",
-            ["source", "class"],
-            [
-                ([source, name], miss["rate"])
-                for source, figures in labelled
-                for name, miss in figures["misses"].items()
-            ],
-        ),
-        _gauge(
-            "miss_goal_ratio",
-            "The class's goal in monitor.max_miss.",
-            ["class"],
-            [([name], miss["goal"]) for name, miss in sources["truth"]["misses"].items()],
-        ),
-        _gauge(
-            "tool_result_ratio",
-            "The share of edge answers with each kind of result.",
-            ["source", "result"],
-            [
-                ([source, name], result["share"])
-                for source, figures in labelled
-                for name, result in figures.get("results", {}).items()
-            ],
-        ),
-    ]
-    for key in _BY_LEVEL:
+    for group, key, name, label, text in _WITHIN_SOURCE:
         samples = [
-            ([source, level], at_level[key])
-            for source, figures in labelled
-            for level, at_level in figures.get("levels", {}).items()
+            ([source, part], figures[key])
+            for source in LABEL_SOURCES
+            for part, figures in sources[source].get(group, {}).items()
         ]
-        text = f"keepgate_{key}_ratio for tool calls, at each level of correctness."
-        metrics.append(_gauge(f"level_{key}_ratio", text, ["source", "level"], samples))
+        metrics.append(_gauge(name, text, ["source", label], samples))
+    goals = [([name], miss["goal"]) for name, miss in sources["truth"]["misses"].items()]
+    metrics.append(_gauge("miss_goal_ratio", "The goal in monitor.max_miss.", ["class"], goals))
+    current = stats["window"]["status"] == "current"
+    text = "0 while the figures are being rebuilt, or the ledger cannot be read."
+    metrics.append(_gauge("monitor_current", text, [], [([], current)]))
     for key in _BY_SLICE:
         samples = [
             ([source, name], part["sources"][source][key])

@@ -9,7 +9,7 @@ from keepgate.policy import ClassName
 class MonitorSettings(Section):
     """What the live figures cover."""
 
-    window: PositiveDuration = 7 * 86400.0
+    window: PositiveDuration = Field(default=7 * 86400.0, ge=0.1)
     """Figures cover the decisions made within this time by the current model and calibrator."""
     bins: int = Field(default=15, ge=1, le=100, strict=True)
     """Equal-width confidence bins, for ECE and the reliability diagram."""
