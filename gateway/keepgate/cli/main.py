@@ -1,6 +1,7 @@
 """The `keepgate` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] in (["serve"], ["demo"], ["loadtest"]):
         # A request's matrices are tiny: numpy's own threads would only spin and take memory.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that cannot show a class's name should not stop the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="keepgate",
         description="Keep an on-device answer or escalate it, within an error budget.",

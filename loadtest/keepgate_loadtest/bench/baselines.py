@@ -40,7 +40,7 @@ async def empty(scope: Scope, receive: Receive, send: Send) -> None:
     elif scope["path"] == "/hung-cloud":
         await receive()
         return
-    body = b'{"prediction":"Bag"}'
+    body = b'{"prediction":"bag"}'
     headers = [(b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
