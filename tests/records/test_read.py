@@ -95,6 +95,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("confidence,correct,weight\n0.9,1,0\n", "line 2: weight is 0"),
         ("confidence,correct,weight\n0.9,1,2\n0.9,1,\n", "line 3: weight is empty"),
         ('confidence,correct,weight\n0.9,1,"1,500"\n', "line 2: .*decimals or thousands"),
+        ("confidence;correct;weight\n0,9;1;1,5\n0,9;1;2.000\n", "line 3: .*decimals or thousands"),
+        ("confidence,prediction,label\n0.9,3,#REF!\n", "line 2: .*formula failed"),
         ("confidence,correct,correct_tool\n0.9,1,0\n", "line 2: .*swapped"),
         ('logits,label\n"[1,2]",0\n"[1,2,3]",0\n', "line 3: logits has 3 numbers"),
         ('logits,label\n"[1,2]",0\n"[1,2]",2\n', "line 3: label is 2, but the classes are 0, 1"),
@@ -177,7 +179,12 @@ def test_a_marker_for_empty_is_a_class_if_the_model_predicts_it(read):
 
 def test_labels_that_can_never_match_are_pointed_out(read):
     assert "names and the other ids" in read("confidence,prediction,label\n.9,0,a\n.9,1,b").notes[0]
-    assert "only in case" in read("confidence,prediction,label\n.9,cat,Cat\n.9,a,a").notes[0]
+    for rows in (".9,cat,Cat\n.9,a,a", ".9,cat,ｃａｔ.\n.9,a,a", ".9,3,about 3\n.9,1,1"):
+        assert "1 of 2 rows count as wrong" in read(f"confidence,prediction,label\n{rows}").notes[0]
+
+
+def test_a_row_of_dashes_is_no_right_answer(read):
+    assert len(read("confidence,prediction,label\n-,-,-\n0.9,3E+00,3\n").correct.nonzero()[0]) == 1
 
 
 def test_tool_calls_are_judged_at_both_levels(tmp_path):

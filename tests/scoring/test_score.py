@@ -77,8 +77,8 @@ def test_every_form_of_examples_gives_the_same_records(command, tmp_path, form):
 
 
 def test_named_features_are_found_in_any_order_beside_other_columns(command, tmp_path):
-    data = text_file(tmp_path, "note,Weight,label,Petal Width,slice\nodd,0,cat,2,north\n")
-    records = scored(command({"features": ["petal width", "weight"]}), data)
+    data = text_file(tmp_path, "note,Weight,label,Petal Width (cm),slice\nodd,0,cat,2,north\n")
+    records = scored(command({"features": ["petal_width__cm_", "weight"]}), data)
     assert (records.scores.logits.tolist(), records.weight) == ([[2, 0]], None)
     assert (records.slices, records.table.columns["note"][0]) == (["north"], "odd")
 

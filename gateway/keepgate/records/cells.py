@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from keepgate.answers.read import read_answer
 from keepgate.errors import RequestError
-from keepgate.records.escape import NO_VALUE, to_cell, unescape
+from keepgate.records.escape import NO_VALUE, SPREADSHEET_ERROR, to_cell, unescape
 from keepgate.records.files import parse_json
 from keepgate.records.table import Column, Table, as_text, is_text
 from keepgate_calibrators.scores import Floats
@@ -35,8 +35,8 @@ _FALSE = {
     "non",
 }
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:[.,]0+)?")
-_SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6,}e[-+][0-9]{2}")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]+)?[eE]\+0[0-8]")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _BLOCK_ROWS = 10_000
 
 
@@ -101,6 +101,21 @@ def parse_number(cell: str) -> float:
         raise ValueError("not a number; write it like 0.93, without a thousands mark") from None
 
 
+def _refuse_thousands(table: Table, name: str, column: Column) -> None:
+    """In a file that leans to the other decimal mark, 1,500 or 1.500 could mean either."""
+    marked = {mark: np.flatnonzero(np.strings.find(column, mark) >= 0) for mark in ".,"}
+    usual = "," if table.delimiter == ";" else "."
+    for mark, other in (".,", ",."):
+        rows = marked[mark]
+        suspect = len(rows) and (mark != usual or len(marked[other]))
+        if suspect and all(_THOUSANDS.fullmatch(column[row]) for row in rows):
+            raise table.error(
+                int(rows[0]),
+                f"{name} is {column[rows[0]]!r}, where the mark could set off decimals or "
+                "thousands; save the file with decimal points and no thousands marks",
+            )
+
+
 def numbers(table: Table, name: str) -> Floats:
     """One number for each row; NaN where the cell is empty."""
     column = _flat(table.columns[name])
@@ -108,19 +123,15 @@ def numbers(table: Table, name: str) -> Floats:
         raise table.error(0, f"{name} holds several numbers; give one for each row")
     if not is_text(column):
         return column.astype(np.float64)
+    if name != "confidence":
+        _refuse_thousands(table, name, column)
     with suppress(ValueError):
         if not np.strings.count(column, "_").any():
             values = np.full(len(column), np.nan)
             filled = column != ""
             values[filled] = column[filled].astype(np.float64)
             return values
-
-    def parse(cell: str) -> float:
-        if table.delimiter != ";" and _THOUSANDS.fullmatch(cell) and name == "weight":
-            raise ValueError("the comma could mark decimals or thousands; write 1.5 or 1500")
-        return parse_number(cell)
-
-    return parse_cells(table, name, parse).apply(float, np.float64)
+    return parse_cells(table, name, parse_number).apply(float, np.float64)
 
 
 def parse_vector(cell: str) -> list[float]:
@@ -195,6 +206,8 @@ def _parse_answer(cell: str) -> Any:
         return None
     if (text := unescape(cell)) != cell:
         return text
+    if re.fullmatch(SPREADSHEET_ERROR, cell):
+        raise ValueError("a spreadsheet's formula failed here; correct it, or empty the cell")
     if whole := _WHOLE.fullmatch(cell):
         return int(whole[1])
     if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():

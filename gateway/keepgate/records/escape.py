@@ -8,6 +8,8 @@ import msgspec
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "-", "–", "—"})
 """How other tools write an empty cell, in lower case."""
 
+SPREADSHEET_ERROR = r"\#(?:DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)"
+
 _MISREAD = re.compile(
     r"""'*(?:
         [-=+@＝＋－＠\[{\s].*             # a formula to a spreadsheet, JSON to us, or padding
@@ -15,7 +17,9 @@ _MISREAD = re.compile(
       | (?!(?:0|[1-9]\d{0,10})$)         # a number that would come back spelt another way
         (?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+|%)?
       | true | false | n/?a | \#n/a | nan | null | <na> | \\n | [–—]
-    )""",
+      | """
+    + SPREADSHEET_ERROR
+    + ")",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 

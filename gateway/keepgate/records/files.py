@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, repeat
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -33,6 +34,7 @@ from keepgate.records.table import (
 )
 
 _BLOCK_BYTES = 1 << 20
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -59,6 +61,9 @@ def to_column(values: Sequence[Any]) -> Column:
             array = np.array(values)
             if array.dtype.kind in ("if" if array.ndim > 1 else "ib") and array.size:
                 return array
+    elif kinds <= {str, type(None)}:
+        cells = {value: to_cell(value) for value in set(values)}
+        return np.array(list(map(cells.__getitem__, values)), dtype=TEXT)
     return np.array([to_cell(value) for value in values], dtype=TEXT)
 
 
@@ -71,36 +76,46 @@ def parse_json(text: str) -> Any:
 
 
 def _json_block(rows: list[dict[str, Any]]) -> tuple[int, dict[str, Column]]:
-    keys = dict.fromkeys(key for row in rows for key in row)
+    keys = dict.fromkeys(chain.from_iterable(rows))
     if len({column_name(key) for key in keys}) < len(keys):
         rows = [{column_name(key): value for key, value in row.items()} for row in rows]
         keys = dict.fromkeys(map(column_name, keys))
-    return len(rows), {column_name(key): to_column([row.get(key) for row in rows]) for key in keys}
+    return len(rows), {
+        column_name(key): to_column(list(map(dict.get, rows, repeat(key)))) for key in keys
+    }
+
+
+def _json_objects(name: str, texts: list[str], first: int) -> tuple[list[dict[str, Any]], Column]:
+    """The object on each line that has one, and the numbers of those lines."""
+    with suppress(msgspec.MsgspecError, RecursionError):
+        return list(map(_OBJECT.decode, texts)), np.arange(first, first + len(texts))
+    rows, lines = [], []
+    for line, text in enumerate(texts, first):
+        if not (text := text.strip(" \t\r\n\ufeff\x1a,")):
+            continue
+        try:
+            row = parse_json(text)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise RequestError(
+                f"{name}, line {line}: not JSON ({cause}); write one whole object on each line"
+            ) from error
+        if not isinstance(row, dict):
+            raise RequestError(f"{name}, line {line}: each line must hold one JSON object")
+        rows.append(row)
+        lines.append(line)
+    return rows, np.array(lines)
 
 
 def _json_lines(name: str, stream: TextIO) -> Table:
-    blocks, lines, line = [], [], 0
+    blocks, numbers, first = [], [], 1
     while texts := stream.readlines(_BLOCK_BYTES):
-        rows, numbers = [], []
-        for text in texts:
-            line += 1
-            if not (text := text.strip(" \t\r\n\ufeff\x1a,")):
-                continue
-            try:
-                row = parse_json(text)
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", error)
-                raise RequestError(
-                    f"{name}, line {line}: not JSON ({cause}); write one whole object on each line"
-                ) from error
-            if not isinstance(row, dict):
-                raise RequestError(f"{name}, line {line}: each line must hold one JSON object")
-            rows.append(row)
-            numbers.append(line)
+        rows, lines = _json_objects(name, texts, first)
+        first += len(texts)
         if rows:
             blocks.append(_json_block(rows))
-            lines.append(np.array(numbers))
-    return Table(((name, "line"),), stack_blocks(blocks), np.concatenate(lines))
+            numbers.append(lines)
+    return Table(((name, "line"),), stack_blocks(blocks), np.concatenate(numbers))
 
 
 def _json_array(name: str, stream: TextIO) -> Table:
@@ -201,8 +216,10 @@ def _collector_paused() -> Iterator[None]:
 
 def _check_version(table: Table) -> None:
     if FORMAT_COLUMN in table:
+        column = table.columns[FORMAT_COLUMN]
+        changes = (column != column[0]).nonzero()[0].tolist()
         known = {"", *(f"{v}{end}" for v in range(1, FORMAT_VERSION + 1) for end in ("", ".0"))}
-        for version in set(as_text(table.columns[FORMAT_COLUMN]).tolist()) - known:
+        for version in set(as_text(column[[0, *changes]]).tolist()) - known:
             raise RequestError(
                 f"{table.name} has format {version}, and this keepgate reads up to "
                 f"{FORMAT_VERSION}; upgrade keepgate"

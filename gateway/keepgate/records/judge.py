@@ -1,5 +1,7 @@
 """Whether each row's answer was right, from its label or from the file's own verdict."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,8 +86,13 @@ def _require_one_kind(table: Table, predictions: Coded, labels: Coded) -> None:
         )
 
 
-def _note_near_misses(table: Table, predictions: Coded, labels: Coded, wrong: Bools) -> None:
-    """Names that differ only in case are different classes to a gateway, but seldom by intent."""
+def loosely(name: str) -> str:
+    """A name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def _note_near_misses(table: Table, predictions: Coded, labels: Coded) -> None:
+    """Names that differ at all are different classes to a gateway, but seldom by intent."""
     said, true = (
         {class_name(v) for v in side.values if v is not None and not isinstance(v, list)}
         for side in (predictions, labels)
@@ -95,10 +102,11 @@ def _note_near_misses(table: Table, predictions: Coded, labels: Coded, wrong: Bo
             f"no label names a class that is ever predicted (a label: {min(true)!r}; a "
             f"prediction: {min(said)!r}); is one column names and the other ids?"
         )
-    folded = {name.casefold() for name in said}
-    if lookalikes := {name for name in true - said if name.casefold() in folded}:
-        rows = wrong & labels.apply(lambda value: isinstance(value, str) and value in lookalikes)
-        table.note(rows, "count as wrong, with a label that differs from a class only in case")
+        return
+    spellings, numbered = set(map(loosely, said)), all(map(str.isdecimal, said))
+    suspects = {name for name in true - said if numbered or loosely(name) in spellings}
+    rows = labels.apply(lambda value: isinstance(value, str) and value in suspects)
+    table.note(rows, "count as wrong, with a label that is not spelt as the predictions are")
 
 
 def judge(table: Table, predictions: Coded | None, labels: Coded | None, stated: bool) -> Verdicts:
@@ -109,7 +117,7 @@ def judge(table: Table, predictions: Coded | None, labels: Coded | None, stated:
         _require_one_kind(table, predictions, labels)
         results = compare_rows(predictions, labels)
         known, correct = results != UNKNOWN, is_right(results)
-        _note_near_misses(table, predictions, labels, known & ~correct)
+        _note_near_misses(table, predictions, labels)
         if any(isinstance(value, list) for value in labels.values):
             correct_tool = is_right(results, tool_level=True)
     if not stated or "correct" not in table:

@@ -12,6 +12,7 @@ from keepgate.errors import RequestError
 from keepgate.records import cells
 from keepgate.records.cells import Coded
 from keepgate.records.confidence import NUMBERED, gather_vectors, read_confidence
+from keepgate.records.escape import NO_VALUE
 from keepgate.records.files import read_table
 from keepgate.records.judge import (
     UNKNOWN,
@@ -126,8 +127,18 @@ def _coverage(table: Table, known: Bools) -> float:
     )
 
 
+def _without_markers(predictions: Coded, confidence: Floats) -> Coded:
+    """`NA` or `-` is a class only if the model ever said it with a confidence."""
+    said = np.bincount(predictions.codes, ~np.isnan(confidence), len(predictions.values))
+    values = [
+        None if not count and isinstance(value, str) and value.lower() in NO_VALUE else value
+        for value, count in zip(predictions.values, said.tolist(), strict=True)
+    ]
+    return Coded(values, predictions.codes)
+
+
 def _answers(
-    table: Table, logits: Floats | None, classes: Sequence[Any] | None
+    table: Table, confidence: Floats, logits: Floats | None, classes: Sequence[Any] | None
 ) -> tuple[Coded | None, Coded | None, Coded | None]:
     """The edge's predictions, the labels and the cloud's predictions."""
     if classes is not None and logits is not None and len(classes) != logits.shape[1]:
@@ -137,7 +148,7 @@ def _answers(
         )
     predictions, implied, from_ids = None, None, True
     if "prediction" in table:
-        as_written = cells.answers(table, "prediction")
+        as_written = _without_markers(cells.answers(table, "prediction"), confidence)
         predictions = name_classes(as_written, classes)
         from_ids = predictions is not as_written
     elif logits is not None:
@@ -188,7 +199,7 @@ def _records(
     table: Table, source: Source, correctness: Correctness, classes: Sequence[Any] | None
 ) -> Records:
     confidence, logits = read_confidence(table)
-    predictions, labels, cloud = _answers(table, logits, classes)
+    predictions, labels, cloud = _answers(table, confidence, logits, classes)
     reference = cloud if source == "cloud" else labels
     verdicts = judge(table, predictions, reference, stated=source == "truth")
     if predictions is not None and "prediction" in table:
@@ -267,5 +278,5 @@ def read_records(
     what = "cloud answer" if source == "cloud" else "label"
     if not keep_unlabelled:
         require_labels(records)
-    table.note(~records.known, f"have no {what}, and enter no error estimate")
+    table.note(~records.known, f"have no {what}")
     return records if keep_unlabelled else records.labelled()

@@ -10,7 +10,7 @@ from keepgate.edge import Edge
 from keepgate.errors import RequestError
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide, finite_or_none
-from keepgate.records.cells import texts
+from keepgate.records.cells import texts, truths
 from keepgate.records.read import covered_rows
 from keepgate.records.records import Bools, Correctness, Records, Source
 from keepgate_calibrators import CalibrationError
@@ -143,8 +143,8 @@ def replay(records: Records, edge: Edge, policy: Policy, has_cloud: bool) -> Rep
     covered = covered_rows(records.table, records.known)
     counts = np.bincount(reasons, minlength=len(Reason)).tolist()
     asks = np.full(len(records), has_cloud)
-    if (local_only := records.numbers("local_only")) is not None:
-        asks &= local_only != 1
+    if "local_only" in records.table:
+        asks &= ~truths(records.table, "local_only")[0]
     outcomes = {
         "kept": reasons == Reason.CONFIDENT,
         "escalated": asks & (reasons > Reason.CONFIDENT),

@@ -36,7 +36,8 @@ def as_text(column: Column) -> Column:
     """Numbers as the cells that read back to the same values. NaN is an empty cell."""
     if is_text(column):
         return column
-    cells = np.array([msgspec.json.encode(row).decode() for row in column.tolist()], dtype=TEXT)
+    lines = msgspec.json.Encoder().encode_lines(column.tolist()).decode().splitlines()
+    cells = np.array(lines, dtype=TEXT)
     cells[cells == "null"] = ""
     return cells
 
@@ -117,11 +118,11 @@ class Table:
         return replace(self, columns=columns)
 
 
-def stack_blocks(blocks: Sequence[tuple[int, Mapping[str, Column]]]) -> dict[str, Column]:
-    """Stack (rows, columns) blocks. A column that a block lacks is empty there."""
+def stack_blocks(blocks: Sequence[tuple[int, dict[str, Column]]]) -> dict[str, Column]:
+    """Stack (rows, columns) blocks, emptying them. A column that a block lacks is empty there."""
     names = dict.fromkeys(name for _, columns in blocks for name in columns)
     return {
-        name: join_columns([columns.get(name, rows) for rows, columns in blocks]) for name in names
+        name: join_columns([columns.pop(name, rows) for rows, columns in blocks]) for name in names
     }
 
 
@@ -131,7 +132,7 @@ def pool(tables: Sequence[Table]) -> Table:
         return tables[0]
     return Table(
         files=tuple(table.files[0] for table in tables),
-        columns=stack_blocks([(len(table), table.columns) for table in tables]),
+        columns=stack_blocks([(len(table), dict(table.columns)) for table in tables]),
         lines=np.concatenate([table.lines for table in tables]),
         file_index=np.repeat(np.arange(len(tables)), [len(table) for table in tables]),
         delimiter=tables[0].delimiter,

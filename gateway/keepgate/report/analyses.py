@@ -121,7 +121,7 @@ def _transfer(report: Report) -> Section | None:
         finding = (
             f"Not always: {len(found.failures)} of {pairs} pairs (*) do worse than the slice's own "
             f"fit, beyond noise. The worst is fitted on {worst.fitted_on} and tested on "
-            f"{worst.tested_on}. `keepgate tune` can calibrate each slice."
+            f"{worst.tested_on}. `keepgate tune --by-slice` calibrates each slice."
         )
     method = (
         "Each cell is the ECE on a slice's held-out half (columns), after beta calibration on "

@@ -8,11 +8,11 @@ import numpy as np
 
 from keepgate.answers.compare import Result
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
-from keepgate.records.cells import texts
+from keepgate.records.cells import Coded
 from keepgate.records.read import covered_rows
 from keepgate.records.records import Correctness, Records, Source
 from keepgate.report.figures import Answers, Figures, figures_of, kept_sums, step_of
-from keepgate.report.groups import OTHER, candidate_columns, largest_groups
+from keepgate.report.groups import OTHER, candidate_columns, distinct_values, largest_groups
 from keepgate_calibrators.band import BandComparison, compare_band
 from keepgate_calibrators.causes import Cause, find_causes
 from keepgate_calibrators.transfer import Transfer, transfer_matrix
@@ -77,7 +77,9 @@ def _results(records: Records, answers: Answers) -> dict[str, ResultClass] | Non
 def _by_answer_kind(records: Records, answers: Answers, bins: int) -> dict[str, Figures] | None:
     if records.correct_tool is None or records.predictions is None:
         return None
-    calls = np.array([len(p) if isinstance(p, list) else -1 for p in records.predictions])
+    calls = distinct_values(records.predictions).apply(
+        lambda p: len(p) if isinstance(p, list) else -1, int
+    )
     kinds = {"calls": calls > 0, "no_tool": calls == 0}
     return {
         k: figures_of(answers.take(rows), bins) for k, rows in kinds.items() if rows.any()
@@ -97,10 +99,8 @@ def _levels(
     }
 
 
-def _slices(records: Records, answers: Answers) -> dict[str, Answers]:
-    if records.slices is None:
-        return {}
-    grouping = largest_groups(texts(records.table, "slice"), _MOST_SLICES)
+def _slices(names: Coded, answers: Answers) -> dict[str, Answers]:
+    grouping = largest_groups(names, _MOST_SLICES)
     return {name: answers.take(grouping.codes == code) for code, name in enumerate(grouping.names)}
 
 
@@ -135,12 +135,13 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
     answers = Answers(records.confidence, records.correct, weight, records.cloud_correct)
     figures = figures_of(answers, bins)
     partial = records.coverage < MIN_COVERAGE
-    slices = {} if partial else _slices(records, answers)
+    names = None if records.slices is None else distinct_values(records.slices)
+    slices = {} if partial or names is None else _slices(names, answers)
 
     scored = ~np.isnan(answers.confidence)
     columns = {
         name: replace(grouping, codes=grouping.codes[scored])
-        for name, grouping in (candidate_columns(records) if scored.any() else {}).items()
+        for name, grouping in (candidate_columns(records, names) if scored.any() else {}).items()
     }
     return Report(
         **vars(_without_whole_traffic(figures, everything) if partial else figures),

@@ -64,11 +64,13 @@ def _grouping(table: Table, name: str) -> Grouping | None:
     return largest_groups(texts(table, name), _MOST_GROUPS)
 
 
-def _by_answer(answers: Sequence[Any]) -> Coded:
+def distinct_values(answers: Sequence[Any]) -> Coded:
     """Rows that were read from the same cell share one object, so each is looked at once."""
-    by_identity = {id(answer): answer for answer in answers}
-    coded = factorize(list(map(id, answers)))
-    return Coded([by_identity[identity] for identity in coded.values], coded.codes)
+    identities = np.fromiter(map(id, answers), np.uint64, len(answers))
+    distinct, codes = np.unique(identities, return_inverse=True)
+    row_of = np.empty(len(distinct), np.intp)
+    row_of[codes] = np.arange(len(codes))
+    return Coded([answers[row] for row in row_of.tolist()], codes)
 
 
 def _argument_count(answer: Any) -> float:
@@ -81,18 +83,18 @@ def _answer_name(answer: Any) -> str | None:
     return "(no tool)" if answer == [] else " + ".join(answer_names(answer)) or None
 
 
-def candidate_columns(records: Records) -> dict[str, Grouping]:
+def candidate_columns(records: Records, slices: Coded | None) -> dict[str, Grouping]:
     """The file's other columns, and what the answers themselves show."""
     table = records.table
     reserved = {*COLUMNS, "model_hash", *(EXPORTED if FORMAT_COLUMN in table else ())}
     names = [n for n in table.columns if n not in reserved and not n.startswith(OUTPUT_PREFIX)]
     found = {name: _grouping(table, name) for name in names}
-    if records.slices is not None:
-        found["slice"] = largest_groups(texts(table, "slice"), _MOST_GROUPS)
+    if slices is not None:
+        found["slice"] = largest_groups(slices, _MOST_GROUPS)
     for side, answers in (("prediction", records.predictions), ("label", records.labels)):
-        if answers is None:
+        if answers is None or (side == "label" and records.correct_tool is None):
             continue
-        coded = _by_answer(answers)
+        coded = distinct_values(answers)
         if side == "prediction":
             named = factorize([_answer_name(answer) for answer in coded.values])
             found[side] = largest_groups(

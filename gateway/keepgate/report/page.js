@@ -69,6 +69,7 @@ const plots = {
       figures.scan.map((p) => ({ x: p.threshold, y: p[key], tip: `at ${p.threshold}: ${percent(p[key])} ${label}` }));
     const error = `kept ${words.error}`;
     const highest = Math.max(report.target, ...figures.scan.map((p) => p.kept_error ?? 0));
+    const step = highest > 0.25 ? 0.1 : highest > 0.05 ? 0.05 : 0.01;
     return {
       datasets: [
         line(error, "main", points("kept_error", error)),
@@ -78,7 +79,7 @@ const plots = {
       ],
       scales: {
         x: unit("threshold"),
-        y: share(error, { min: 0, max: Math.min(1, Math.ceil(highest * 24) / 20) }),
+        y: share(error, { min: 0, max: Math.min(1, Math.ceil(highest * 1.2 / step) * step) }),
         escalated: share("escalated", { ...right, min: 0, max: 1 }),
       },
     };

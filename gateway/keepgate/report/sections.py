@@ -8,6 +8,15 @@ from keepgate.report.build import Report
 from keepgate.report.figures import Figures
 from keepgate.report.verdict import WORDS, Words, describe_shape, percent
 
+_GLOSSES = {
+    "ECE": ": a bin's mean gap",
+    "MCE": ": the largest gap",
+    "NLL": ": log loss",
+    "Brier": ": squared loss",
+    "AUROC": ": ranking, best at 1",
+    "AURC": ": ranking, best at 0",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Grid:
@@ -67,7 +76,7 @@ def summary(report: Report) -> Section:
     if report.answers is not None:
         level = "full-call" if report.correctness == "call" else "tool"
         text.append(f'Calls and "no tool" split the rows by the edge\'s answer, at {level} level.')
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    rows = [[name + _GLOSSES.get(name, ""), *(c[name] for c in columns)] for name in columns[0]]
     return Section("Figures", text, Grid(["", *groups], rows))
 
 

@@ -88,9 +88,10 @@ def _budget(report: Report, words: Words) -> str:
 
 
 def describe_cause(cause: Cause, words: Words) -> str:
+    more = f" and {len(cause.worse) - 5} more" if len(cause.worse) > 5 else ""
     return (
-        f"{cause.column} = {', '.join(cause.worse)} ({percent(cause.error)} {words.error} where "
-        f"the confidence implies {percent(cause.expected_error)})"
+        f"{cause.column} = {', '.join(cause.worse[:5])}{more} ({percent(cause.error)} "
+        f"{words.error}, against {percent(cause.expected_error)} for all answers as confident)"
     )
 
 

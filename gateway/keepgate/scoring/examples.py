@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +17,11 @@ from keepgate.records.cells import Coded
 from keepgate.records.escape import escape, unescape
 from keepgate.records.export import ABOUT_THE_REQUEST
 from keepgate.records.files import parse_json, read_table
-from keepgate.records.judge import name_classes
+from keepgate.records.judge import loosely, name_classes
 from keepgate.records.read import check_column_names
 from keepgate.records.table import FORMAT_COLUMN, TEXT, Table, as_text, column_name, is_text
 from keepgate_models import Model, ModelSettings
+from keepgate_models.inputs.numeric import match_names
 
 COLUMNS = ("input", "label", "slice", "weight", "key")
 _OTHER_NAMES = {
@@ -99,7 +100,7 @@ def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
             return column[row]
         cell = str(column[row])
         text = unescape(cell)
-        if text == cell and (not takes_text or FORMAT_COLUMN in table):
+        if text == cell and (not takes_text or FORMAT_COLUMN in table or table.delimiter is None):
             with suppress(ValueError, RecursionError):
                 if isinstance(value := parse_json(cell), list | dict) or not takes_text:
                     return value
@@ -110,42 +111,47 @@ def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
                 return cells.parse_vector(text)
         return text
 
-    rest = {name: values for name, values in table.columns.items() if name != "input"}
-    return Examples(replace(table, columns=rest), read)
+    return Examples(_without(table, ["input"]), read)
 
 
-def _from_many_columns(table: Table, named: Sequence[str], model: Model) -> Examples:
-    """A column for each of the model's named values; or else all spare columns, in order."""
-    spare = [name for name in table.columns if name not in (*COLUMNS, "id")]
-    names = list(map(column_name, named)) or spare
-    if FORMAT_COLUMN in table:
-        raise table.missing("input", "Export with --inputs.")
-    if absent := [name for name in names if name not in table] or (not names and ["input"]):
-        raise table.missing(f"column {absent[0]!r}", "Name yours, as in --column input=pixels.")
-    inputs = getattr(model, "inputs", ())
-    words = {column_name(info.name) for info in inputs if info.datatype == "BYTES"}
-    rest = replace(table, columns={k: v for k, v in table.columns.items() if k not in names})
+def _without(table: Table, names: Collection[str]) -> Table:
+    return replace(table, columns={k: v for k, v in table.columns.items() if k not in names})
+
+
+def _from_spare_columns(table: Table) -> Examples:
+    """Every column that has no other meaning, in the file's order."""
+    names = [name for name in table.columns if name not in (*COLUMNS, "id")]
+    remedy = "name the one column that is the input, as in --column input=pixels"
+    if not names:
+        raise table.missing("input", f"Add one, or {remedy}.")
+    table.notes.append(f"the input is the {len(names)} columns from {names[0]} to {names[-1]}")
     try:
-        values: list[Any] = [
-            cells.texts(table, name).tolist()
-            if name in words or (words and len(inputs) == 1)
-            else cells.numbers(table, name)
-            for name in names
-        ]
+        matrix = np.column_stack([cells.numbers(table, name) for name in names])
     except RequestError as error:
-        hint = "" if named else ". Or name the one column that is the input: --column input=NAME"
-        raise RequestError(f"{error}{hint}") from error
-    if not named:
-        table.notes.append(f"the input is the {len(names)} columns from {names[0]} to {names[-1]}")
-        matrix = np.column_stack(values)
-        return Examples(rest, matrix.__getitem__)
+        raise RequestError(f"{error}. Or set edge.features, or {remedy}") from error
+    return Examples(_without(table, names), matrix.__getitem__)
 
-    def read(row: int) -> dict[str, Any]:
-        found = (v[row] if isinstance(v, list) else v[row].item() for v in values)
-        missing = (None if isinstance(v, float) and math.isnan(v) else v for v in found)
-        return dict(zip(named, missing, strict=True))
 
-    return Examples(rest, read)
+def _from_named_columns(table: Table, named: Sequence[str], model: Model) -> Examples:
+    """A column for each of the model's inputs or features."""
+    paired = match_names(list(map(column_name, named)), table.columns)
+    inputs = list(getattr(model, "inputs", ()))
+    words = {info.name for info in inputs if info.datatype == "BYTES"}
+    values: dict[str, Any] = {}
+    for name in named:
+        if (own := paired.get(column_name(name))) is None:
+            raise table.missing(f"column for the model's {name!r}", "Add or rename one.")
+        if table.columns[own].ndim > 1:
+            values[name] = table.columns[own]
+        elif name in words or len(words) == len(inputs) == 1:
+            values[name] = cells.texts(table, own).tolist()
+        else:
+            numbers = cells.numbers(table, own).tolist()
+            values[name] = [None if math.isnan(number) else number for number in numbers]
+    return Examples(
+        _without(table, paired.values()),
+        lambda row: {name: column[row] for name, column in values.items()},
+    )
 
 
 def _from_file(
@@ -170,11 +176,9 @@ def _from_file(
         table = replace(table, columns={k: v for k, v in table.columns.items() if k in kept})
     if "input" in table and "input" not in features:
         return _from_one_column(table, path.parent, _takes_text(settings, model))
-    return _from_many_columns(table, named, model)
-
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()
+    if FORMAT_COLUMN in table:
+        raise table.missing("input", "Export with --inputs.")
+    return _from_named_columns(table, named, model) if named else _from_spare_columns(table)
 
 
 def _labels(table: Table, classes: Sequence[Any] | None) -> Coded:
@@ -187,9 +191,7 @@ def _labels(table: Table, classes: Sequence[Any] | None) -> Coded:
     def respell(label: Any) -> Any:
         if isinstance(label, str) and label not in names and not re.search(r"\d", label):
             alike = [
-                c
-                for c, name in zip(classes, names, strict=True)
-                if _loosely(name) == _loosely(label)
+                c for c, name in zip(classes, names, strict=True) if loosely(name) == loosely(label)
             ]
             return alike[0] if len(alike) == 1 else label
         return label

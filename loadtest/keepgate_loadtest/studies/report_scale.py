@@ -69,7 +69,7 @@ def _write(path: Path, rows: int) -> None:
 
 def measure(path: Path) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak megabytes of one report."""
-    command = [sys.executable, "-m", "keepgate", "report", path, "--html", f"{path}.html"]
+    command = [sys.executable, "-m", "keepgate", "report", str(path), "--html", f"{path}.html"]
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
