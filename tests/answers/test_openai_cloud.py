@@ -100,6 +100,8 @@ async def test_a_requests_own_messages_and_tools_replace_the_configs():
     assert [m["content"] for m in question["messages"]] == ["Be exact.\n\nIt is noon.", "wave"]
     result, _ = await exchange(completion([START]), request, catalog=CATALOG)
     assert result == "cloud_bad_prediction"
+    result, question = await exchange(completion([START]), asking("go", tools=[]), catalog=CATALOG)
+    assert result == "cloud_bad_prediction" and "tools" not in question
 
 
 @pytest.mark.parametrize(

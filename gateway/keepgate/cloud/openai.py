@@ -67,7 +67,7 @@ class OpenAIBackend:
         )
 
     async def ask(self, request: CloudRequest) -> CloudAnswer:
-        catalog = Catalog.from_tools(request.tools) if request.tools else self._catalog
+        catalog = self._catalog if request.tools is None else Catalog.from_tools(request.tools)
         body = await self._endpoint.post_json(self._question(request, catalog), request)
         try:
             completion = read_completion(body, tools=catalog is not None, labels=self._labels)
@@ -79,6 +79,8 @@ class OpenAIBackend:
             raise CloudFailure("cloud_bad_prediction", str(error)) from None
         if catalog is None and isinstance(completion.prediction, list):
             raise CloudFailure("cloud_bad_prediction", "the reply is a tool call, not a label")
+        if request.tools == [] and completion.prediction:
+            raise CloudFailure("cloud_bad_prediction", "the request allows no tool")
         return CloudAnswer(
             completion.prediction,
             completion.confidence,
@@ -89,7 +91,11 @@ class OpenAIBackend:
     def _question(self, request: CloudRequest, catalog: Catalog | None) -> bytes:
         fields: dict[str, Any]
         if catalog is not None:
-            prompt, fields = self._settings.prompt, {"tools": catalog.tools}
+            # OpenAI refuses an empty list of tools.
+            prompt, fields = (
+                self._settings.prompt,
+                {"tools": catalog.tools} if catalog.tools else {},
+            )
         elif self._labels:
             prompt, fields = self._label_prompt, self._label_fields
         else:

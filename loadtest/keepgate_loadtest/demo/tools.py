@@ -1,0 +1,189 @@
+"""`keepgate demo --task tools`: the bundled tool caller, a stronger cloud model, real requests."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from keepgate.answers.compare import compare
+from keepgate.cascade.service import Service
+from keepgate.client import AsyncClient
+from keepgate.errors import KeepgateError
+from keepgate.http.server import run_loop
+from keepgate.messages import Reply
+from keepgate_loadtest.child import ChildGateway
+from keepgate_loadtest.demo import stage
+from keepgate_models import ModelError
+from keepgate_models.bundled import model_path
+from keepgate_models.toolcaller.encoder import download_encoder
+from keepgate_models.toolcaller.home_requests import DataError, Request, load_requests
+
+SHIPPED = Path(__file__).parent / "tool_files"
+EXAMPLE = "wake me up at seven am tomorrow"
+REQUESTS_PER_TICK = 5
+TICK_SECONDS = 0.1
+PRINT_SECONDS = 3
+
+
+def copy_model(folder: Path) -> None:
+    """The shipped config names these two files."""
+    model = model_path("home-tools")
+    for file in model, model.with_suffix(".catalog.json"):
+        shutil.copyfile(file, folder / file.name)
+
+
+def write_gateway_config(folder: Path, cloud_url: str | None) -> Path:
+    """The shipped calibrator and its certified thresholds, pointed at this cloud."""
+    shutil.copytree(SHIPPED, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    copy_model(folder)
+    watching = {"monitor": {"window": "1h"}, "ledger": {"store_inputs": True}}
+    config = stage.write_config(folder / "keepgate.yaml", watching)
+    if cloud_url is not None:
+        cloud = {"kind": "json", "url": f"{cloud_url}/v1/predict", "deadline": "5s"}
+        stage.write_config(config, {"cloud": cloud, "audit": {"rate": 0.1}})
+    return config
+
+
+def write_cloud_config(folder: Path) -> Path:
+    sections = {
+        "edge": {"plugin": "keepgate_loadtest.demo.tools_cloud:cloud_model", "task": "tools"},
+        "policy": {"low": 0, "high": 0},
+        "ledger": {"url": "sqlite:///cloud.db"},
+    }
+    return stage.write_config(folder / "cloud.yaml", sections)
+
+
+def held_out_requests(data: Path) -> list[Request]:
+    """Only the part that neither the models nor the thresholds have seen."""
+    try:
+        requests = [request for request in load_requests(data) if request.part == "test"]
+    except DataError as error:
+        raise KeepgateError(str(error)) from None
+    if not requests:
+        raise KeepgateError(
+            f'{data} has no request with "split": "test"; the demo sends only those'
+        )
+    random.shuffle(requests)
+    return requests
+
+
+async def send_labelled(client: AsyncClient, service: Service, requests: Sequence[Request]) -> None:
+    """Each request goes once: repeats would narrow the bounds without adding evidence."""
+    printed = time.monotonic()
+    sent = edge_right = served_right = 0
+    try:
+        for start in range(0, len(requests), REQUESTS_PER_TICK):
+            began, batch = time.monotonic(), requests[start : start + REQUESTS_PER_TICK]
+            replies = await client.predict_batch(
+                [{"input": request.text, "slice": request.scenario} for request in batch]
+            )
+            pairs = list(zip(replies, (request.label for request in batch), strict=True))
+            await client.feedback_batch(
+                [{"id": reply.id, "label": label} for reply, label in pairs]
+            )
+            sent += len(pairs)
+            edge_right += sum(compare(r.edge.prediction, label).correct for r, label in pairs)
+            served_right += sum(compare(r.prediction, label).correct for r, label in pairs)
+            if began - printed >= PRINT_SECONDS:
+                printed = began
+                print(stage.figures_line(await service.stats()), flush=True)
+            await asyncio.sleep(began + TICK_SECONDS - time.monotonic())
+    finally:
+        if sent:
+            print(
+                f"Sent {sent} of {len(requests)} held-out requests. Right in tool and arguments: "
+                f"{edge_right / sent:.1%} by the edge alone, {served_right / sent:.1%} as served.",
+                flush=True,
+            )
+    print(stage.figures_line(await service.stats()), flush=True)
+
+
+def describe(reply: Reply) -> str:
+    def spelt(answer: object) -> str:
+        if not isinstance(answer, list):
+            return "no answer"
+        calls = (f"{c['name']} {json.dumps(c['arguments'], ensure_ascii=False)}" for c in answer)
+        return "; ".join(calls) or "no tool"
+
+    confidence = "none" if reply.edge.confidence is None else f"{reply.edge.confidence:.2f}"
+    return (
+        f"  {reply.outcome} ({reply.reason}): {spelt(reply.prediction)}\n"
+        f"  the edge said: {spelt(reply.edge.prediction)}, confidence {confidence}"
+    )
+
+
+def _typed_lines() -> asyncio.Queue[str]:
+    lines: asyncio.Queue[str] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def read() -> None:
+        # Unbuffered, because a thread that waits inside sys.stdin can abort Python at exit.
+        with contextlib.suppress(OSError, RuntimeError), os.fdopen(os.dup(0), "rb", 0) as typed:
+            for line in typed:
+                loop.call_soon_threadsafe(lines.put_nowait, line.decode(errors="replace").strip())
+
+    if _may_read_input():
+        threading.Thread(target=read, daemon=True).start()
+    return lines
+
+
+def _may_read_input() -> bool:
+    """A background job that reads its terminal is stopped by the shell."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except (OSError, AttributeError):
+        return True
+
+
+async def answer_typed(client: AsyncClient) -> None:
+    print(f'Type a request, such as "{EXAMPLE}", and press Enter.', flush=True)
+    lines = _typed_lines()
+    while True:
+        if text := await lines.get():
+            try:
+                print(describe(await client.predict(text, slice="typed")), flush=True)
+            except KeepgateError as error:
+                print(f"  {error}", flush=True)
+
+
+def _start_cloud(cloud: ChildGateway) -> str | None:
+    try:
+        download_encoder()
+    except ModelError as error:
+        print(f"Running without a cloud, so nothing escalates: {error}", flush=True)
+        return None
+    return cloud.start().url
+
+
+def run(port: int | None, seconds: float, data: Path | None) -> None:
+    requests = [] if data is None else held_out_requests(data)
+    print("Starting a gateway with the bundled tool caller, and a stand-in cloud…", flush=True)
+    with stage.listen_on(port) as listener, TemporaryDirectory(prefix="keepgate-demo-") as name:
+        folder, url = Path(name), stage.address(listener)
+        cloud = ChildGateway(write_cloud_config(folder))
+        try:
+            cloud_url = _start_cloud(cloud)
+            config = write_gateway_config(folder, cloud_url)
+            request = folder / "request.json"
+            request.write_text(json.dumps({"input": EXAMPLE}))
+
+            async def begin(service: Service) -> None:
+                stage.print_welcome(url, cloud_url, config, request)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds), AsyncClient(url) as client:
+                        if requests:
+                            await send_labelled(client, service, requests)
+                        else:
+                            print("For labelled traffic, add --fetch or --data PATH.")
+                        await answer_typed(client)
+
+            run_loop(stage.perform(config, listener, begin))
+        finally:
+            cloud.stop()
