@@ -86,6 +86,7 @@ def test_no_schema_hangs_the_check(dialect):
         ([{"description": "x"}], "tool 0 has no name"),
         ([{"name": "t"}, {"name": "t"}], "two tools are named t"),
         ([{"name": "t", "parameters": "x"}], "not a JSON Schema"),
+        ([{"name": "t", "paramters": {"required": ["x"]}}], "has 'paramters'"),
         (tool_taking({"type": "str"}), "schema of t cannot be used: properties.x.type"),
         (tool_taking({"pattern": "(?=a)"}), "needs backtracking"),
         (tool_taking({"patternProperties": {"a": {}}}), "may not use patternProperties"),

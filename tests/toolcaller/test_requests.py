@@ -55,7 +55,7 @@ def test_both_forms_give_the_same_requests_in_the_same_parts(tmp_path):
     [
         (None, "does not exist"),
         ("", "holds no HWU64"),
-        ("a,b", "cannot read"),
+        ("\na,b", "cannot read line 2"),
         ('{"text": "x"}', "slots"),
         (json.dumps(ROW | {"split": "dev"}), "not train or test"),
         (json.dumps(ROW | {"intent": None}), "cannot read"),

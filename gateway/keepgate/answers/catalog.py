@@ -1,5 +1,6 @@
 """The tools that an answer may call, and the check of calls against their JSON Schemas."""
 
+import re
 import reprlib
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +16,7 @@ _CPU_SECONDS = 0.5
 _TOOL_EXAMPLE = '{"name": "set_alarm", "description": "...", "parameters": {JSON Schema}}'
 # OpenAI and Needle; the Model Context Protocol; Anthropic.
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+_MEANT_AS_SCHEMA = re.compile("param|arg|input|schema|properties", re.IGNORECASE)
 _FUNCTION_KEYS = ("name", "description", "strict")
 
 
@@ -95,6 +97,9 @@ def _read_tool(tool: Any, index: int) -> dict[str, Any]:
             f"the parameters of {tool['name']} are not a JSON Schema; write the tool like "
             f"{_TOOL_EXAMPLE}"
         )
+    elif stray := next((key for key in tool if tool[key] and _MEANT_AS_SCHEMA.match(key)), None):
+        # Ignoring it would let any arguments through.
+        raise RequestError(f"{tool['name']} has {stray!r}; put its schema under 'parameters'")
     return function
 
 

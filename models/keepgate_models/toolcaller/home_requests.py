@@ -9,14 +9,15 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from keepgate_models.toolcaller.tagging import as_arguments
 
 Part = Literal["train", "validation", "calibration", "test"]
+Row = TypeVar("Row")
 
 HWU64_FOLD = (
     "CrossValidation/autoGeneFromRealAnno/autoGene_2018_03_22-13_01_25_169/CrossValidation/KFold_1"
@@ -57,7 +58,7 @@ def load_requests(path: Path) -> list[Request]:
     folder = path if path.is_dir() else path.parent
     lines = path / "hwu64.jsonl" if path.is_dir() else path
     try:
-        calls = list(_from_lines(lines) if lines.is_file() else _from_fold(folder))
+        calls = list(_json_lines(lines, _call_request) if lines.is_file() else _from_fold(folder))
         if not calls:
             raise DataError(f"{path} holds no HWU64 requests; {_FORMS}")
         return calls + list(_out_of_scope(folder))
@@ -81,19 +82,23 @@ def _call_part(split: str, text: str) -> Part:
     return "calibration" if place < 15 else "validation" if place < 25 else "train"
 
 
-def _json_lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+def _json_lines(path: Path, read: Callable[[Any], Row]) -> Iterator[Row]:
+    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        try:
+            if line.strip():
+                yield read(json.loads(line))
+        except (ValueError, KeyError, TypeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise DataError(f"cannot read line {number} of {path} ({cause}); {_FORMS}") from None
 
 
-def _from_lines(path: Path) -> Iterator[Request]:
-    for row in _json_lines(path):
-        slots = tuple((slot["name"], slot["value"]) for slot in row["slots"])
-        text = row["text"].strip()
-        if not all(
-            isinstance(each, str) and each for each in (text, row["intent"], *sum(slots, ()))
-        ):
-            raise ValueError(f"{row!r:.200} has a field that is empty, or is not text")
-        yield Request(text, _call_part(row["split"], text), row["intent"], slots)
+def _call_request(row: Any) -> Request:
+    slots = tuple((slot["name"], slot["value"]) for slot in row["slots"])
+    for value in row["text"], row["intent"], *sum(slots, ()):
+        if not isinstance(value, str) or not value.strip():
+            raise ValueError(f"{value!r} should be some text")
+    text = row["text"].strip()
+    return Request(text, _call_part(row["split"], text), row["intent"], slots)
 
 
 def _from_fold(folder: Path) -> Iterator[Request]:
@@ -112,8 +117,8 @@ def _out_of_scope(folder: Path) -> Iterator[Request]:
     splits: dict[str, list[str]] = {"train": [], "val": [], "test": []}
     published = (folder / CLINC_FILE, folder / "oos-eval" / "data" / CLINC_FILE)
     if (lines := folder / "out-of-scope.jsonl").is_file():
-        for row in _json_lines(lines):
-            splits[row["split"]].append(row["text"])
+        for split, text in _json_lines(lines, lambda row: (row["split"], row["text"])):
+            splits[split].append(text)
     elif file := next(filter(Path.is_file, published), None):
         content = json.loads(file.read_text("utf-8-sig"))
         splits = {split: [text for text, _ in content[f"oos_{split}"]] for split in splits}
