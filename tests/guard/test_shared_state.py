@@ -36,13 +36,13 @@ def test_a_restart_keeps_the_thresholds_from_its_first_request(adapted):
 
 def test_evidence_short_of_an_alarm_survives_restarts_and_edits():
     bench = Bench()
-    for round in range(7):
+    for round in range(8):
         assert not bench.alarm
         bench.label(bench.decide([0.9]), True)
         bench.step(after=700 * (round % 2))
         bench.guard = bench.replica(Policy(low=round / 10, high=0.8))
     assert bench.alarm
-    assert bench.guard.status()["labels"] == 7
+    assert bench.guard.status()["labels"] == 8
 
 
 def test_replicas_obey_one_guard():
@@ -200,3 +200,11 @@ def test_a_guard_starts_without_its_ledger_and_resumes_when_it_is_back(adapted, 
     monkeypatch.undo()
     adapted.step(guard)
     assert (guard.policy, guard.status()["labels"]) == (adapted.guard.policy, 1500)
+
+
+def test_switching_to_adapt_acts_though_the_error_has_fallen_a_little():
+    bench = Bench()
+    bench.send(300, lambda _: 0.9)
+    bench.send(400, lambda _: 0.3)
+    bench.step(after=700)
+    assert bench.replica(action="adapt").policy.high == NEVER

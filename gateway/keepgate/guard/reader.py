@@ -54,7 +54,8 @@ class Reader:
         """Changes nothing, so a failed read can simply be tried again."""
         decisions_end, revisions_end = self._ledger.log_ends()
         news = News(cursors)
-        revisions, due = cursors.revisions, cursors.due
+        # A database restored from a backup may end before the cursors.
+        revisions, due = min(cursors.revisions, revisions_end), min(cursors.due, decisions_end)
         if decisions_end > cursors.decisions:
             news.traffic = self._sample(cursors.decisions, decisions_end)
         if revisions_end > revisions:

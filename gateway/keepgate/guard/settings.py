@@ -26,7 +26,7 @@ class GuardSettings(Section):
     calibration_tolerance: Fraction = 0.02
     """How far the real error may be from what confidence claims without a calibration alarm.
     Tripled under a confidence of 0.8, and doubled when the source is the cloud."""
-    labels_between_false_alarms: int = Field(default=50_000, ge=1_000, le=10**12, strict=True)
+    labels_between_false_alarms: int = Field(default=100_000, ge=1_000, le=10**12, strict=True)
     """The least mean number of labels between false alarms. Lower detects sooner."""
 
     @field_validator("limit", "fallback_limit")

@@ -139,6 +139,7 @@ class Watch:
 
     def raise_thresholds(self, now: float) -> None:
         self._now = self.state.raised_at = now
+        self.state.fresh.better_than = None
         self._recertify("kept error passed the limit", *self._fresh())
 
     def _due(self, fresh: Freshness) -> bool:

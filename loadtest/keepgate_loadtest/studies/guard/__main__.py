@@ -51,7 +51,7 @@ def _spread(values: NDArray[np.float64]) -> list[str]:
 
 def false_alarms(study: Study) -> Iterator[list[Any]]:
     yield ["Source", "Runs", "Kept error", "Calibration", "Early warning"]
-    for source, runs in (("truth", 500), ("cloud", 100)):
+    for source, runs in (("truth", 400), ("cloud", 50)):
         fired = study.repeat(runs, trials.false_alarms, study.pools["clean"], source=source)
         yield [source, len(fired), *(f"{share:.1%}" for share in np.mean(fired, axis=0))]
 
@@ -68,7 +68,7 @@ def scenarios(study: Study) -> Iterator[list[Any]]:
     yield ["Traffic", "True kept error", "Runs", "Kept error", "Calibration", "Early warning"]
     for name, pool in study.pools.items():
         if name != "clean":
-            sent = study.repeat(50, trials.requests_until_alarms, study.pools["clean"], pool)
+            sent = study.repeat(20, trials.requests_until_alarms, study.pools["clean"], pool)
             error = f"{study.kept_error(name):.1%}"
             yield [SCENARIOS[name].description, error, len(sent), *_spread(np.array(sent))]
 
@@ -83,9 +83,9 @@ def adapt(study: Study) -> Iterator[list[Any]]:
             "Adapt: mean (worst)",
             "Of hindsight: mean (worst)",
         ),
-        *("Time unsafe", "Recovered after", "Configured after"),
+        *("Runs within 5%", "Time unsafe", "Recovered after", "Configured after"),
     ]
-    for source, runs in (("truth", 60), ("cloud", 10)):
+    for source, runs in (("truth", 40), ("cloud", 5)):
         for name in ("nudged", "rotated"):
             pools = study.pools["clean"], study.pools[name]
             results = study.repeat(runs, trials.adaptation, *pools, source=source)
@@ -95,6 +95,7 @@ def adapt(study: Study) -> Iterator[list[Any]]:
                 *(SCENARIOS[name].description, source, len(table), f"{study.kept_error(name):.1%}"),
                 f"{error.mean():.1%} ({error.max():.2%})",
                 f"{share.mean():.0%} ({share.min():.0%})",
+                f"{(error <= trials.LIMIT).sum()}",
                 f"{unsafe.mean():.0%}",
                 *_spread(table[:, 3:]),
             ]
@@ -103,11 +104,20 @@ def adapt(study: Study) -> Iterator[list[Any]]:
 def demo(study: Study) -> Iterator[list[Any]]:
     yield ["Traffic", "Runs", "Seconds to the alarm", "To its end", "To recovery"]
     for name in ("shifted", "rotated", "foreign"):
-        seconds = study.repeat(50, trials.demo_seconds, study.pools["clean"], study.pools[name])
+        seconds = study.repeat(20, trials.demo_seconds, study.pools["clean"], study.pools[name])
         yield [SCENARIOS[name].description, len(seconds), *_spread(np.array(seconds))]
 
 
-PARTS = {part.__name__: part for part in (false_alarms, delay, scenarios, adapt, demo)}
+def cost(study: Study) -> Iterator[list[Any]]:
+    yield ["Decisions in a step", "Labelled", "CPU µs a step", "CPU µs a decision"]
+    for step, rate in ((25, 0.5), (500, 0.0), (500, 0.05), (500, 1.0), (2500, 0.02)):
+        took = np.median(
+            study.repeat(3, trials.step_microseconds, study.pools["clean"], step, rate)
+        )
+        yield [step, f"{rate:.0%}", f"{took:.0f}", f"{took / step:.1f}"]
+
+
+PARTS = {part.__name__: part for part in (false_alarms, delay, scenarios, adapt, demo, cost)}
 
 
 def main() -> None:
@@ -133,8 +143,8 @@ def main() -> None:
 
     logging.getLogger("keepgate.guard").setLevel(logging.ERROR)
     policy, pools = score_pools(images, labels)
-    error = pools["clean"].kept(policy).wrong.mean()
-    print(f"{len(labels):,} test images; clean kept error {error:.2%}.")
+    clean = pools["clean"].kept(policy).wrong.mean()
+    print(f"{len(labels):,} test images; clean kept error {clean:.2%}.")
     print("Delays are medians, with the 90th percentile in brackets.")
     for name in args.parts or PARTS:
         print(f"\n{name}\n")

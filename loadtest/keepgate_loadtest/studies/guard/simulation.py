@@ -1,6 +1,7 @@
 """The real guard and policy, fed requests drawn from a pool whose true error is known."""
 
 import math
+import time
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -81,6 +82,7 @@ class Tally:
     kept: int = 0
     kept_wrong: int = 0
     kept_labels: int = 0
+    guard_seconds: float = 0.0
 
     @property
     def kept_share(self) -> float:
@@ -122,7 +124,9 @@ class Simulation:
                 each.kept += int(kept.sum())
                 each.kept_wrong += int(batch.wrong[kept].sum())
                 each.kept_labels += int(drawn[kept].sum())
+            start = time.thread_time()
             self.guard.step(self.total.requests / REQUESTS_PER_SECOND)
+            tally.guard_seconds += time.thread_time() - start
         return tally
 
     def _record(self, batch: Pool, reasons: NDArray[np.int8], draws: NDArray[np.bool_]) -> None:

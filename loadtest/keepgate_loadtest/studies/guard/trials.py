@@ -108,3 +108,10 @@ def demo_seconds(policy: Policy, clean: Pool, drifted: Pool, seed: Any) -> list[
         if _recovered(gateway, policy, clean):
             return [alarm, over, seconds]
     return [alarm, over, math.inf]
+
+
+def step_microseconds(policy: Policy, clean: Pool, step: int, rate: float, seed: Any) -> float:
+    """The CPU time of a step with this many new decisions, beyond reading them."""
+    gateway = Simulation(policy, GuardSettings(limit=LIMIT, action="adapt"), rate, seed)
+    gateway.run(clean, 20_000, step=500)
+    return gateway.run(clean, 100 * step, step).guard_seconds / 100 * 1e6
