@@ -246,3 +246,15 @@ def test_per_day_fits_the_draw_to_the_traffic(live):
     assert live.monitor.review_chance(ReviewSettings(per_day=48, rate=0.01)) == 0.01
     assert live.monitor.review_chance(ReviewSettings(per_day=48, rate=0)) == 0
     assert live.monitor.review_chance(ReviewSettings(rate=0.3)) == 0.3
+
+
+def test_a_first_burst_is_not_taken_for_the_days_pace(live):
+    live.decide(100)
+    live.stats()
+    assert live.monitor.review_chance(ReviewSettings(per_day=240)) == approx(0.1)
+
+
+def test_a_few_decisions_with_a_tiny_chance_do_not_swamp_the_interval(live):
+    live.decide(1000, right=1000)
+    live.decide(3, review_chance=1e-6, review=False)
+    assert 3 / 1003 < live.source()["kept_error_high"] < 0.02

@@ -129,7 +129,8 @@ class Sample:
         draw = self.draws[outcome]
         # The mean covers a stretch of traffic that was sampled so thinly that it has no label.
         mean_weight = draw[Draw.INVERSE_CHANCE] / max(draw[Draw.REACHABLE], 1)
-        heaviest = max(self._peaks[outcome][Peak.WEIGHT], mean_weight)
+        undrawn = draw[Draw.REACHABLE] - draw[Draw.DRAWN]
+        heaviest = max(self._peaks[outcome][Peak.WEIGHT], min(mean_weight, undrawn))
         return Stratum(self._population.counts[outcome], sums, heaviest)
 
     @property

@@ -112,9 +112,8 @@ class Monitor:
 
     def review_chance(self, review: ReviewSettings) -> float:
         """The chance with which to draw the next decisions for review."""
-        if review.per_day is None:
-            return review.rate
-        return review_chance(review, *self._pace, known=self._snapshot.whole)
+        pace = self._pace if self._snapshot.whole else None
+        return review_chance(review, self._settings.window, pace)
 
     def collect(self) -> Iterable[Metric]:
         snapshot = self._snapshot

@@ -2,18 +2,22 @@
 
 from keepgate.monitor.settings import ReviewSettings
 
-_DECISIONS_FOR_A_PACE = 20
-_ASSUMED_PER_DAY = 86400.0
+_DAY = 86400.0
+_SHORTEST_SPAN = 3600.0
+"""A burst counts as spread over this long, or its decisions would get almost no chance."""
 
 
 def review_chance(
-    review: ReviewSettings, decisions: int, per_day: float | None, known: bool
+    review: ReviewSettings, window: float, pace: tuple[int, float | None] | None
 ) -> float:
-    """From the last day's decisions and their pace. Never 0 unless `review.rate` is."""
+    """From the last day's decisions and what they make for a whole day. 0 only if `rate` is."""
     if review.per_day is None:
         return review.rate
-    if not known:
-        per_day = _ASSUMED_PER_DAY
-    elif per_day is None or decisions < min(review.per_day, _DECISIONS_FOR_A_PACE):
+    if pace is None:
+        # The traffic is not known yet: guess one decision a second.
+        return min(review.rate, review.per_day / _DAY)
+    decisions, per_day = pace
+    if per_day is None:
         return review.rate
+    per_day = min(per_day, decisions * _DAY / min(window, _SHORTEST_SPAN))
     return min(review.rate, review.per_day / per_day)
