@@ -8,7 +8,7 @@ import msgspec
 
 from keepgate_calibrators.checks import CalibrationError
 from keepgate_calibrators.novelty import Novelty
-from keepgate_calibrators.sliced import Fitted
+from keepgate_calibrators.refined import Fitted
 
 FORMAT_VERSION = 1
 

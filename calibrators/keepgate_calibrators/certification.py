@@ -148,7 +148,11 @@ def _sharp_sizes(rows: int, target: float, risk: float) -> Counts:
     """
     from scipy.special import bdtrin
 
-    errors = np.arange(int(rows * target) + 1, dtype=np.float64)
+    most = int(rows * target)
+    errors = np.arange(min(most, 500) + 1, dtype=np.float64)
+    if most > 500:
+        # Among so many errors, one more hardly matters.
+        errors = np.union1d(errors, np.geomspace(500, most, 1000).round())
     sizes = np.ceil(bdtrin(errors, risk, target))
     return sizes[sizes <= rows].astype(np.int64)
 

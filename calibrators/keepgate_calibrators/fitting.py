@@ -14,7 +14,7 @@ from keepgate_calibrators.metrics import nll
 from keepgate_calibrators.parametric import Beta, Identity, Platt, Temperature
 from keepgate_calibrators.plugin import Plugin
 from keepgate_calibrators.scores import Scores
-from keepgate_calibrators.sliced import Fitted, Global, Sliced
+from keepgate_calibrators.sliced import Global, Sliced
 
 KINDS: dict[str, Callable[[Examples], Global]] = {
     "none": Identity.fit,
@@ -41,7 +41,9 @@ class Choice:
     """Of every candidate, on rows that it was not fitted on."""
 
 
-def fit_calibrator(examples: Examples, kind: str = "auto", *, by_slice: bool = False) -> Fitted:
+def fit_calibrator(
+    examples: Examples, kind: str = "auto", *, by_slice: bool = False
+) -> Global | Sliced:
     """Fit a built-in kind, `auto`, or a class of your own named as `package.module:Class`."""
     check_kind(kind)
     if kind == "auto":

@@ -59,7 +59,3 @@ class Sliced(Stored, frozen=True, tag="sliced"):
         known = [name in self.slices for name in scores.slices]
         slope, shift = np.array([self.slices.get(name or "", (1, 0)) for name in scores.slices]).T
         return np.where(known, sigmoid(slope * log_odds(confidence) + shift), confidence)
-
-
-Fitted = Global | Sliced
-"""Every calibrator that a calibration file can hold."""

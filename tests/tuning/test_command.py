@@ -206,3 +206,9 @@ def test_answers_without_a_confidence_or_with_a_warning_are_escalated(tmp_path):
 )
 def test_bad_input_is_named(tmp_path, flags, message):
     assert message in refusal("tune", save(tmp_path, **inspection(300)), "--target", 0.05, *flags)
+
+
+def test_a_lucky_run_at_the_top_of_a_useless_confidence_is_not_too_few_rows(tmp_path):
+    correct = (np.arange(900) % 11 != 0) | (np.arange(900) < 45)
+    records = save(tmp_path, confidence=np.linspace(1, 0.5, 900), correct=correct)
+    assert infeasible(records, "--target", 0.05)["cause"] == "cannot_rank"

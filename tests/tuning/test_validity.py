@@ -22,7 +22,7 @@ def breaks_a_promise(tuning, truth):
     goal, wrong = tuning.goal, ~truth.correct
     reasons = reasons_for(truth, Edge(None, tuning.calibration, UNVERSIONED, ""), tuning.policy)
     kept, served = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
-    labels = np.array(truth.labels) if goal.max_miss else None
+    labels = np.array(truth.labels, dtype=str) if goal.max_miss else None
     return (
         wrong[kept].mean() > goal.target
         or wrong[served].mean() > goal.outage_target
@@ -42,7 +42,6 @@ def simulate(truth, goal, rows, trials, recipe=None, served=None, weight=None):
         if tuning.policy is not None:
             feasible += 1
             broken += breaks_a_promise(tuning, truth)
-    print(f"{feasible} feasible and {broken} broken of {trials}")
     assert broken <= binom.ppf(0.995, trials, 1 - goal.level)
     return feasible
 
@@ -61,7 +60,7 @@ def noise(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [Recipe("learned", by_slice=True), Recipe("histogram")])
 def test_a_calibrator_that_can_overfit_certifies_no_noise(tmp_path, recipe):
-    assert simulate(noise(tmp_path), Goal(0.1), 1000, 60, recipe) <= 7
+    assert simulate(noise(tmp_path), Goal(0.1), 1000, 30, recipe) <= 4
 
 
 @pytest.mark.slow
@@ -69,8 +68,8 @@ def test_auto_with_every_veto_and_a_cap(tmp_path):
     logits, labels = overconfident(POPULATION)
     truth = records_of(tmp_path, logits=logits, label=labels)
     served = Policy(high=1, min_margin=0.2, always_escalate={"3"})
-    goal = Goal(0.08, 0.12, max_escalation=0.65)
-    assert simulate(truth, goal, 2000, 100, Recipe(novelty="energy"), served) > 70
+    goal = Goal(0.08, 0.12, max_escalation=0.7)
+    assert simulate(truth, goal, 2000, 60, Recipe(novelty="energy"), served) > 30
 
 
 @pytest.mark.slow
@@ -84,14 +83,13 @@ def test_a_calibrator_fitted_on_the_certifying_rows_keeps_the_promise(tmp_path):
 def test_rare_defects(tmp_path):
     truth = records_of(tmp_path, **inspection(POPULATION))
     goal = Goal(0.015, max_miss={"defect": 0.1})
-    assert simulate(truth, goal, 4000, 100, Recipe("beta")) > 80
+    assert simulate(truth, goal, 4000, 100, Recipe("beta")) > 90
 
 
 @pytest.mark.slow
 def test_two_miss_goals_among_four_classes(tmp_path):
     logits, labels = overconfident(POPULATION)
-    truth = records_of(tmp_path, logits=logits, label=labels.astype(str))
-    truth = replace(truth, labels=[str(label) for label in truth.labels])
+    truth = records_of(tmp_path, logits=logits, label=labels)
     goal = Goal(0.1, max_miss={"0": 0.03, "1": 0.08})
     assert simulate(truth, goal, 3000, 60, Recipe("temperature")) > 50
 

@@ -11,7 +11,7 @@ from keepgate.config.load import load_config, parse_config
 from keepgate.config.rewrite import edit_config, write_atomically
 from keepgate.errors import ConfigError
 from keepgate.tuning import configured
-from keepgate_calibrators import load_calibration
+from keepgate_calibrators import Scores, load_calibration
 from support.commands import answer, refusal, succeed, write_rows
 from support.gateway import Gateway, eventually, own
 from support.synthetic import honest_confidence, inspection, overconfident, save
@@ -233,3 +233,17 @@ def test_a_live_ledger_is_exported_tuned_on_and_applied(tmp_path):
         assert result["warnings"] == []
         assert 0.4 < result["kept"] < 0.95
         eventually(lambda: gateway.stats()["policy"]["high"] == result["high"])
+
+
+def test_auto_refines_a_calibrator_that_had_only_a_quarter_of_the_rows(tmp_path):
+    confidence, correct = honest_confidence(4000)
+    names = np.where(correct | (np.arange(4000) % 2 == 0), "sure", "shaky")
+    config = config_in(tmp_path)
+    records = save(tmp_path, confidence=confidence, correct=correct, prediction=names)
+    assert (
+        answer("tune", records, "--target", 0.1, "-c", config, "--write")["calibrator"] == "learned"
+    )
+    calibrator = load_calibration(load_config(config).calibrator).calibrator
+    assert (calibrator.kind, calibrator.base.kind) == ("refined", "learned")
+    calibrated = calibrator.confidence(Scores(confidence, predictions=names.tolist()))
+    assert calibrated.mean() == pytest.approx(correct.mean(), abs=0.01)

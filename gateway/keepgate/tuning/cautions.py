@@ -12,6 +12,7 @@ from keepgate.tuning.goal import Goal
 from keepgate.tuning.sample import Sample
 from keepgate_calibrators import Calibration
 from keepgate_calibrators.parametric import Temperature
+from keepgate_calibrators.refined import Refined
 from keepgate_calibrators.sliced import Sliced
 
 _MOST_NAMES = 8
@@ -58,7 +59,8 @@ def cautions(
         )
     yield from _about_classes(sample, goal, recipe)
 
-    calibrator = calibration.calibrator
+    fitted = calibration.calibrator
+    calibrator = fitted.base if isinstance(fitted, Refined) else fitted
     base = calibrator.base if isinstance(calibrator, Sliced) else calibrator
     if isinstance(base, Temperature) and base.at_bound:
         yield (

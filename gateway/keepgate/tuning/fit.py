@@ -13,6 +13,7 @@ from keepgate.tuning.sample import Sample
 from keepgate_calibrators import Calibration, Examples, Novelty, fit_calibrator, fit_novelty
 from keepgate_calibrators.examples import Index
 from keepgate_calibrators.fitting import KINDS, Choice, choose, keeps_order
+from keepgate_calibrators.refined import Fitted, Refined
 
 FEWEST_ROWS_TO_SHARE = 1000
 """With fewer, `auto` sets no rows aside, and so tries only calibrators that keep the order."""
@@ -51,13 +52,18 @@ def fit(
     if auto and len(pilot):
         choice = choose(_examples(sample, pilot, recipe), list(KINDS), try_slices=True)
         choice = replace(choice, by_slice=choice.by_slice or recipe.by_slice)
-    if choice.by_slice or choice.kind not in ("auto", *harmless):
+    reorders = choice.by_slice or choice.kind not in ("auto", *harmless)
+    if reorders:
         examples = _examples(sample, pilot, recipe)
     else:
         # These all give the same order, so every row may help to choose among them.
         examples = _examples(sample, np.arange(len(records)), recipe)
         choice = choose(examples, harmless, try_slices=False) if auto else choice
-    calibrator = fit_calibrator(examples, choice.kind, by_slice=choice.by_slice)
+    base = fit_calibrator(examples, choice.kind, by_slice=choice.by_slice)
+    calibrator: Fitted = base
+    if auto and reorders and not pilot_only:
+        others = np.setdiff1d(np.arange(len(records)), pilot)
+        calibrator = Refined.fit(base, _examples(sample, others, recipe))
 
     novelty = recipe.novelty
     if isinstance(novelty, str):

@@ -109,9 +109,7 @@ def _error_bar(pilot: Rows, weight: Floats, passing: Bools, target: float) -> fl
     order = order[np.argsort(-pilot.confidence[order])]
     error = np.cumsum((weight * pilot.wrong)[order]) / np.cumsum(weight[order])
     within = np.flatnonzero(error <= _ERROR_AIM * target)
-    if not len(within):
-        return 1.0
-    return 0.0 if within[-1] == len(order) - 1 else float(pilot.confidence[order[within[-1]]])
+    return float(pilot.confidence[order[within[-1]]]) if len(within) else 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,16 @@ from typing import Literal
 
 import numpy as np
 
+from keepgate.tuning.fit import FEWEST_ROWS_TO_SHARE
 from keepgate.tuning.goal import Goal
+from keepgate.tuning.sample import PILOT_SHARE
 from keepgate.tuning.trial import Trial
-from keepgate_calibrators.certification import binomial_p, rows_without_error
+from keepgate_calibrators.certification import RiskCurve, binomial_p, rows_without_error
 
 Cause = Literal["too_few_rows", "cannot_rank", "missing_labels", "vetoes"]
 
 _MOST_GROWTH = 1000
+_ROWS_TO_JUDGE_RANKING = 500
 _STEPS = [
     round(step * scale, 7)
     for scale in (1e-5, 1e-4, 1e-3)
@@ -50,8 +53,7 @@ def explain(
     if unlabelled:
         return Shortfall("missing_labels", nearest=nearest)
 
-    # A handful of right answers at the very top is as likely luck as skill.
-    fewest = max(min(keepable, 20), min(keepable // 20, 200))
+    fewest = _fewest_telling(curve, goal.target)
     allowed = (curve.kept >= fewest) & (curve.kept >= (1 - (goal.max_escalation or 1)) * trial.rows)
     for name, limit in goal.max_miss.items():
         allowed &= trial.missed[name] <= limit * trial.cases[name]
@@ -61,20 +63,39 @@ def explain(
         best = len(error) - 1 - int(error[::-1].argmin())
         share = float(curve.kept[best] / trial.rows)
         found = replace(found, best_error=float(error[best]), best_kept=share)
-    if (factor := _growth_needed(trial, goal, fewest)) is not None:
-        return replace(found, cause="too_few_rows", rows_needed=_round_up(given * factor))
-    if (factor := _growth_to_tell(trial, goal)) is not None:
-        return replace(found, cause="too_few_rows", rows_needed=_round_up(given * factor))
-    return found
+    promising = found.best_error is not None and found.best_error < goal.target
+    factor = (promising and _growth_needed(trial, goal, fewest)) or _growth_to_tell(trial, goal)
+    if factor is None:
+        return found
+    needed = given * factor
+    if given < FEWEST_ROWS_TO_SHARE <= needed and trial.rows == given:
+        # With that many, `auto` would begin to set rows aside.
+        needed /= 1 - PILOT_SHARE
+    return replace(found, cause="too_few_rows", rows_needed=_round_up(needed))
 
 
 def _growth_needed(trial: Trial, goal: Goal, fewest: int) -> float | None:
-    factor = 1.0
-    while factor < _MOST_GROWTH:
-        factor *= 1.05 if factor < 30 else 1.3
-        if trial.scaled(factor, fewest).meets(goal):
-            return factor
-    return None
+    short, enough = 1.0, float(_MOST_GROWTH)
+    if not trial.scaled(enough, fewest).meets(goal):
+        return None
+    while enough > 1.04 * short:
+        middle = math.sqrt(short * enough)
+        if trial.scaled(middle, fewest).meets(goal):
+            enough = middle
+        else:
+            short = middle
+    return enough
+
+
+def _fewest_telling(curve: RiskCurve, target: float) -> int:
+    """How many rows a threshold must keep before its low error is more than luck."""
+    rows = int(curve.kept[-1])
+    fewest, overall = max(min(rows, 20), min(rows // 20, 200)), curve.wrong[-1] / rows
+    good = (curve.kept >= fewest) & (curve.wrong < target * curve.kept)
+    if rows < _ROWS_TO_JUDGE_RANKING or overall < target or not good.any():
+        return fewest
+    ranks = binomial_p(curve.wrong[good], curve.kept[good], overall).min() < 0.005
+    return fewest if ranks else int(curve.kept[good][-1]) + 1
 
 
 def _growth_to_tell(trial: Trial, goal: Goal) -> float | None:

@@ -121,6 +121,8 @@ def _cause(tuning: Tuning, shortfall: Shortfall, measure: str) -> str:
         )
     promising = shortfall.best_error is not None and shortfall.best_error < tuning.goal.target
     enough = "would do, if they are like these" if promising else "are needed even to tell"
+    if promising and (shortfall.rows_needed or 0) > 10 * tuning.tested_rows > 1000:
+        enough += " (a rough guess, so far beyond these rows)"
     return (
         f"The cause is too few rows: there are {tuning.rows:,}, and about "
         f"{shortfall.rows_needed:,} {enough}. {best}"

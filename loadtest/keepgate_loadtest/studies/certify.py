@@ -128,7 +128,7 @@ def resample(
                 or wrong[served].sum() > GOAL.outage_target * served.sum()
             )
     hindsight = by_sample(truth, truth)
-    return Result(broken, kept_share / hindsight[0].mean() if hindsight else float("nan"))
+    return Result(broken, kept_share / float(hindsight[0].mean()) if hindsight else float("nan"))
 
 
 def main() -> None:
