@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         edge = load_edge(config, calibrated=False)
         export = Export(edge.version, edge.fingerprint, args.inputs)
     with closing(open_ledger(config.ledger, read_only=True)) as ledger:
-        export.write(ledger, args.output, 0.0 if args.since is None else time.time() - args.since)
+        since = 0.0 if args.since is None else time.time() - args.since
+        export.write(ledger.scan(since=since), args.output, ledger.horizon().time)
     print_notes(export.notes())
     counts = export.counts
     print(

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     if args.bins > _MOST_BINS:
         raise RequestError(f"--bins is {args.bins}; use at most {_MOST_BINS}")
     refuse_overwrite(args.html, args.records)
-    records = records_from_args(args, keep_unlabelled=True)
+    records = records_from_args(args, keep_unlabelled=True, lean=True)
     require_labels(records)
     report = build_report(records, args.bins, args.target)
     if args.html is not None:

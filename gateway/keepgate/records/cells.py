@@ -3,10 +3,12 @@
 import ast
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -58,10 +60,15 @@ class Coded:
         return self.apply(lambda value: value is not None)
 
 
-def factorize(cells: list[Any]) -> Coded:
+def factorize(cells: list[Any] | Column) -> Coded:
     """Number hashable values in their order of appearance."""
-    index = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
-    return Coded(list(index), np.fromiter(map(index.__getitem__, cells), np.intp, len(cells)))
+    index: dict[Any, int] = defaultdict(count().__next__)
+    codes = np.empty(len(cells), np.intp)
+    for start in range(0, len(cells), _BLOCK_ROWS):
+        part = cells[start : start + _BLOCK_ROWS]
+        values = part if isinstance(part, list) else part.tolist()
+        codes[start : start + len(part)] = np.fromiter(map(index.__getitem__, values), np.intp)
+    return Coded(list(index), codes)
 
 
 def _flat(column: Column) -> Column:
@@ -75,7 +82,7 @@ def parse_cells(table: Table, name: str, parse: Callable[[str], Any]) -> Coded:
         distinct, codes = np.unique(column, return_inverse=True)
         cells = Coded(as_text(distinct).tolist(), codes)
     else:
-        cells = factorize(as_text(column).tolist())
+        cells = factorize(as_text(column))
     values = []
     for code, cell in enumerate(cells.values):
         try:
@@ -127,10 +134,8 @@ def numbers(table: Table, name: str) -> Floats:
         _refuse_thousands(table, name, column)
     with suppress(ValueError):
         if not np.strings.count(column, "_").any():
-            values = np.full(len(column), np.nan)
-            filled = column != ""
-            values[filled] = column[filled].astype(np.float64)
-            return values
+            empty = column == ""
+            return (np.where(empty, "nan", column) if empty.any() else column).astype(np.float64)
     return parse_cells(table, name, parse_number).apply(float, np.float64)
 
 

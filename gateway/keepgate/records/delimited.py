@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.errors import RequestError
-from keepgate.records.table import TEXT, Column, Table, column_name, stack_blocks
+from keepgate.records.table import TEXT, Column, Interest, Table, column_name, stack_blocks
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
@@ -121,14 +121,16 @@ def _rows_that_are(columns: Mapping[str, Column], cells: Sequence[str]) -> NDArr
     return same
 
 
-def read_delimited(name: str, stream: TextIO, known: Callable[[str], bool]) -> Table:
+def read_delimited(name: str, stream: TextIO, interest: Interest) -> Table:
     """Read a seekable stream. Titles above the header and empty rows are skipped."""
     opening = list(islice(stream, _HEADER_SEARCH_LINES))
-    skipped, delimiter = _find_header(opening, known)
+    skipped, delimiter = _find_header(opening, interest.known)
     _, (header,) = next(_batches(name, stream, delimiter, skipped, 1))
-    names = _column_names(name, skipped + 1, header, known)
+    names = _column_names(name, skipped + 1, header, interest.known)
     width = len(names)
     named = max(index for index, column in enumerate(names) if column) + 1
+    unused = interest.unused(names)
+    names = ["" if column in unused else column for column in names]
     titles = [cell.strip() for cell, column in zip(header, names, strict=True) if column]
 
     blocks, numbers = [], []

@@ -14,7 +14,6 @@ import numpy as np
 
 from keepgate.answers.compare import compare
 from keepgate.decision import Decision
-from keepgate.ledger.protocol import Ledger
 from keepgate.records.write import Block, write_records
 
 ABOUT_THE_REQUEST = (
@@ -63,10 +62,11 @@ class Export:
     _cloud: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
     _horizon: float = 0.0
 
-    def write(self, ledger: Ledger, path: Path | None, since: float = 0.0) -> None:
-        self._horizon = ledger.horizon().time
+    def write(self, decisions: Iterable[Decision], path: Path | None, horizon: float = 0.0) -> None:
+        """Retention has deleted unlabelled decisions up to the time `horizon`."""
+        self._horizon = horizon
         with tempfile.TemporaryFile() as snapshot:
-            for decision in ledger.scan(since=since):
+            for decision in decisions:
                 if self._admit(decision):
                     snapshot.write(msgspec.json.encode(decision) + b"\n")
             snapshot.seek(0)

@@ -14,7 +14,7 @@ from keepgate.messages import FeedbackReply
 from keepgate.records import cells
 from keepgate.records.files import read_table
 from keepgate.records.read import FilePath, check_column_names
-from keepgate.records.table import Table, column_name
+from keepgate.records.table import Interest, Table, column_name
 
 COLUMNS = ("id", "key", "label", "complaint")
 _BATCH = 1000
@@ -32,7 +32,7 @@ def read_labels(path: FilePath, own_names: Mapping[str, str]) -> Labels:
     """Rows with a label, in the file's order. Where a row has both, `id` outranks `key`."""
     check_column_names(own_names, COLUMNS)
     known = {*COLUMNS, *map(column_name, own_names.values())}
-    table = read_table(path, known.__contains__).renamed(own_names)
+    table = read_table(path, Interest(known.__contains__)).renamed(own_names)
     if "label" not in table:
         raise table.missing("label", "Name yours, as in --column label=truth.")
     # An `id` column that the user did not choose is their own, once they have chosen a key.

@@ -8,7 +8,7 @@ import json
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
@@ -27,6 +27,7 @@ from keepgate.records.table import (
     FORMAT_VERSION,
     TEXT,
     Column,
+    Interest,
     Table,
     as_text,
     column_name,
@@ -75,13 +76,16 @@ def parse_json(text: str) -> Any:
         return json.loads(text)
 
 
-def _json_block(rows: list[dict[str, Any]]) -> tuple[int, dict[str, Column]]:
+def _json_block(rows: list[dict[str, Any]], interest: Interest) -> tuple[int, dict[str, Column]]:
     keys = dict.fromkeys(chain.from_iterable(rows))
     if len({column_name(key) for key in keys}) < len(keys):
         rows = [{column_name(key): value for key, value in row.items()} for row in rows]
         keys = dict.fromkeys(map(column_name, keys))
+    unused = interest.unused(list(map(column_name, keys)))
     return len(rows), {
-        column_name(key): to_column(list(map(dict.get, rows, repeat(key)))) for key in keys
+        column_name(key): to_column(list(map(dict.get, rows, repeat(key))))
+        for key in keys
+        if column_name(key) not in unused
     }
 
 
@@ -107,33 +111,34 @@ def _json_objects(name: str, texts: list[str], first: int) -> tuple[list[dict[st
     return rows, np.array(lines)
 
 
-def _json_lines(name: str, stream: TextIO) -> Table:
+def _json_lines(name: str, stream: TextIO, interest: Interest) -> Table:
     blocks, numbers, first = [], [], 1
     while texts := stream.readlines(_BLOCK_BYTES):
         rows, lines = _json_objects(name, texts, first)
         first += len(texts)
         if rows:
-            blocks.append(_json_block(rows))
+            blocks.append(_json_block(rows, interest))
             numbers.append(lines)
     return Table(((name, "line"),), stack_blocks(blocks), np.concatenate(numbers))
 
 
-def _json_array(name: str, stream: TextIO) -> Table:
+def _json_array(name: str, stream: TextIO, interest: Interest) -> Table:
     try:
         rows = parse_json(stream.read())
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not JSON: {error}") from error
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise RequestError(f"{name} must hold one JSON object for each row")
-    return Table(((name, "row"),), _json_block(rows)[1], np.arange(1, len(rows) + 1))
+    return Table(((name, "row"),), _json_block(rows, interest)[1], np.arange(1, len(rows) + 1))
 
 
-def _npz(name: str, stream: IO[bytes]) -> Table:
+def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     arrays = {}
     with np.load(stream, allow_pickle=False) as archive:
         if not all(member.endswith(".npy") for member in archive.zip.namelist()):
             raise RequestError(f"{name} is a workbook or a zip archive; save the rows as CSV")
-        for key in archive.files:
+        unused = interest.unused(list(map(column_name, archive.files)))
+        for key in (key for key in archive.files if column_name(key) not in unused):
             try:
                 arrays[column_name(key)] = archive[key]
             except ValueError as error:
@@ -175,13 +180,13 @@ def _encoding(stream: IO[bytes], start: bytes) -> str:
     return "utf-8"
 
 
-def _read(name: str, stream: IO[bytes], known: Callable[[str], bool]) -> Table:
+def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
     start = stream.read(4096)
     stream.seek(0)
     if start.startswith(b"\x1f\x8b"):
-        return _read(name, io.BytesIO(gzip.decompress(stream.read())), known)
+        return _read(name, io.BytesIO(gzip.decompress(stream.read())), interest)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _npz(name, stream)
+        return _npz(name, stream, interest)
     for mark, kind in _OTHER_FORMATS.items():
         if start.startswith(mark):
             raise RequestError(f"{name} is {kind}; save the rows as CSV, JSON Lines or NPZ")
@@ -192,11 +197,11 @@ def _read(name: str, stream: IO[bytes], known: Callable[[str], bool]) -> Table:
         if not opening:
             raise RequestError(f"{name} is empty")
         if opening.startswith("{"):
-            table = _json_lines(name, text)
+            table = _json_lines(name, text, interest)
         elif opening.startswith(("[{", "[]")):
-            table = _json_array(name, text)
+            table = _json_array(name, text, interest)
         else:
-            table = read_delimited(name, text, known)
+            table = read_delimited(name, text, interest)
     if encoding == "cp1252":
         table.notes.append(f"{name} is not UTF-8, and was read as Windows-1252")
     return table
@@ -226,17 +231,17 @@ def _check_version(table: Table) -> None:
             )
 
 
-def read_table(path: str | PathLike[str], known: Callable[[str], bool]) -> Table:
-    """Read a file, or standard input for `-`. `known` names help to find a CSV file's header."""
+def read_table(path: str | PathLike[str], interest: Interest) -> Table:
+    """Read a file, or standard input for `-`."""
     name = "standard input" if str(path) == "-" else str(path)
     try:
         with _collector_paused():
             if str(path) == "-":
-                table = _read(name, io.BytesIO(sys.stdin.buffer.read()), known)
+                table = _read(name, io.BytesIO(sys.stdin.buffer.read()), interest)
             else:
                 with Path(path).open("rb") as stream:
                     seekable = stream if stream.seekable() else io.BytesIO(stream.read())
-                    table = _read(name, seekable, known)
+                    table = _read(name, seekable, interest)
     except UnicodeError as error:
         raise RequestError(f"{name} is not readable text ({error}); save it as UTF-8") from error
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:

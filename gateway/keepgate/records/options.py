@@ -81,7 +81,11 @@ def print_notes(notes: Iterable[str]) -> None:
 
 
 def records_from_args(
-    args: argparse.Namespace, classes: Sequence[Any] | None = None, *, keep_unlabelled: bool = False
+    args: argparse.Namespace,
+    classes: Sequence[Any] | None = None,
+    *,
+    keep_unlabelled: bool = False,
+    lean: bool = False,
 ) -> Records:
     """Read the records, and tell the user on standard error what the reader assumed."""
     records = read_records(
@@ -92,6 +96,7 @@ def records_from_args(
         correctness=args.correctness,
         classes=classes,
         keep_unlabelled=keep_unlabelled,
+        lean=lean,
     )
     print_notes(records.notes)
     return records

@@ -1,6 +1,6 @@
 """Reading files of records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -24,12 +24,34 @@ from keepgate.records.judge import (
     require_classes,
 )
 from keepgate.records.records import Bools, Correctness, Records, Source
-from keepgate.records.table import FORMAT_COLUMN, OUTPUT_PREFIX, Table, as_text, column_name, pool
+from keepgate.records.table import (
+    FORMAT_COLUMN,
+    OUTPUT_PREFIX,
+    Interest,
+    Table,
+    as_text,
+    column_name,
+    pool,
+)
 from keepgate_calibrators.scores import Floats, Scores
 
 COLUMNS = (
     *("confidence", "logits", "probabilities", "correct", "correct_tool", "label", "prediction"),
     *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features"),
+)
+_FOR_PEOPLE = (
+    "id",
+    "key",
+    "time",
+    "unweighted_label",
+    "complaint_label",
+    "review",
+    "reason",
+    "input",
+)
+_FOR_POLICIES = (
+    *("logits", "features", "calibrated_confidence", "margin", "novelty", "flagged"),
+    *("edge_version", "outcome", "local_only"),
 )
 _PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
 
@@ -45,12 +67,22 @@ def check_column_names(own_names: Mapping[str, str], allowed: Sequence[str]) -> 
             )
 
 
-def _load(path: FilePath, own_names: Mapping[str, str]) -> Table:
-    wanted = {column_name(part) for own in own_names.values() for part in own.split(",")}
+def _load(path: FilePath, own_names: Mapping[str, str], keys: Sequence[str], lean: bool) -> Table:
+    wanted = {column_name(part) for own in (*own_names.values(), *keys) for part in own.split(",")}
     names = {*COLUMNS, *_PLURALS, *wanted}
-    table = read_table(
-        path, lambda name: name in names or any(p.fullmatch(name) for p in NUMBERED.values())
-    )
+
+    def known(name: str) -> bool:
+        return name in names or any(pattern.fullmatch(name) for pattern in NUMBERED.values())
+
+    def unused(found: Collection[str]) -> set[str]:
+        if not {FORMAT_COLUMN, "confidence", "prediction"} <= set(found):
+            return set()
+        spare = {*_FOR_PEOPLE} if "stratum" in found else set()
+        if lean:
+            spare |= {*_FOR_POLICIES, *(name for name in found if name.startswith(OUTPUT_PREFIX))}
+        return spare - wanted
+
+    table = read_table(path, Interest(known, unused))
     table = gather_vectors(table, own_names)
     table = table.renamed({name: own for name, own in own_names.items() if name not in NUMBERED})
     return table.renamed({one: s for s, one in _PLURALS.items() if s in table and one not in table})
@@ -63,7 +95,7 @@ def _first_of_each(table: Table, names: Sequence[str], known: Bools) -> Bools:
         if name not in table:
             raise table.missing(f"column {name!r}", "Correct --dedupe-by.")
         text = as_text(table.columns[name])
-        coded = cells.factorize(text.tolist())
+        coded = cells.factorize(text)
         key = np.unique(key * len(coded.values) + coded.codes, return_inverse=True)[1]
         blank &= text == ""
     order = np.argsort(~known, kind="stable")
@@ -254,16 +286,18 @@ def read_records(
     correctness: Correctness = "call",
     classes: Sequence[Any] | None = None,
     keep_unlabelled: bool = False,
+    lean: bool = False,
 ) -> Records:
     """Read and pool files of records, or raise RequestError naming the line and the cause.
 
     `columns` maps keepgate's names to the file's own. `classes` names the model's classes, in the
     order of its logits. Rows without a label are left out, unless `keep_unlabelled` is set.
+    `lean` skips what only a calibrator or a policy needs, in files that keepgate wrote.
     """
     own_names = dict(columns or {})
     check_column_names(own_names, COLUMNS)
     files = [paths] if isinstance(paths, str | PathLike) else paths
-    table = pool([_load(path, own_names) for path in files])
+    table = pool([_load(path, own_names, dedupe_by, lean) for path in files])
     records = _records(table, source, correctness, classes)
     if dedupe_by:
         renamed = {column_name(own): name for name, own in own_names.items()}

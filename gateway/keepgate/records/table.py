@@ -1,7 +1,7 @@
 """A file's columns by name, before any of them is given a meaning."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,20 @@ TEXT = np.dtypes.StringDType()
 FORMAT_COLUMN = "keepgate_format"
 FORMAT_VERSION = 1
 OUTPUT_PREFIX = "output:"
+
+
+def _nothing(names: Collection[str]) -> set[str]:
+    return set()
+
+
+@dataclass(frozen=True, slots=True)
+class Interest:
+    """What a reader is looking for."""
+
+    known: Callable[[str], bool]
+    """Whether a name is one of its columns. This finds a CSV file's header."""
+    unused: Callable[[Collection[str]], set[str]] = _nothing
+    """Which of a file's columns are not worth their time and memory."""
 
 
 def column_name(header: str) -> str:

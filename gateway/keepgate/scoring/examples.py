@@ -19,7 +19,15 @@ from keepgate.records.export import ABOUT_THE_REQUEST
 from keepgate.records.files import parse_json, read_table
 from keepgate.records.judge import loosely, name_classes
 from keepgate.records.read import check_column_names
-from keepgate.records.table import FORMAT_COLUMN, TEXT, Table, as_text, column_name, is_text
+from keepgate.records.table import (
+    FORMAT_COLUMN,
+    TEXT,
+    Interest,
+    Table,
+    as_text,
+    column_name,
+    is_text,
+)
 from keepgate_models import Model, ModelSettings
 from keepgate_models.inputs.numeric import match_names
 
@@ -163,7 +171,7 @@ def _from_file(
     others = {**_OTHER_NAMES, "input": (*_OTHER_NAMES["input"], *map(column_name, inputs[:1]))}
     known = {*COLUMNS, *features, *map(column_name, own_names.values())}
     known.update(*others.values())
-    table = read_table(path, known.__contains__).renamed(own_names)
+    table = read_table(path, Interest(known.__contains__)).renamed(own_names)
     for name, spellings in others.items():
         found = [other for other in spellings if other in table and other not in features]
         # In a table of numbers, x and y are as likely to be two of the features.

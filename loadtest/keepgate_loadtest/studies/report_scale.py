@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from keepgate.decision import Decision
+from keepgate.records.export import Export
 from keepgate.records.write import Block, write_records
 
 SHAPES = {
@@ -25,6 +27,7 @@ SHAPES = {
     "logits.npz": "ten logits, label and slice",
     "logits.csv": "the same",
     "calls.csv": "confidence, slice, and calls as prediction and label, 6,400 distinct",
+    "export.csv": "every column that `keepgate export` writes, with ten logits",
 }
 _BLOCK_ROWS = 50_000
 
@@ -63,8 +66,32 @@ def _blocks(shape: str, rows: int) -> Iterator[Block]:
             }
 
 
+def _decisions(rows: int) -> Iterator[Decision]:
+    for block in _blocks("logits", rows):
+        for name, logits, label in zip(*block.values(), strict=True):
+            odds = np.exp(logits.astype("<f8") - logits.max())
+            confidence, number = float(1 / odds.sum()), time.time_ns()
+            yield Decision(
+                id=f"{number:028x}",
+                time=number / 1e9,
+                edge_version="0" * 12,
+                config_version="0" * 12,
+                outcome="kept" if confidence > 0.8 else "escalated",
+                reason="confident" if confidence > 0.8 else "uncertain",
+                edge_prediction=int(logits.argmax()),
+                raw_confidence=confidence,
+                confidence=confidence,
+                slice=name,
+                logits=logits.astype("<f8").tobytes(),
+                label=int(label),
+            )
+
+
 def _write(path: Path, rows: int) -> None:
-    write_records(path, _blocks(path.stem, rows))
+    if path.stem == "export":
+        Export("0" * 12, "0" * 64).write(_decisions(rows), path)
+    else:
+        write_records(path, _blocks(path.stem, rows))
 
 
 def measure(path: Path) -> tuple[float, float, float]:
@@ -83,7 +110,8 @@ def measure(path: Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the largest size")
-    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
+    described = "; ".join(f"{name}: {columns}" for name, columns in SHAPES.items())
+    parser.add_argument("--shape", choices=SHAPES, action="append", help=described)
     args = parser.parse_args()
     sizes = [args.rows // 4, args.rows // 2, args.rows]
     print("| File | Rows | Seconds | CPU seconds | Peak MB | CPU time, over the size before |")
