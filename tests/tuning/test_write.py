@@ -91,6 +91,11 @@ def test_a_rewrite_keeps_the_encoding_and_line_ends(mark, encoding):
     assert edited == mark + (before + "  low: 0.5\r\n").encode(encoding)
 
 
+def test_a_broken_config_is_not_rewritten():
+    with pytest.raises(ConfigError, match="line 2"):
+        edit_config(b"policy:\n\thigh: 1\n", PATH, {"policy.high": 0.5})
+
+
 def test_a_swap_follows_links_and_keeps_the_mode(tmp_path):
     real = config_in(tmp_path)
     real.chmod(0o640)

@@ -30,6 +30,7 @@ _ENCODINGS = {
 
 def edit_config(content: bytes, path: Path, changes: Mapping[str, Any]) -> bytes:
     """The config with these values, named like `policy.high`. The result is a valid config."""
+    parse_config(content, path)
     original = decode_config(content, path)
     text = original.replace("\r\n", "\n")
     wanted = _load(text)
