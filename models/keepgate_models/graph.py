@@ -36,6 +36,8 @@ class Graph:
     ops: set[str] = field(default_factory=set)
     """Every operator, those in subgraphs and functions included."""
     external_files: set[str] = field(default_factory=set)
+    shapeless_inputs: set[str] = field(default_factory=set)
+    """Tensors of unknown rank, which ONNX Runtime reports as scalars."""
     producers: dict[str, Node] = field(default_factory=dict)
     constants: dict[str, _Message] = field(default_factory=dict)
 
@@ -64,6 +66,9 @@ def read_graph(data: bytes) -> Graph:
         main = _parse(model[7][0])
         graph.producers = _read_body(graph, main)
         graph.constants = {_text(t[8][0]): t for t in map(_parse, main[5]) if t[8]}
+        for declared in map(_parse, main[11]):
+            if any(not _parse(tensor)[2] for kind in declared[2] for tensor in _parse(kind)[1]):
+                graph.shapeless_inputs.add(_text(declared[1][0]))
         for function in model[25]:
             for node in _parse(function)[7]:
                 _read_node(graph, _parse(node))

@@ -72,7 +72,9 @@ class Inspection:
         return self._runner.row_shape(self._outputs[name])
 
     def _width(self, name: str) -> int | None:
-        return None if FREE in self._shape(name) else math.prod(self._shape(name))
+        if FREE in self._shape(name) or name in self._runner.sized_by_input:
+            return None
+        return math.prod(self._shape(name))
 
     def _is_label(self, info: TensorInfo) -> bool:
         return info.dtype.kind != "f" and self._width(info.name) == 1
@@ -134,6 +136,11 @@ class Inspection:
         origin = self._graph.origin(info.name)
         if origin and origin.op.endswith("Regressor"):
             raise ModelError("it is a regressor, which has no confidence; export a classifier")
+        if origin and origin.op == "TopK":
+            raise ModelError(
+                f"output {info.name!r} is sorted by TopK, so a position in it names no class; "
+                "export the model with every class's score, in a fixed order"
+            )
 
     def _settle_kind(self, name: str, declared: ScoreKind | None) -> ScoreKind:
         shown = self._shown_kind(name)

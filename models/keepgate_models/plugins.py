@@ -5,14 +5,13 @@ from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
+from keepgate_models.checked_model import MEMBERS, CheckedModel
 from keepgate_models.files import ModelFiles, read_labels
 from keepgate_models.probability_model import ProbabilityModel
 from keepgate_models.protocol import Model, ModelError
 from keepgate_models.settings import ModelSettings
-
-_MODEL_MEMBERS = ("fingerprint", "labels", "prepare", "run")
 
 
 def load_plugin(plugin: str, settings: ModelSettings) -> Model:
@@ -33,9 +32,9 @@ def load_plugin(plugin: str, settings: ModelSettings) -> Model:
             f"edge.plugin {plugin} failed: {type(error).__name__}: {error}; it must name an "
             "installed module or a .py file, and in it a function that takes the settings"
         ) from error
-    missing = [name for name in _MODEL_MEMBERS if not hasattr(built, name)]
+    missing = [name for name in MEMBERS if not hasattr(built, name)]
     if not missing:
-        return cast(Model, built)
+        return CheckedModel(built, files.paths)
     if not hasattr(built, "predict_proba"):
         raise ModelError(
             f"edge.plugin {plugin} returned a {type(built).__name__}, which lacks "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keepgate_models.checked_model import plain
 from keepgate_models.isolation import answer_safely
 from keepgate_models.protocol import InputError, ModelError, ModelOutput
 from keepgate_models.scoring import Head
@@ -34,7 +35,7 @@ class ProbabilityModel:
         if labels is not None and classes is not None and len(labels) != len(classes):
             raise ModelError(f"{len(labels)} labels for {len(classes)} classes; name each once")
         names = classes if labels is None else labels
-        self.labels = None if names is None else [_plain(name) for name in names]
+        self.labels = None if names is None else [plain(name) for name in names]
         self._head = Head(_OUTPUT, "probabilities", self.labels)
         self._columns = [str(name) for name in getattr(classifier, "feature_names_in_", ())]
         width = None if self._columns else getattr(classifier, "n_features_in_", None)
@@ -72,7 +73,3 @@ class ProbabilityModel:
                 "it must give a row for each example and a column for each label"
             )
         return self._head.read({_OUTPUT: scores}, features)
-
-
-def _plain(label: Any) -> Any:
-    return label.item() if isinstance(label, np.generic) else label

@@ -19,13 +19,15 @@ _LOOKUPS = {"OneHotEncoder", "Gather", "GatherElements", "GatherND"}
 class Runner:
     def __init__(self, session: Any, graph: Graph) -> None:
         self._session, self._graph = session, graph
-        self.inputs = read_inputs(session)
+        self.inputs = read_inputs(session, graph)
         self.outputs = read_outputs(session, graph)
         self._names = [output.name for output in self.outputs]
         self._zipmaps = [output for output in self.outputs if output.keys]
         self.batched = _has_batch_dimension(self.inputs, self.outputs)
         fixed = [i.shape[0] for i in self.inputs if self.batched and i.shape[0] != FREE]
         self._batch = fixed[0] if fixed else None
+        self.sized_by_input: set[str] = set()
+        """Outputs whose shape, in the trial, changed with the example's."""
         if len(set(fixed)) > 1:
             raise ModelError(
                 f"its inputs disagree on the batch size ({fixed}); "
@@ -96,6 +98,7 @@ class Runner:
         if not taken:
             self.shares_batches = False
             return {}
+        self.sized_by_input = {n for n in alone[0] if len({row[n].shape for row in alone}) > 1}
         alike = [i for i, sample in enumerate(taken) if shapes(sample) == shapes(taken[0])]
         taken, alone = [taken[i] for i in alike], [alone[i] for i in alike]
         names = [n for n in alone[0] if len({outputs[n].shape for outputs in alone}) == 1]

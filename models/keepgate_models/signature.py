@@ -36,12 +36,17 @@ class TensorInfo:
         return "BYTES" if name == "OBJECT" else name.replace("FLOAT", "FP")
 
 
-def read_inputs(session: Any) -> list[TensorInfo]:
+def read_inputs(session: Any, graph: Graph) -> list[TensorInfo]:
     for node in session.get_inputs():
         if node.type not in _DTYPES:
             raise ModelError(
                 f"input {node.name!r} has the type {node.type}, which cannot be sent; "
                 "export the model with tensors of float32, float16, integers or strings"
+            )
+        if node.name in graph.shapeless_inputs:
+            raise ModelError(
+                f"input {node.name!r} declares no shape, so no example can be checked; "
+                "export the model with one, in which any size may be free"
             )
     if not session.get_inputs():
         raise ModelError("it has no inputs; export it with an example input")

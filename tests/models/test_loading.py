@@ -198,3 +198,24 @@ def test_a_missing_extra_names_its_install_command(path, monkeypatch, extra, lib
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ModelError, match=rf'pip install "\.\[{extra}\]"'):
         load(echo_model(path), **{extra: keys})
+
+
+def test_scores_sorted_by_top_k_are_refused_since_the_first_always_wins(path):
+    outputs = [tensor("scores", ("n", 3)), tensor("classes", ("n", 3), "int64")]
+    nodes = [node("Softmax", "x", "p"), node("TopK", "p k", "scores classes")]
+    save_model(path, nodes, [tensor("x", ("n", 3))], outputs, {"k": [3]})
+    with pytest.raises(ModelError, match="sorted by TopK"):
+        load(path)
+
+
+def test_an_input_of_unknown_rank_is_refused_not_taken_for_a_scalar(path):
+    with pytest.raises(ModelError, match="'x' declares no shape"):
+        load(echo_model(path, shape=None), scores="logits")
+
+
+def test_classes_are_not_counted_from_a_made_up_size(path):
+    echo_model(path, shape=("n", "k"))
+    with pytest.raises(ModelError, match=r"set edge\.labels"):
+        load(path, scores="logits")
+    model = load(path, scores="logits", labels=["a", "b"])
+    assert answer(model, [0, 1], [0, 1, 2]).predictions == ["b", None]

@@ -86,3 +86,7 @@ def test_a_plugin_may_be_a_whole_model(tmp_path):
 def test_a_broken_plugin_is_refused_by_name(tmp_path, name, cause):
     with pytest.raises(ModelError, match=cause):
         plugin(tmp_path, name)
+
+
+def test_a_whole_models_file_is_watched(tmp_path):
+    assert plugin(tmp_path, "own_model.py:Whole").files == (tmp_path / "own_model.py",)

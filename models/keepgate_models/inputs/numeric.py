@@ -74,9 +74,13 @@ class NumericInput:
     def samples(self) -> list[Feed]:
         """Made-up examples of growing magnitude, to try the model with at start."""
         random = np.random.default_rng(0)
+        trials = [(scale, 1) for scale in _SAMPLE_SCALES]
+        if any(reader.size is None for reader in self.tensors.values()):
+            # A longer one shows whether the number of scores merely follows the made-up size.
+            trials.append((1, 2))
         return [
-            {name: _sample(reader, scale, random) for name, reader in self.tensors.items()}
-            for scale in _SAMPLE_SCALES
+            {name: _sample(reader, scale, stretch, random) for name, reader in self.tensors.items()}
+            for scale, stretch in trials
         ]
 
     def example(self) -> Any:
@@ -110,13 +114,13 @@ def _blank(reader: TensorReader) -> Any:
     return np.full(_sample_shape(reader), value).tolist()
 
 
-def _sample_shape(reader: TensorReader) -> tuple[int, ...]:
-    free_size = 64 if len(reader.shape) >= 3 else 8
+def _sample_shape(reader: TensorReader, stretch: int = 1) -> tuple[int, ...]:
+    free_size = stretch * (64 if len(reader.shape) >= 3 else 8)
     return tuple(free_size if size == FREE else size for size in reader.shape)
 
 
-def _sample(reader: TensorReader, scale: int, random: np.random.Generator) -> Array:
-    shape = (1, *_sample_shape(reader))
+def _sample(reader: TensorReader, scale: int, stretch: int, random: np.random.Generator) -> Array:
+    shape = (1, *_sample_shape(reader, stretch))
     if reader.kind == "O":
         return np.full(shape, "example", dtype=object)
     if reader.kind == "f":

@@ -1,0 +1,76 @@
+"""A user's own Model, held to the protocol."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.protocol import Model, ModelError, ModelOutput
+from keepgate_models.scoring import is_fraction
+
+MEMBERS = ("fingerprint", "labels", "prepare", "run")
+
+
+class CheckedModel:
+    """A miscounted batch would give one caller another's answer, and a confidence of 30 (per cent)
+    would pass every threshold. Here each is a failure of the model, which the cloud can cover.
+    """
+
+    def __init__(self, model: Model, files: Sequence[Path] = ()) -> None:
+        if missing := [name for name in MEMBERS if not hasattr(model, name)]:
+            raise ModelError(
+                f"a {type(model).__name__} is not a Model, as it lacks {', '.join(missing)}; "
+                "wrap anything that has predict_proba in keepgate_models.ProbabilityModel"
+            )
+        self._model = model
+        self.fingerprint = str(model.fingerprint)
+        self.labels = None if model.labels is None else [plain(name) for name in model.labels]
+        self.files = (*files, *map(Path, getattr(model, "files", ())))
+
+    def __getattr__(self, name: str) -> Any:
+        """The optional members, such as `example` and `inputs`."""
+        return getattr(self._model, name)
+
+    def prepare(self, example: Any) -> Any:
+        return self._model.prepare(example)
+
+    def run(self, prepared: Sequence[Any]) -> ModelOutput:
+        output, count = self._model.run(prepared), len(prepared)
+        predictions = [_answer(plain(prediction)) for prediction in output.predictions]
+        confidence = np.array(output.confidence, np.float64).ravel()
+        logits = None if output.logits is None else np.asarray(output.logits, np.float64)
+        columns = [predictions, confidence, logits, output.features, *output.outputs.values()]
+        if any(column is not None and len(column) != count for column in columns):
+            raise ModelError(
+                f"run did not give one row for each of {count} examples; every member of a "
+                "ModelOutput needs that"
+            )
+        fault = output.fault
+        for row in np.flatnonzero(~np.isnan(confidence) & ~is_fraction(confidence)):
+            fault = f"run gave the confidence {confidence[row]:g}; it must lie from 0 to 1"
+            predictions[row], confidence[row] = None, np.nan
+        return replace(
+            output,
+            predictions=predictions,
+            confidence=confidence.clip(0, 1),
+            logits=logits,
+            fault=fault,
+        )
+
+
+def plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _answer(prediction: Any) -> Any:
+    calls = isinstance(prediction, list) and all(
+        isinstance(call, dict) and isinstance(call.get("name"), str) for call in prediction
+    )
+    if not (calls or prediction is None or isinstance(prediction, str | int | float)):
+        raise ModelError(
+            f"run gave a {type(prediction).__name__} as a prediction; give one class (text or a "
+            'number), a list of calls such as [{"name": "stop", "arguments": {}}], or None'
+        )
+    return prediction
