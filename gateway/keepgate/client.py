@@ -36,6 +36,13 @@ class PredictOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
 
 
+def to_body(value: Any) -> bytes:
+    try:
+        return to_json(value)
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"this cannot be sent as JSON ({error}); use plain values") from None
+
+
 class _Wire:
     """What the two clients share: everything but the waiting."""
 
@@ -58,10 +65,7 @@ class _Wire:
     def request(self, path: str, body: Any) -> httpx.Request:
         if body is None:
             return httpx.Request("GET", self._base + path, headers=self._headers)
-        try:
-            content = to_json(body)
-        except (TypeError, UnicodeError, RecursionError) as error:
-            raise RequestError(f"this cannot be sent as JSON ({error}); use plain values") from None
+        content = to_body(body)
         return httpx.Request("POST", self._base + path, headers=self._headers, content=content)
 
     def unanswered(self, error: Exception) -> Unavailable:

@@ -3,6 +3,7 @@ import json
 import math
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from keepgate import (
     AsyncCascade,
     Cascade,
     CloudFailure,
+    ConfigError,
     KeepgateError,
     RequestError,
     Unavailable,
     UnknownDecision,
 )
+from keepgate_models import ModelOutput
 from support.clouds import StubBackend, until
 from support.echo_model import EchoModel
 
@@ -179,3 +182,65 @@ def test_a_closed_cascade_says_so_and_leaves_no_thread(config):
     with pytest.raises(KeepgateError, match="closed"):
         cascade.predict(SURE)
     asyncio.run(until(lambda: set(threading.enumerate()) <= before))
+
+
+@pytest.mark.parametrize(("label", "meant"), [(True, "1"), ("1.0", "1"), ("00", "0")])
+def test_another_spelling_of_a_numbered_class_is_refused(config, label, meant):
+    with Cascade(config | {"edge": {"labels": [0, 1]}}) as cascade:
+        reply = cascade.predict(edge={"prediction": 1, "confidence": 0.9})
+        with pytest.raises(RequestError, match=f"did you mean '{meant}'"):
+            cascade.feedback(reply.id, label)
+
+
+@pytest.mark.parametrize(("label", "cause"), [("", "blank"), (" ", "blank"), ("x" * 5000, "over")])
+def test_a_blank_or_endless_label_is_refused_not_counted_wrong(config, label, cause):
+    with Cascade(config, model=EchoModel()) as cascade, pytest.raises(RequestError, match=cause):
+        cascade.feedback(cascade.predict(SURE).id, label)
+
+
+def test_an_own_answer_may_hold_numpy_values(config):
+    edge = {"prediction": np.int64(3), "confidence": np.float32(0.875)}
+    with Cascade(config) as cascade:
+        replies = [
+            cascade.predict(edge=edge, key=np.int64(7)),
+            *cascade.predict_batch([{"edge": edge}]),
+        ]
+        assert cascade.decision(replies[0].id).key == "7"
+    assert [(r.prediction, r.confidence, r.outcome) for r in replies] == [(3, 0.875, "kept")] * 2
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        ModelOutput([], np.array([])),
+        ModelOutput(["cat", "dog"], np.array([0.9, 0.9])),
+        ModelOutput(["cat"], np.array([30.0])),
+        ModelOutput([["cat", "dog"]], np.array([0.9])),
+    ],
+)
+def test_an_own_model_that_breaks_the_protocol_is_never_kept(config, output):
+    model = EchoModel()
+    with Cascade(config, model=model) as cascade:
+        model.run = lambda prepared: output
+        assert cascade.predict(SURE).escalation_reason == "edge_failed"
+        model.run = lambda prepared: ModelOutput([np.str_("cat")], [0.9])
+        assert cascade.predict(SURE).outcome == "kept"
+
+
+def test_an_own_model_that_cannot_be_used_is_refused_by_name(config):
+    with pytest.raises(ConfigError, match="ProbabilityModel"):
+        Cascade(config, model=object())
+    with pytest.raises(ConfigError, match=r"edge\.labels differ"):
+        Cascade(config | {"edge": {"labels": ["dog", "cat"]}}, model=EchoModel())
+
+
+def test_closing_lets_a_call_from_another_thread_finish(config, tmp_path):
+    gate = tmp_path / "gate"
+    cascade = Cascade(config, model=EchoModel())
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(cascade.predict, {"until": str(gate)})
+        asyncio.run(until(gate.with_suffix(".reached").exists))
+        threading.Timer(0.3, gate.touch).start()
+        cascade.close()
+    with Cascade(config, model=EchoModel()) as reopened:
+        assert reopened.decision(reply.result().id).outcome == "kept"

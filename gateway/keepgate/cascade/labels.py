@@ -1,5 +1,6 @@
 """Checks feedback before it is stored: a misspelt label would count as a wrong answer."""
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -13,6 +14,9 @@ from keepgate.messages import FeedbackReply, FeedbackRequest
 from keepgate.parsing import check_nesting
 
 MAX_LABELS = 10_000
+MAX_CLASS_LENGTH = 4096
+
+_SAME_BIT = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 def store_labels(setup: Setup, ledger: Ledger, items: Sequence[FeedbackRequest]) -> FeedbackReply:
@@ -46,8 +50,10 @@ def store_labels(setup: Setup, ledger: Ledger, items: Sequence[FeedbackRequest])
 def _read(index: int, item: FeedbackRequest) -> Label:
     if (item.id is None) == (item.key is None):
         raise BadItem(index, "name the decision by exactly one of `id` and `key`")
-    if item.label is None:
-        raise BadItem(index, "`label` is null; send the true answer")
+    if item.label is None or (isinstance(item.label, str) and not item.label.strip()):
+        raise BadItem(index, "`label` is null or blank; send the true answer, or no feedback")
+    if isinstance(item.label, str) and len(item.label) > MAX_CLASS_LENGTH:
+        raise BadItem(index, f"`label` is over {MAX_CLASS_LENGTH} characters; send one class")
     try:
         check_nesting(item.label)
         label = read_answer(item.label)
@@ -58,7 +64,10 @@ def _read(index: int, item: FeedbackRequest) -> Label:
 
 
 def _refuse_near_miss(index: int, name: str, classes: list[str]) -> None:
-    meant = [known for known in classes if known.strip().casefold() == name.strip().casefold()]
+    loose = _loose(name)
+    meant = [known for known in classes if _loose(known) == loose]
+    if len(classes) == 2:
+        meant += [known for known in classes if _loose(known) == _SAME_BIT.get(loose)]
     numbered = not any(known.isdecimal() for known in classes)
     if numbered and name.isdecimal() and len(name) < 9 and int(name) < len(classes):
         meant.append(classes[int(name)])
@@ -66,6 +75,11 @@ def _refuse_near_miss(index: int, name: str, classes: list[str]) -> None:
         raise BadItem(
             index, f"{name!r} is not one of the model's labels; did you mean {meant[0]!r}?"
         )
+
+
+def _loose(name: str) -> str:
+    """Without case, outer spaces, or the zeros that a spreadsheet adds to a whole number."""
+    return re.sub(r"^0*(\d+)(?:\.0+)?$", r"\1", name.strip().casefold())
 
 
 def _warnings(setup: Setup, decisions: list[Decision], strangers: set[str]) -> list[str]:
