@@ -13,6 +13,7 @@ from keepgate_calibrators.parametric import Temperature
 from keepgate_models.bundled import model_path
 from keepgate_models.files import ModelFiles
 from support.gateway import Gateway, eventually, own
+from support.onnx_models import linear_model
 
 GAUGE = "keepgate_config_last_reload_successful"
 
@@ -126,3 +127,18 @@ def test_an_edit_that_cannot_apply_changes_nothing(tmp_path, edit, named):
         gateway.config.write_text(json.dumps({"policy": {"high": 0.1}, **edit}))
         eventually(lambda: named in gateway.log)
         assert high(gateway) == 0.9
+
+
+def test_a_model_applies_once_its_external_data_arrives(tmp_path):
+    linear_model(tmp_path / "edge.onnx", [[1, 0], [0, 1]])
+    (new := tmp_path / "new").mkdir()
+    external = {"save_as_external_data": True, "location": "v2.bin", "size_threshold": 0}
+    linear_model(new / "edge.onnx", [[0, 1], [1, 0]], **external)
+    config = {"edge": {"model": "edge.onnx"}, "policy": {"high": 0}}
+    with Gateway(tmp_path, config) as gateway:
+        (new / "edge.onnx").replace(tmp_path / "edge.onnx")
+        eventually(lambda: "v2.bin" in gateway.log)
+        assert gateway.predict({"input": [5, 0]})["prediction"] == 0
+        (new / "v2.bin").replace(tmp_path / "v2.bin")
+        eventually(lambda: gateway.predict({"input": [5, 0]})["prediction"] == 1)
+        assert gateway.log.count("was not reloaded") == 1

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
 SETTLE_SECONDS = 0.9
 """`0.85` caught half written is the valid `0.8`, so files apply only once they stop changing."""
+LONGEST_RETRY_SECONDS = 60.0
+"""A refused config is tried again, ever more rarely: it may lack a file that nothing watches yet,
+such as a new model's external data."""
 
 _Snapshot = tuple[bytes | None, dict[Path, Signature]]
 
@@ -41,13 +44,15 @@ class Reloader:
 
     async def run(self) -> None:
         seen, since = self._tried, time.monotonic()
+        pause = SETTLE_SECONDS
         while True:
             await asyncio.sleep(POLL_SECONDS)
             current = self._snapshot()
             if current != seen:
-                seen, since = current, time.monotonic()
-            elif current != self._tried and time.monotonic() - since >= SETTLE_SECONDS:
+                seen, since, pause = current, time.monotonic(), SETTLE_SECONDS
+            elif (current != self._tried or self.problem) and time.monotonic() - since >= pause:
                 await self._reload(current)
+                since, pause = time.monotonic(), min(2 * pause, LONGEST_RETRY_SECONDS)
 
     def _snapshot(self) -> _Snapshot:
         content = None
@@ -64,12 +69,13 @@ class Reloader:
             files = _watched(config) | files
             loaded = await self._apply(config, content)
         except Exception as error:
+            if str(error) != self.problem:
+                log.error(
+                    "the config was not reloaded, and the last good one stays in force: %s",
+                    error,
+                    exc_info=not isinstance(error, KeepgateError),
+                )
             self.problem = str(error)
-            log.error(
-                "the config was not reloaded, and the last good one stays in force: %s",
-                error,
-                exc_info=not isinstance(error, KeepgateError),
-            )
         else:
             files = {path: files[path] for path in _inputs(config)} | loaded.model_files
             self.problem, self._succeeded_at = None, time.time()

@@ -9,7 +9,7 @@ from typing import Any
 
 from keepgate.answers.catalog import Catalog, load_catalog
 from keepgate.answers.compare import class_name
-from keepgate.config.files import Signature, signature
+from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import Config
 from keepgate.edge import Edge, load_edge, scores_of
 from keepgate.errors import ConfigError
@@ -49,12 +49,14 @@ def load(
 ) -> Loaded:
     """Read the files that a config names, keeping `previous`'s model if it is unchanged."""
     # Taken before loading, so that a swap during the load is noticed afterwards.
-    files = {config.edge.model: signature(config.edge.model)} if config.edge.model else {}
+    named = [config.edge.model] if config.edge.model else []
+    known = [*named_files(config.edge), *(previous.model_files if previous else ())]
+    before = {path: signature(path) for path in known}
     if model is None and previous is not None and _same_model(config, previous):
         model = previous.edge.model
     edge = load_edge(config, model=model)
-    for path in getattr(edge.model, "files", ()):
-        files.setdefault(path, signature(path))
+    read = [*named, *getattr(edge.model, "files", ())]
+    files = {path: before.get(path) or signature(path) for path in read}
     _try_together(edge, config)
     catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
     version = hashlib.sha256(content + edge.version.encode()).hexdigest()[:12]
