@@ -26,6 +26,7 @@ _SHAPES_SCORES: dict[str, Any] = {
     "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
     "text": {"max_length"},
 }
+_CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 
 class ToolCallerModel(ModelError):
@@ -55,12 +56,17 @@ class OnnxModel:
         self.labels = self.head.labels
         self.files = tuple(files.paths)
         self.fingerprint = files.fingerprint(self._keys_that_shape_scores(settings))
-        self.slow_prepare = bool(settings.image or settings.text)
-        """Whether `prepare` may take long enough to need a thread."""
         readers = self._input.tensors
         self._fixed_shapes = all(reader.size for reader in readers.values())
         has_features = settings.image or (self._fixed_shapes and not settings.text)
         self._numeric = [n for n, r in readers.items() if has_features and r.kind != "O"]
+        self.steady = (
+            self._fixed_shapes
+            and not (settings.image or settings.text or graph.ops & _CONTROL_FLOW)
+            and all(reader.kind != "O" for reader in readers.values())
+            and (settings.threads, list(settings.providers)) == (1, ["CPUExecutionProvider"])
+        )
+        """Whether every example takes about the same time, all of it on the calling thread."""
         self._no_rows = self._empty_answer(trial)
 
     def _empty_answer(self, trial: Mapping[str, Array]) -> ModelOutput:

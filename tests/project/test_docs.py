@@ -1,7 +1,7 @@
 """Every config, keepgate command and Python example in the manual is run.
 
-The how-to pages make their own files, and are followed in tests/models. `console` blocks, which need
-Docker, Kubernetes or systemd, are covered in tests/deploy as far as they can be.
+The how-to pages make their own files, and are followed in tests/models. `console` blocks need
+Docker, Kubernetes or systemd; tests/deploy covers what can be run of them.
 """
 
 import re

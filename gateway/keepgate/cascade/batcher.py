@@ -1,7 +1,9 @@
-"""Runs the edge model off the event loop, on whatever is already waiting."""
+"""Runs the edge model on whatever is already waiting, without holding up the event loop."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -12,6 +14,9 @@ from keepgate.cascade.assess import Assessment, assess_own_answer, prepare, run_
 from keepgate.cascade.setup import Setup
 from keepgate.errors import BadItem, RequestError
 from keepgate.messages import PredictRequest
+
+QUICK_SECONDS = 0.005
+"""A batch known to take less runs on the event loop: changing threads would cost more than it."""
 
 
 @dataclass(slots=True)
@@ -32,6 +37,8 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._waiting: list[_Job] = []
         self._busy = False
+        self._pace: tuple[Setup | None, float] = (None, math.inf)
+        """The last batch's setup, and its seconds of processor time for each row."""
         self._handed_over: SimpleQueue[list[_Job] | None] = SimpleQueue()
         threading.Thread(target=self._work, name="keepgate-model", daemon=True).start()
 
@@ -52,13 +59,33 @@ class Batcher:
     def _hand_over(self) -> None:
         jobs, self._waiting = self._waiting, []
         self._busy = bool(jobs)
-        if jobs:
+        if jobs and self._is_quick(jobs):
+            self._run_timed(jobs)
+            self._finish(jobs)
+        elif jobs:
             self._handed_over.put(jobs)
+
+    def _is_quick(self, jobs: list[_Job]) -> bool:
+        setup, seconds_a_row = self._pace
+        requests = [request for job in jobs for request in job.requests]
+        return (
+            all(job.setup is setup for job in jobs)
+            and all(request.tools is None for request in requests)
+            and seconds_a_row * len(requests) < QUICK_SECONDS
+        )
+
+    def _run_timed(self, jobs: list[_Job]) -> None:
+        setup, started = jobs[0].setup, time.thread_time()
+        _run(jobs)
+        # Refused rows never reach the model, so they say nothing about its speed.
+        rows = sum(len(job.requests) for job in jobs if job.error is None)
+        if rows and getattr(setup.edge.model, "steady", False):
+            self._pace = setup, (time.thread_time() - started) / rows
 
     def _work(self) -> None:
         while (jobs := self._handed_over.get()) is not None:
             for _, group in groupby(jobs, key=lambda job: id(job.setup)):
-                _run(list(group))
+                self._run_timed(list(group))
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._finish, jobs)
 

@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from keepgate.errors import RequestError, Unavailable
 from keepgate.http.calls import Refusal
@@ -24,34 +24,40 @@ class BodyReader:
         """The decompressed body. It counts against memory until `release`."""
         if int(headers.get(b"content-length", 0)) > limit:
             raise _too_large(limit)
-        chunks: list[bytes] = []
-        size = 0
-        try:
-            async with asyncio.timeout(READ_SECONDS):
-                while True:
-                    message = await receive()
-                    if message["type"] != "http.request":
-                        raise RequestError("the caller left before the body was complete")
-                    chunks.append(message.get("body", b""))
-                    size += len(chunks[-1])
-                    self._held += len(chunks[-1])
-                    if size > limit:
-                        raise _too_large(limit)
-                    if self._held > BUFFERED_BODIES * limit:
-                        raise Unavailable("the gateway is overloaded; try again shortly")
-                    if not message.get("more_body"):
-                        break
-        except TimeoutError:
-            raise Refusal(
-                408, f"the body took over {READ_SECONDS:.0f} s to arrive", _CLOSE
-            ) from None
-        finally:
-            self._held -= size
-        body = b"".join(chunks)
+        message = await receive()
+        body: bytes = message.get("body", b"")
+        # Most bodies come whole, and then need no timer.
+        if message.get("more_body", True):
+            body = await self._read_in_parts(message, receive, limit)
         if (encoding := headers.get(b"content-encoding")) is not None:
             body = _decompress(body, encoding.strip().lower(), limit)
+        self._admit(len(body), len(body), limit)
         self._held += len(body)
         return body
+
+    async def _read_in_parts(self, message: Message, receive: Receive, limit: int) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                while message["type"] == "http.request":
+                    part = message.get("body", b"")
+                    self._admit(len(part), len(body) + len(part), limit)
+                    self._held += len(part)
+                    body += part
+                    if not message.get("more_body"):
+                        return bytes(body)
+                    message = await receive()
+        except TimeoutError:
+            raise Refusal(408, f"the body took over {READ_SECONDS:g} s", _CLOSE) from None
+        finally:
+            self._held -= len(body)
+        raise RequestError("the caller left before the body was complete")
+
+    def _admit(self, more: int, size: int, limit: int) -> None:
+        if size > limit:
+            raise _too_large(limit)
+        if self._held + more > BUFFERED_BODIES * limit:
+            raise Unavailable("the gateway is overloaded; try again shortly")
 
     def release(self, body: bytes) -> None:
         self._held -= len(body)

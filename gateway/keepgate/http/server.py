@@ -77,6 +77,8 @@ async def open_server(
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         # What start-up built lives for good, so the collector need not walk it again.
         gc.freeze()
+        # At the default of 700, each pass walks the inputs of the requests in flight, to no end.
+        gc.set_threshold(50_000)
         yield server, app
     finally:
         await service.aclose()
