@@ -132,9 +132,10 @@ def _causes(
         if _follows_from(confidence[inside], groups):
             p_value = 1.0
         wrong = np.bincount(groups, w * ~right)
-        excess = wrong - expected
-        # Groups with a trifling excess would only blur the finding.
-        worse = [g for g in np.argsort(-excess).tolist() if excess[g] > max(excess.max() / 5, 1e-9)]
+        # In units of its noise, or a large group's trifling excess would head the list.
+        excess = (wrong - expected) / np.sqrt(np.maximum(np.bincount(groups, w**2), 1e-300))
+        least = max(excess.max() / 3, 1e-9)
+        worse = [group for group in np.argsort(-excess).tolist() if excess[group] > least]
         mass = np.bincount(groups, w)[worse].sum() if worse else np.nan
         share = None
         if dip is not None:

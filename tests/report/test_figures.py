@@ -69,6 +69,15 @@ def test_the_verdict_says_which_way_the_confidence_errs(report, rows, bend, word
     assert words in report(**synthetic(rows, bend=bend))["verdict"]
 
 
+def test_a_small_gap_in_every_bin_adds_up_to_more_than_noise(report):
+    confidence = np.repeat(np.arange(1, 15) / 16, 200)
+    found = report(
+        confidence=confidence, correct=np.tile(np.arange(200), 14) < 200 * confidence + 5
+    )
+    assert found["ece"] < found["ece_noise_limit"]
+    assert "understates the accuracy by 2.6 points" in found["verdict"]
+
+
 def test_figures_that_cannot_be_known_are_null(report):
     found = report(confidence=[0.9] * 20, correct=[True] * 20)
     assert found["auroc"] is None

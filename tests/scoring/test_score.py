@@ -8,6 +8,8 @@ from PIL import Image
 from scipy.special import softmax
 
 from keepgate.records.read import read_records
+from keepgate_calibrators import Calibration, fit_novelty
+from keepgate_calibrators.parametric import Identity
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
 from keepgate_models.fashion import to_pixels
 from support.clouds import FaultyCloud, reply
@@ -136,6 +138,20 @@ def test_images_in_folders_score_as_their_pixels_do(command, tmp_path):
     assert (
         "unscaled" in succeed(*command(edge), as_npz(tmp_path, images=images, labels=classes)).err
     )
+
+
+def test_a_config_with_an_input_veto_gets_the_features_that_it_needs(command, tmp_path):
+    images, classes = (part[:300] for part in fashion_test_sample())
+    data = as_npz(tmp_path, input=to_pixels(images)[:, 400:470], label=classes)
+    echo_model(tmp_path / "wide.onnx", shape=("n", 70))
+    edge = {"model": "wide.onnx", "labels": list(range(70))}
+    veto = fit_novelty(scored(command(edge), data, name="records.npz").scores, "input")
+    (tmp_path / "c.json").write_bytes(Calibration(calibrator=Identity(), novelty=veto).to_json())
+    vetoing = command(edge, calibrator="c.json")
+    scored(vetoing, data)
+    replays = [answer("replay", *vetoing[1:], tmp_path / f"records.{k}") for k in ("csv", "npz")]
+    assert replays[0] == replays[1]
+    assert replays[0]["reasons"]["novel_input"] > 0
 
 
 def test_the_tool_caller_is_scored_on_text(tmp_path):

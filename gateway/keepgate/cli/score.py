@@ -3,11 +3,13 @@
 import argparse
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from keepgate.answers.catalog import load_catalog
 from keepgate.cli.options import add_config_argument
 from keepgate.config.load import load_config
+from keepgate.config.schema import Config
 from keepgate.edge import load_edge
 from keepgate.errors import ConfigError, RequestError, Unavailable
 from keepgate.records.options import (
@@ -20,6 +22,8 @@ from keepgate.records.write import format_of, refuse_overwrite, write_records
 from keepgate.scoring.cloud import ask_cloud
 from keepgate.scoring.examples import read_examples
 from keepgate.scoring.run import score
+from keepgate_calibrators import CalibrationError, load_calibration
+from keepgate_calibrators.novelty import InputDistance
 
 _FEW_FEATURES = 64
 
@@ -50,6 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _vetoes_by_input(config: Config) -> bool:
+    """Such a config cannot be tuned again or replayed without the features."""
+    with suppress(OSError, CalibrationError):
+        if config.calibrator is not None:
+            return isinstance(load_calibration(config.calibrator).novelty, InputDistance)
+    return False
+
+
 def run(args: argparse.Namespace) -> int:
     wide = format_of(args.output) == "npz" or args.features
     refuse_overwrite(args.output, [args.data])
@@ -70,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
             raise examples.table.missing(
                 "label", "Name yours, as in --column label=truth, or use --cloud."
             )
+        wide = wide or _vetoes_by_input(config)
         columns = score(model, examples, catalog, math.inf if wide else _FEW_FEATURES)
         if args.cloud and config.cloud is not None:
             columns |= ask_cloud(

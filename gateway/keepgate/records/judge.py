@@ -2,9 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +11,6 @@ from keepgate.answers.compare import Result, class_name, compare
 from keepgate.records.cells import Coded, truths
 from keepgate.records.records import Bools
 from keepgate.records.table import FORMAT_COLUMN, Table
-from keepgate_calibrators.scores import Floats
 
 UNKNOWN = -1
 _RIGHT = [result for result in Result if result.correct]
@@ -26,37 +23,6 @@ class Verdicts:
     correct: Bools
     correct_tool: Bools | None
     results: NDArray[np.int8] | None
-
-
-def implied_predictions(logits: Floats, classes: Sequence[Any] | None) -> Coded:
-    """The class with the largest logit, or None where the logits are missing."""
-    count = logits.shape[1]
-    codes = np.where(np.isfinite(logits.max(axis=1)), logits.argmax(axis=1), count)
-    return Coded([*(classes or range(count)), None], codes)
-
-
-def name_classes(answers: Coded, classes: Sequence[Any] | None) -> Coded:
-    """Turn class ids into the model's class names, unless the answers already are names."""
-    given = [value for value in answers.values if value is not None]
-    if not classes or {class_name(value) for value in given} <= set(map(class_name, classes)):
-        return answers
-    if not all(isinstance(value, int) and 0 <= value < len(classes) for value in given):
-        return answers
-    return Coded([None if v is None else classes[v] for v in answers.values], answers.codes)
-
-
-def require_classes(table: Table, name: str, answers: Coded, classes: Sequence[Any]) -> None:
-    """Refuse labels that no prediction could equal: they would all count as errors."""
-    names = set(map(class_name, classes))
-    foreign = answers.apply(lambda value: value is not None and class_name(value) not in names)
-    if foreign.any():
-        row = int(foreign.argmax())
-        shown = ", ".join(map(class_name, classes[:10])) + (", …" if len(classes) > 10 else "")
-        raise table.error(
-            row,
-            f"{name} is {answers.values[answers.codes[row]]!r}, but the classes are {shown}; "
-            "write the class's position, counted from 0, or add a prediction column",
-        )
 
 
 def compare_rows(predictions: Coded, labels: Coded) -> NDArray[np.int8]:

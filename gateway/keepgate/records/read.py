@@ -7,21 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.answers.compare import class_name
 from keepgate.errors import RequestError
 from keepgate.records import cells
-from keepgate.records.cells import Coded
+from keepgate.records.answers import read_answers
 from keepgate.records.confidence import NUMBERED, gather_vectors, read_confidence
-from keepgate.records.escape import NO_VALUE
 from keepgate.records.files import read_table
 from keepgate.records.judge import (
     UNKNOWN,
     compare_rows,
-    implied_predictions,
     is_right,
     judge,
-    name_classes,
-    require_classes,
 )
 from keepgate.records.records import Bools, Correctness, Records, Source
 from keepgate.records.table import (
@@ -159,51 +154,6 @@ def _coverage(table: Table, known: Bools) -> float:
     )
 
 
-def _without_markers(predictions: Coded, confidence: Floats) -> Coded:
-    """`NA` or `-` is a class only if the model ever said it with a confidence."""
-    said = np.bincount(predictions.codes, ~np.isnan(confidence), len(predictions.values))
-    values = [
-        None if not count and isinstance(value, str) and value.lower() in NO_VALUE else value
-        for value, count in zip(predictions.values, said.tolist(), strict=True)
-    ]
-    return Coded(values, predictions.codes)
-
-
-def _answers(
-    table: Table, confidence: Floats, logits: Floats | None, classes: Sequence[Any] | None
-) -> tuple[Coded | None, Coded | None, Coded | None]:
-    """The edge's predictions, the labels and the cloud's predictions."""
-    if classes is not None and logits is not None and len(classes) != logits.shape[1]:
-        raise RequestError(
-            f"{table.name} has scores for {logits.shape[1]} classes, but the model has "
-            f"{len(classes)}; use records of this model"
-        )
-    predictions, implied, from_ids = None, None, True
-    if "prediction" in table:
-        as_written = _without_markers(cells.answers(table, "prediction"), confidence)
-        predictions = name_classes(as_written, classes)
-        from_ids = predictions is not as_written
-    elif logits is not None:
-        predictions = implied_predictions(logits, classes)
-        implied = predictions.values[:-1]
-    predicted = [] if predictions is None else predictions.values
-    names = {class_name(value) for value in predicted if isinstance(value, str)}
-
-    def judged(name: str) -> Coded | None:
-        if name not in table:
-            return None
-        if implied is not None and table.columns[name].shape[1:] == (len(implied),):
-            raise table.error(0, f"{name} has a number for each class; give the class itself")
-        found = cells.answers(table, name, names)
-        if from_ids:
-            found = name_classes(found, implied or classes)
-        if implied is not None:
-            require_classes(table, name, found, implied)
-        return found
-
-    return predictions, judged("label"), judged("cloud_prediction")
-
-
 def _nothing_to_judge(records: Records) -> RequestError:
     table = records.table
     comparable = records.predictions is not None and records.labels is not None
@@ -231,7 +181,7 @@ def _records(
     table: Table, source: Source, correctness: Correctness, classes: Sequence[Any] | None
 ) -> Records:
     confidence, logits = read_confidence(table)
-    predictions, labels, cloud = _answers(table, confidence, logits, classes)
+    predictions, labels, cloud = read_answers(table, confidence, logits, classes)
     reference = cloud if source == "cloud" else labels
     verdicts = judge(table, predictions, reference, stated=source == "truth")
     if predictions is not None and "prediction" in table:

@@ -49,9 +49,11 @@ def _causes(report: Report) -> Section:
         text.append("No dip is clearly more than noise, so there is none to explain.")
     elif not any(cause.explains_dip for cause in report.causes):
         text.append("No column explains a dip.")
-    if found := [c for c in report.causes if c.significant and c.share_of_dip is None]:
-        listed = "; ".join(describe_cause(cause, words) for cause in found)
-        text.append(f"Over all rows, the confidence misses {listed}.")
+    text += [
+        f"Worse than its confidence shows: {describe_cause(cause, words)}."
+        for cause in report.causes
+        if cause.significant and cause.share_of_dip is None
+    ]
     text.append(
         "Each column is tested among answers of nearly equal confidence, and p allows for the "
         "number of tests."

@@ -17,6 +17,7 @@ from keepgate_calibrators.shape import Dip, Modes, find_dips, find_modes
 STEPS = 20
 THRESHOLDS = metrics.width_edges(STEPS)
 _ENOUGH_CLOUD_ANSWERS = 20
+_NORMAL_99 = 2.576
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,9 @@ class Figures:
     accuracy_high: float
     mean_confidence: float
     overconfidence: float
+    """The mean confidence less the accuracy."""
+    overconfidence_noise_limit: float
+    """The size that perfect calibration stays under 99 times in 100."""
     ece: float
     ece_noise_floor: float
     ece_noise_limit: float
@@ -166,6 +170,15 @@ def _pile(answers: Answers, confidence: float) -> Pile:
     return Pile(len(right), int(right.sum()))
 
 
+def _gap_noise_limit(answers: Answers) -> float:
+    if not len(answers):
+        return math.nan
+    confidence, weight = answers.confidence, answers.weight
+    spread = math.sqrt(weight**2 @ (confidence * (1 - confidence)))
+    # One more row allows for how skewed the count of errors is when few are expected.
+    return float((_NORMAL_99 * spread + weight.max()) / weight.sum())
+
+
 def figures_of(answers: Answers, bins: int) -> Figures:
     """Accuracy and the scan cover every answer; the rest, those that have a confidence."""
     scored = answers.take(~np.isnan(answers.confidence))
@@ -184,6 +197,7 @@ def figures_of(answers: Answers, bins: int) -> Figures:
         accuracy_high=1 - error_low,
         mean_confidence=claimed,
         overconfidence=claimed - (1 - Tally.of(scored.correct, weight).error),
+        overconfidence_noise_limit=_gap_noise_limit(scored),
         ece=by_width.ece,
         ece_noise_floor=by_width.noise_floor,
         ece_noise_limit=noise_limit(by_width.sum_w, by_width.sum_w2, by_width.sum_w_confidence),

@@ -40,11 +40,15 @@ def grid_lines(grid: Grid) -> list[str]:
     return [line.rstrip() for block in blocks for line in (*block, "")][:-1]
 
 
+def _wrapped(sentences: list[str]) -> list[str]:
+    return [line for text in sentences for line in textwrap.wrap(printable(text), _WIDTH)]
+
+
 def as_text(report: Report) -> str:
-    lines = [line for s in verdict(report) for line in textwrap.wrap(printable(s), _WIDTH)]
+    lines = _wrapped(verdict(report))
     for section in all_sections(report):
         lines += ["", section.title, "-" * len(section.title)]
-        lines += textwrap.wrap(printable(" ".join(section.text)), _WIDTH)
+        lines += _wrapped(section.text)
         if section.grid is not None:
             lines += ["", *grid_lines(section.grid)]
         if section.config is not None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.report.build import Report
+from keepgate.report.groups import OTHER
 from keepgate_calibrators.causes import Cause
 from keepgate_calibrators.shape import Dip
 
 _FEW_ROWS = 100
 _SLIVER_ROWS = 20
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +41,20 @@ def _honesty(report: Report, words: Words) -> str:
         return "No labelled row has a confidence, so its honesty is unknown."
     floor = percent(report.ece_noise_floor, 2)
     figures = f"ECE {percent(report.ece, 2)}, where noise alone gives {floor}"
+    gap = report.overconfidence
+    direction = f"{'overstates' if gap > 0 else 'understates'} the {words.accuracy}"
     if report.ece <= report.ece_noise_limit:
+        if abs(gap) > report.overconfidence_noise_limit:
+            return (
+                f"The confidence {direction} by {100 * abs(gap):.1f} points on average, which is "
+                f"more than noise, though the bins alone do not show it ({figures})."
+            )
         if report.rows < _FEW_ROWS:
             return f"There are too few rows to tell whether the confidence is honest ({figures})."
         return f"The confidence is honest, as far as these rows can tell ({figures})."
-    if abs(report.overconfidence) < report.ece / 2:
-        fault = "is too high in places and too low in others"
-    else:
-        fault = (
-            f"{'overstates' if report.overconfidence > 0 else 'understates'} the {words.accuracy}"
-        )
+    fault = (
+        "is too high in places and too low in others" if abs(gap) < report.ece / 2 else direction
+    )
     return f"The confidence {fault} ({figures}), so it cannot be read as a chance until calibrated."
 
 
@@ -88,10 +94,12 @@ def _budget(report: Report, words: Words) -> str:
 
 
 def describe_cause(cause: Cause, words: Words) -> str:
-    more = f" and {len(cause.worse) - 5} more" if len(cause.worse) > 5 else ""
+    named = [name for name in cause.worse if name != OTHER][:_MOST_NAMED]
+    rest = " and others" if len(named) < len(cause.worse) else ""
+    groups = ", ".join(named) + rest if named else "a rarer value"
     return (
-        f"{cause.column} = {', '.join(cause.worse[:5])}{more} ({percent(cause.error)} "
-        f"{words.error}, against {percent(cause.expected_error)} for all answers as confident)"
+        f"{cause.column} = {groups} ({percent(cause.error)} {words.error}, against "
+        f"{percent(cause.expected_error)} for all answers as confident)"
     )
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from keepgate.answers.compare import class_name
 from keepgate.errors import RequestError
 from keepgate.records import cells
+from keepgate.records.answers import name_classes
 from keepgate.records.cells import Coded
 from keepgate.records.escape import escape, unescape
 from keepgate.records.export import ABOUT_THE_REQUEST
 from keepgate.records.files import parse_json, read_table
-from keepgate.records.judge import loosely, name_classes
+from keepgate.records.judge import loosely
 from keepgate.records.read import check_column_names
 from keepgate.records.table import (
     FORMAT_COLUMN,
