@@ -40,3 +40,5 @@ def single_item() -> Iterator[None]:
         yield
     except BadItem as error:
         raise RequestError(error.problem) from None
+    except UnknownDecision as error:
+        raise UnknownDecision(str(error).removeprefix("item 0: ")) from None

@@ -12,6 +12,7 @@ MAX_SLICE_LENGTH = 64
 
 _NO_CONTROL_CHARACTERS = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 Key = Annotated[str, Meta(min_length=1, max_length=MAX_KEY_LENGTH, pattern=_NO_CONTROL_CHARACTERS)]
+Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 SliceName = Annotated[
     str, Meta(min_length=1, max_length=MAX_SLICE_LENGTH, pattern=_NO_CONTROL_CHARACTERS)
 ]
@@ -21,8 +22,10 @@ class PredictRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False)
     """One example to answer."""
 
     input: Annotated[Any, Meta(description="One example, without the batch dimension.")] = None
-    key: Annotated[Key | int | None, Meta(description="Your own id, for feedback.")] = None
-    slice: Annotated[SliceName | None, Meta(description="A group with its own figures.")] = None
+    key: Annotated[Key | Number | None, Meta(description="Your own id, for feedback.")] = None
+    slice: Annotated[
+        SliceName | Number | None, Meta(description="A group with its own figures.")
+    ] = None
     local_only: Annotated[bool, Meta(description="Never send this input to the cloud.")] = False
     edge: Annotated[
         dict[str, Any] | None,
@@ -34,6 +37,10 @@ class PredictRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False)
     tools: Annotated[
         list[dict[str, Any]] | None, Meta(description="The tools that this request may call.")
     ] = None
+
+    @property
+    def slice_name(self) -> str | None:
+        return None if self.slice is None else str(self.slice)
 
 
 class BatchRequest(Struct, forbid_unknown_fields=True):
@@ -47,7 +54,7 @@ class FeedbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
     label: Any
     id: Key | None = None
-    key: Key | int | None = None
+    key: Key | Number | None = None
     complaint: Annotated[
         bool, Meta(description="Sent because the answer was wrong; enters no estimate.")
     ] = False

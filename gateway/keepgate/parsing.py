@@ -1,6 +1,8 @@
 """Turns callers' JSON into messages, or into an error that names the cause."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -65,8 +67,22 @@ def _malformed(body: bytes, error: msgspec.DecodeError) -> str:
     if position := _POSITION.search(str(error)):
         at = int(position[1])
         if found := re.search(rb"NaN|Infinity", body[max(at - 1, 0) : at + 12]):
-            return f"{found[0].decode()} at byte {at} is not JSON; numbers must be finite"
+            problem = f"{found[0].decode()} at byte {at} is not JSON; numbers must be finite"
+            return _item_with_nan(body) + problem
     return f"the body is not valid JSON ({str(error).removeprefix('JSON is malformed: ')})"
+
+
+def _item_with_nan(body: bytes) -> str:
+    """Python's json module writes NaN, and can read it again to find the item that has it."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(body)
+        items = value.get("items") if isinstance(value, dict) else value
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            try:
+                json.dumps(item, allow_nan=False)
+            except ValueError:
+                return f"item {index}: "
+    return ""
 
 
 def check_nesting(*values: Any) -> None:

@@ -3,6 +3,7 @@ import json
 import math
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -244,3 +245,23 @@ def test_closing_lets_a_call_from_another_thread_finish(config, tmp_path):
         cascade.close()
     with Cascade(config, model=EchoModel()) as reopened:
         assert reopened.decision(reply.result().id).outcome == "kept"
+
+
+@pytest.mark.parametrize("steady", [True, False])
+async def test_only_a_model_known_to_be_quick_runs_on_the_event_loop(config, steady):
+    on_the_loop = []
+
+    class Timed(EchoModel):
+        def run(self, prepared):
+            on_the_loop.append(threading.current_thread() is threading.main_thread())
+            end = time.thread_time() + (0.02 if prepared == [UNSURE] else 0)
+            while time.thread_time() < end:
+                pass
+            return super().run(prepared)
+
+    Timed.steady = steady
+    async with AsyncCascade(config, model=Timed()) as cascade:
+        for example in [UNSURE] * 3 + [SURE] * 20:
+            await cascade.predict(example)
+    assert not any(on_the_loop[:4])
+    assert any(on_the_loop[4:]) == steady

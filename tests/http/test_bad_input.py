@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 import zlib
 
 import pytest
@@ -52,7 +53,8 @@ REFUSALS = {
     "own answer": ("/v1/predict", body(input=PIXELS, edge={"prediction": 1}), 400, "own model"),
     "huge": ("/v1/predict", b" " * 500_001, 413, "server.max_body"),
     "bad item": ("/v1/predict/batch", body(items=[{"input": PIXELS}, {"input": 1}]), 400, "item 1"),
-    "bad field": ("/v1/predict/batch", body(items=[{}, {"slice": 1}]), 400, "items[1].slice"),
+    "bad field": ("/v1/predict/batch", body(items=[{}, {"slice": []}]), 400, "items[1].slice"),
+    "NaN item": ("/v1/predict/batch", body(items=[{}, {"input": [math.nan]}]), 400, "item 1: NaN"),
     "many items": ("/v1/predict/batch", body(items=[{"input": 1}] * 5), 400, "at most 4"),
     "unknown id": ("/v1/feedback", body(id="nobody", label=1), 404, "nobody"),
     "unknown key": ("/v1/feedback", body(key="nobody", label=1), 404, "nobody"),

@@ -84,7 +84,14 @@ def run_model(
                     for row in zip(requests, output.predictions, strict=True)
                 ]
             )
-        rows = _judge(setup, scores_of(output, [request.slice for request in requests]), flagged)
+        rows = _judge(
+            setup, scores_of(output, [request.slice_name for request in requests]), flagged
+        )
+        if len(rows) != len(requests):
+            raise ValueError(f"it gave {len(rows)} answers to {len(requests)} examples")
+        if keep_outputs:
+            for index, row in enumerate(rows):
+                row.outputs = {name: values[index] for name, values in output.outputs.items()}
     except Exception as error:
         if len(requests) > 1:
             return [
@@ -94,9 +101,6 @@ def run_model(
         if _fault_logs.allows():
             log.warning("the edge model failed: %s", error)
         return [Assessment(Reason.EDGE_FAILED)]
-    if keep_outputs:
-        for index, row in enumerate(rows):
-            row.outputs = {name: values[index] for name, values in output.outputs.items()}
     return rows
 
 
@@ -125,7 +129,7 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
         np.array([np.nan if answer.confidence is None else answer.confidence]),
         None if answer.logits is None else np.array([answer.logits], dtype=np.float64),
         [answer.prediction],
-        [request.slice],
+        [request.slice_name],
     )
     try:
         return _judge(setup, scores, np.array([answer.flagged]))[0]

@@ -4,9 +4,9 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -121,16 +121,10 @@ def _run(jobs: list[_Job]) -> None:
     prepared = [example for job in sound for example in job.rows]
     keep_outputs = any(job.keep_outputs for job in sound)
     size = setup.config.edge.max_batch
-    assessments: Iterator[Assessment] = (
-        row
-        for at in range(0, len(requests), size)
-        for row in run_model(
-            setup, model, requests[at : at + size], prepared[at : at + size], keep_outputs
-        )
-    )
-    try:
-        for job in sound:
-            job.rows = [next(assessments) for _ in job.requests]
-    except Exception as error:
-        for job in sound:
-            job.error = error
+    assessments: list[Assessment] = []
+    for at in range(0, len(requests), size):
+        part = slice(at, at + size)
+        assessments += run_model(setup, model, requests[part], prepared[part], keep_outputs)
+    remaining = iter(assessments)
+    for job in sound:
+        job.rows = list(islice(remaining, len(job.requests)))

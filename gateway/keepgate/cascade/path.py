@@ -119,7 +119,7 @@ class RequestPath:
             raw_confidence=row.raw_confidence,
             confidence=row.confidence,
             key=None if request.key is None else str(request.key),
-            slice=request.slice,
+            slice=request.slice_name,
             local_only=request.local_only,
             margin=row.margin,
             novelty=row.novelty,

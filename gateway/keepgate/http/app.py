@@ -52,11 +52,13 @@ def create_app(service: Service) -> FastAPI:
         text = await asyncio.to_thread(generate_latest, registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz")
     async def check_health() -> dict[str, str]:
         """The process is alive."""
         return {"status": "ok"}
 
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz")
     async def check_readiness() -> dict[str, str]:
         """The model is loaded. The cloud and the ledger may be down: answers go on without them."""
