@@ -14,6 +14,7 @@ from keepgate.messages import BatchRequest, FeedbackRequest, PredictRequest
 MAX_NESTING = 32
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NULL = msgspec.Raw(b"null")
 _POSITION = re.compile(r"\(byte (\d+)\)")
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep; flatten it"
 
@@ -23,9 +24,9 @@ Message = TypeVar("Message")
 class Parser(Generic[Message]):
     """Reads one kind of message from JSON or from Python values, with the same checks."""
 
-    def __init__(self, kind: Any, example: str) -> None:
+    def __init__(self, kind: Any, example: str, json_kind: Any = None) -> None:
         self._kind = kind
-        self._decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(kind)
+        self._decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(json_kind or kind)
         self._remedy = f"send something like {example}"
 
     def from_json(self, body: bytes) -> Message:
@@ -52,13 +53,36 @@ class Parser(Generic[Message]):
         return RequestError(f"{cause[:300].replace('`$.', '`')}; {self._remedy}")
 
 
-PREDICT = Parser[PredictRequest](PredictRequest, '{"input": [0.1, 0.9]}')
-BATCH = Parser[BatchRequest](BatchRequest, '{"items": [{"input": [0.1, 0.9]}]}')
+class _WireRequest(PredictRequest, kw_only=True, forbid_unknown_fields=True, gc=False):
+    """Keeps the input as its JSON text. The cloud gets those very bytes, and the numbers become
+    Python objects for one example at a time, which is faster and takes far less memory."""
+
+    input: msgspec.Raw = _NULL
+
+    def __post_init__(self) -> None:
+        if self.input == _NULL:
+            self.input = None  # type: ignore[assignment]
+
+
+class _WireBatch(msgspec.Struct, forbid_unknown_fields=True):
+    items: list[_WireRequest]
+
+
+_A_REQUEST = '{"input": [0.1, 0.9]}'
+PREDICT = Parser[PredictRequest](PredictRequest, _A_REQUEST, _WireRequest)
+BATCH = Parser[BatchRequest](BatchRequest, f'{{"items": [{_A_REQUEST}]}}', _WireBatch)
+_INPUT = Parser[Any](Any, _A_REQUEST)
 _A_LABEL = '{"id": "…", "label": "cat"}'
 FEEDBACK = Parser[FeedbackRequest | list[FeedbackRequest]](
     FeedbackRequest | list[FeedbackRequest], f"{_A_LABEL}, or a list of those"
 )
 FEEDBACK_LIST = Parser[list[FeedbackRequest]](list[FeedbackRequest], f"[{_A_LABEL}]")
+
+
+def input_of(request: PredictRequest) -> Any:
+    """The input as Python values, whichever way it came."""
+    given = request.input
+    return _INPUT.from_json(bytes(given)) if type(given) is msgspec.Raw else given
 
 
 def _malformed(body: bytes, error: msgspec.DecodeError) -> str:

@@ -36,10 +36,16 @@ class TensorReader:
         if self._packer and type(value) is list and len(value) == self.size:
             # The usual request. Anything odd goes the long way round, which finds the words.
             try:
-                if math.isfinite(sum(msgspec.convert(value, _FLOATS))):
-                    return np.ndarray(self._batched, self.dtype, self._packer.pack(*value))
+                packed = self._packer.pack(*msgspec.convert(value, _FLOATS))
+                tensor: Array = np.ndarray(self._batched, self.dtype, packed)
+                if _surely_finite(tensor):
+                    return tensor
             except (msgspec.ValidationError, OverflowError, struct.error):
                 pass
+        elif self._packer and type(value) is np.ndarray and value.shape == self.shape:
+            # The usual binary tensor. Copied, as the caller may reuse its buffer.
+            if value.dtype == self.dtype and _surely_finite(value):
+                return value[None].copy()
         if isinstance(value, np.ndarray | np.generic):
             if value.dtype.kind in "fiu" and self.kind in "fi":
                 shape = self._fit(value.shape)
@@ -162,3 +168,8 @@ def _shown(value: Any) -> str:
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
+
+
+def _surely_finite(values: Array) -> bool:
+    """One cheap call. Huge finite values fail it too, and take the long way round."""
+    return math.isfinite(np.vdot(values, values))

@@ -16,7 +16,7 @@ from keepgate.edge import scores_of
 from keepgate.errors import RequestError
 from keepgate.logs import Throttle
 from keepgate.messages import PredictRequest
-from keepgate.parsing import check_nesting
+from keepgate.parsing import check_nesting, input_of
 from keepgate.policy import Reason, decide
 from keepgate_calibrators import CalibrationError, Scores
 from keepgate_models import InputError, Model
@@ -54,13 +54,14 @@ def prepare(setup: Setup, model: Model, request: PredictRequest) -> Any:
     if request.messages is not None or request.tools is not None:
         check_nesting(request.messages, request.tools)
         catalog_for(setup, request)
+    example = input_of(request)
     try:
-        return model.prepare(request.input)
+        return model.prepare(example)
     except InputError as error:
-        check_nesting(request.input)
+        check_nesting(example)
         raise RequestError(str(error)) from None
     except Exception as error:
-        check_nesting(request.input)
+        check_nesting(example)
         raise RequestError(f"the model cannot read this input ({error}); check its form") from None
 
 
@@ -118,7 +119,7 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
             "this gateway has no `edge.model`, so each request needs your engine's answer; "
             'add "edge": {"prediction": …, "confidence": 0.93}'
         )
-    check_nesting(request.input, request.edge, request.messages, request.tools)
+    check_nesting(input_of(request), request.edge, request.messages, request.tools)
     answer = read_edge_answer(
         request.edge,
         catalog_for(setup, request),

@@ -4,6 +4,7 @@ import math
 import reprlib
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -130,6 +131,10 @@ def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     kind = "i" if dtype.kind == "u" else dtype.kind
     try:
         values = _decoder(kind, depth).decode(text)
+        if kind == "f" and depth == 1:
+            # The usual tensor, which struct converts in a third of numpy's time.
+            with suppress(struct.error, OverflowError):
+                return np.frombuffer(struct.pack(f"<{len(values)}{dtype.char}", *values), dtype)
         # Through objects, because floats would round large integers.
         array = np.array(values, dtype=np.float64 if kind == "f" else object)
     except (msgspec.DecodeError, UnicodeError) as error:
