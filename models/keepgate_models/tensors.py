@@ -42,11 +42,11 @@ class TensorReader:
                     return tensor
             except (msgspec.ValidationError, OverflowError, struct.error):
                 pass
-        elif self._packer and type(value) is np.ndarray and value.shape == self.shape:
-            # The usual binary tensor. Copied, as the caller may reuse its buffer.
-            if value.dtype == self.dtype and _surely_finite(value):
-                return value[None].copy()
         if isinstance(value, np.ndarray | np.generic):
+            as_wanted = self._packer and value.shape == self.shape and value.dtype == self.dtype
+            if as_wanted and _surely_finite(array := np.asarray(value)):
+                # The usual binary tensor. Copied, as the caller may reuse its buffer.
+                return array[None].copy()
             if value.dtype.kind in "fiu" and self.kind in "fi":
                 shape = self._fit(value.shape)
                 return self._cast(np.asarray(value)).reshape(shape)

@@ -67,6 +67,6 @@ def test_the_shipped_config_meets_its_budget_on_the_whole_test_set():
     test = load_fashion().test
     result = end_to_end.run(test.images, test.labels)
     assert_metrics_agree(result)
-    assert result["counted"]["kept"] >= 0.70
+    assert result["counted"]["kept"] >= 0.74
     assert result["counted"]["kept_error"] <= 0.05
     assert result["counted"]["accuracy"] >= 0.91

@@ -87,7 +87,12 @@ def complete(document: dict[str, Any], example_input: Any, example_label: Any) -
     """Add to FastAPI's document the routes that the door answers, and the message schemas."""
     _, schemas = msgspec.json.schema_components(_MESSAGES, ref_template=_REFERENCE)
     components = document.setdefault("components", {})
-    components.setdefault("schemas", {}).update(schemas)
+    # FastAPI describes a 422 of its own for every path parameter; the gateway never sends one.
+    for item in document["paths"].values():
+        for operation in item.values():
+            operation["responses"].pop("422", None)
+    inherited = components.get("schemas", {}).items()
+    components["schemas"] = {n: s for n, s in inherited if "ValidationError" not in n} | schemas
     components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{}, {"apiKey": []}]
     document["paths"] = _posts(example_input, example_label) | document["paths"]

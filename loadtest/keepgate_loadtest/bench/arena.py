@@ -1,7 +1,6 @@
 """The servers and the bodies of the serving benchmark."""
 
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -89,14 +88,17 @@ class Arena:
         assert self.gateway.process is not None
         return resident_bytes_of(self.gateway.process.pid), resident_bytes_of(self.mlserver.pid)
 
-    def installed_bytes(self) -> tuple[int, int]:
+    def installed_bytes(self) -> dict[str, tuple[int, int]]:
         files = footprint.installed_files(["keepgate"])
         # An editable install does not list the project's own files.
         for package in (keepgate, keepgate_calibrators, keepgate_loadtest, keepgate_models):
             files.update(Path(package.__path__[0]).rglob("*"))
         python = self._mlserver_home / "bin" / "python"
         command = [str(python), "-I", footprint.__file__, "mlserver", "onnxruntime"]
-        return footprint.size(files), int(subprocess.check_output(command, stderr=sys.stderr))
+        pairs = zip(
+            footprint.sizes(files), map(int, subprocess.check_output(command).split()), strict=True
+        )
+        return dict(zip(("installed by pip", "installed without bytecode"), pairs, strict=True))
 
 
 def _tensor(**fields: Any) -> dict[str, Any]:

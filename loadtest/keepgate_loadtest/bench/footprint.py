@@ -1,7 +1,9 @@
 """Prints the bytes that these distributions and all they need take up. Standard library and
 `packaging` only, as it also runs in a peer's environment."""
 
+import marshal
 import sys
+import warnings
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -26,10 +28,20 @@ def installed_files(names: list[str]) -> set[Path]:
     return files
 
 
-def size(files: set[Path]) -> int:
-    # Whether bytecode is there depends on the installer.
-    return sum(file.stat().st_size for file in files if file.is_file() and file.suffix != ".pyc")
+def sizes(files: set[Path]) -> tuple[int, int]:
+    """With bytecode, as pip installs; and without it, as uv does."""
+    shipped = [file for file in files if file.is_file() and file.suffix != ".pyc"]
+    bare = sum(file.stat().st_size for file in shipped)
+    return bare + sum(_bytecode_size(file) for file in shipped if file.suffix == ".py"), bare
+
+
+def _bytecode_size(source: Path) -> int:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return len(marshal.dumps(compile(source.read_bytes(), source.name, "exec")))
+    except (SyntaxError, ValueError):
+        return 0
 
 
 if __name__ == "__main__":
-    print(size(installed_files(sys.argv[1:])))
+    print(*sizes(installed_files(sys.argv[1:])))

@@ -120,7 +120,7 @@ def main() -> None:
             for name, load in loads.items():
                 bursts[name].append(_burst(arena, name, load, args.seconds, folder))
         arena.check_honest()
-        sizes = {"resident memory": arena.resident_bytes(), "installed": arena.installed_bytes()}
+        sizes = {"resident memory": arena.resident_bytes(), **arena.installed_bytes()}
     _report(bursts, sizes)
 
 
