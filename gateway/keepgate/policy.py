@@ -116,7 +116,7 @@ def decide(policy: Policy, evidence: Evidence) -> NDArray[np.int8]:
     if names is not None and policy.high_by_class:
         by_class = policy.high_by_class
         high = np.array([max([high, *(by_class.get(n, 0.0) for n in row)]) for row in names])
-    reasons = np.add(confidence < high, confidence < policy.low, dtype=np.int8)
+    reasons: NDArray[np.int8] = np.add(confidence < high, confidence < policy.low, dtype=np.int8)
 
     # Where several vetoes apply, the last one assigned is reported.
     if policy.raw_ceiling is not None:

@@ -80,8 +80,9 @@ class Service:
             self.auditor = Auditor(self.link, self.ledger, config.audit)
             self.path = RequestPath(self.link, self.auditor, self.recorder)
             opened.callback(self.path.close)
-            for worker in filter(None, (self._upkeep, self.auditor, self.reloader)):
-                opened.push_async_callback(_cancel, asyncio.create_task(worker.run()))
+            background = [self._upkeep.run, self.auditor.run]
+            for work in background + ([self.reloader.run] if self.reloader else []):
+                opened.push_async_callback(_cancel, asyncio.create_task(work()))
             self._open = opened.pop_all()
 
     async def aclose(self) -> None:
@@ -141,9 +142,11 @@ class Service:
         yield GaugeMetricFamily(
             "keepgate_pending_examples", "Examples being answered.", value=self.path.pending
         )
-        parts = self.path.counters, setup.monitor, setup.guard, self.link, self.auditor
-        for part in filter(None, (*parts, self.recorder, self.reloader)):
+        counters, link, auditor = self.path.counters, self.link, self.auditor
+        for part in (counters, setup.monitor, setup.guard, link, auditor, self.recorder):
             yield from part.collect()
+        if self.reloader:
+            yield from self.reloader.collect()
 
     async def _apply(self, config: Config, content: bytes) -> Loaded:
         previous = self.setup

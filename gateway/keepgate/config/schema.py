@@ -52,5 +52,5 @@ class Config(Section):
     monitor: MonitorSettings = MonitorSettings()
     guard: GuardSettings = GuardSettings()
     # Validated even when absent, so that the default file lands beside the config.
-    ledger: LedgerSettings = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    ledger: LedgerSettings = Field(default={}, validate_default=True)
     server: ServerSettings = ServerSettings()

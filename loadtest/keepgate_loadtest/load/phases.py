@@ -101,6 +101,6 @@ def build_phases(
             shown += " (simulated with local_only)"
         elif name != OUTAGE and SCENARIOS[name].synthetic:
             shown += " (synthetic images)"
-        begin = cloud and partial(asyncio.to_thread, cloud.set_running, name != OUTAGE)
+        begin = partial(asyncio.to_thread, cloud.set_running, name != OUTAGE) if cloud else None
         phases.append(Phase(shown, bodies[name], begin))
     return phases

@@ -31,7 +31,7 @@ async def run_load(plan: Plan) -> dict[str, Any]:
             watching.cancel()
             await asyncio.wait([watching])
         after = await _figures(generator)
-    readings[len(generator.timeline) - 1] = after and after["kept_error"]
+    readings[len(generator.timeline) - 1] = after["kept_error"] if after else None
     phase_seconds = plan.seconds / len(plan.phases)
     return {
         "version": RESULT_FORMAT,
@@ -85,7 +85,7 @@ async def _watch(generator: Generator, readings: dict[int, float | None]) -> Non
                 print(f"{elapsed:.0f} s: {counts}", file=sys.stderr, flush=True)
             if (point := int(elapsed / generator.step) - 1) >= 0 and point not in readings:
                 figures = await _figures(generator)
-                readings[point] = figures and figures["kept_error"]
+                readings[point] = figures["kept_error"] if figures else None
 
 
 def _warnings(generator: Generator, before: dict[str, Any] | None) -> list[str]:
