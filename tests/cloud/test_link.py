@@ -83,6 +83,8 @@ BOMB = gzip.compress(b" " * 20_000_000)
         (reply(b""), "cloud_empty_reply"),
         (reply([1]), "cloud_bad_reply"),
         (reply({"prediction": None}), "cloud_no_prediction"),
+        (reply({"prediction": ""}), "cloud_no_prediction"),
+        (reply({"prediction": " \n"}), "cloud_no_prediction"),
         (reply({"prediction": [0.1, 0.9]}), "cloud_bad_prediction"),
         (reply({"prediction": [{"name": "a", "arguments": "{"}]}), "cloud_bad_prediction"),
         (reply({"error": "wrong shape"}, 400), "cloud_rejected"),

@@ -52,8 +52,8 @@ class CheckedBackend:
             raise CloudFailure("cloud_backend_error", _where(error)) from None
 
     def _prediction(self, value: Any, request: CloudRequest) -> Any:
-        if value is None:
-            raise CloudFailure("cloud_no_prediction", "the prediction is null")
+        if value is None or (isinstance(value, str) and not value.strip()):
+            raise CloudFailure("cloud_no_prediction", "the prediction is null or blank")
         try:
             prediction = read_answer(value.item() if isinstance(value, np.generic) else value)
             if isinstance(prediction, list):
