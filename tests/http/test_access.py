@@ -98,6 +98,13 @@ def test_leaving_loopback_needs_a_key_or_an_opt_out(host):
     Access(ServerSettings(allow_unauthenticated=True), host).check("/v1/stats", {})
 
 
+@pytest.mark.parametrize(("env", "quoted"), [("UNSET_APP_KEY", True), ("ab12" * 12, False)])
+def test_a_key_pasted_as_a_variables_name_is_not_quoted(env, quoted):
+    with pytest.raises(ConfigError, match="environment variable") as caught:
+        Access(ServerSettings(keys=[{"env": env, "rights": ["admin"]}]))
+    assert (env in str(caught.value)) == quoted
+
+
 def test_a_key_file_is_rotated_without_a_restart(tmp_path):
     (tmp_path / "key").write_text(KEYS["admin"] + "\n")
     config = POLICY | {"server": {"keys": [{"file": "key", "rights": ["admin"]}]}}

@@ -84,7 +84,9 @@ class Access:
 
 
 def _read_key(key: ApiKey) -> bytes:
-    place = f"the environment variable {key.env}" if key.file is None else f"the file {key.file}"
+    # A key pasted in place of a variable's name must not be quoted; real names are in capitals.
+    name = key.env if key.env and key.env.isupper() else "that `env` names"
+    place = f"the environment variable {name}" if key.file is None else f"the file {key.file}"
     try:
         secret = os.environ[key.env or ""] if key.file is None else key.file.read_text("utf-8-sig")
     except (KeyError, OSError, UnicodeError):
