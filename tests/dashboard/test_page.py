@@ -54,6 +54,9 @@ def test_the_first_screen_answers_with_the_interval(browser, healthy):
         for absent in ("#demo", "#tools", "#misses"):
             expect(page.locator(absent)).to_be_hidden()
         assert fits_its_width(page)
+        assert page.locator("#sources .scroll").evaluate(
+            "box => box.scrollWidth <= box.clientWidth"
+        )
 
 
 def test_the_cloud_source_speaks_of_disagreement(browser, healthy):
