@@ -153,6 +153,14 @@ def test_decisions_leave_the_window_and_later_labels_are_stored_with_a_warning(l
     assert live.ledger.get(old[5].id).label == "dog"
 
 
+def test_late_labels_are_warned_of_in_an_empty_window(live):
+    old = live.decide(2)
+    assert live.warnings() == {"no_labels"}
+    live.now += 8 * DAY
+    live.label(old, "dog")
+    assert live.warnings() == {"late_labels"}
+
+
 def test_label_age_and_delay(live):
     made = live.decide(2)
     live.now += 100

@@ -20,11 +20,10 @@ _WHY_NO_CHANCE = {
 
 
 def caveats(population: Population) -> list[dict[str, str]]:
-    if not any(population.counts.values()):
-        return []
     found = [
         {"source": source, "code": code, "message": message}
         for source, sample in population.samples.items()
+        if any(population.counts.values())
         for code, message in _about(source, sample)
     ]
     if late := population.feedback_apart()["late"]:
