@@ -9,6 +9,14 @@ groups:
           summary: Kept answers are wrong more often than guard.limit allows.
           runbook_url: docs/runbook.md#keepgatekepterroralarm
 
+      - alert: KeepgateWindowOverBudget
+        expr: keepgate_kept_error_low_ratio > keepgate_guard_limit_ratio
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over the window, the whole interval of kept error is above guard.limit.
+          runbook_url: docs/runbook.md#keepgatewindowoverbudget
+
       - alert: KeepgateGuardAdapting
         expr: keepgate_guard_adapting == 1
         for: 1h

@@ -18,6 +18,22 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: keepgate_guard_limit_ratio{job="keepgate", instance="a", source="truth"}
+        values: 0.05x60
+      - series: keepgate_kept_error_low_ratio{job="keepgate", instance="a", source="truth"}
+        values: 0.04x29 0.06x30
+      - series: keepgate_kept_error_low_ratio{job="keepgate", instance="a", source="cloud"}
+        values: 0.2x60
+    promql_expr_test:
+      - expr: &WindowOverBudget count by (instance) (ALERTS{alertname="KeepgateWindowOverBudget", alertstate="firing"})
+        eval_time: 29m
+        exp_samples: []
+      - expr: *WindowOverBudget
+        eval_time: 50m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
       - series: keepgate_guard_adapting{job="keepgate", instance="a"}
         values: 1x50 0x9 1x70
     promql_expr_test:
