@@ -75,7 +75,8 @@ class SqlLedger:
                     what = f"key {label.key!r}" if label.id is None else f"id {label.id!r}"
                     raise UnknownDecision(
                         f"item {index}: no decision has the {what:.80}; check it against the "
-                        "reply. Retention may also have deleted the decision"
+                        "reply. Retention may also have deleted the decision, or it may have been "
+                        "made while the ledger was failing"
                     )
                 decision = found.decision
                 if check is not None:
