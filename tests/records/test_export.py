@@ -174,3 +174,42 @@ def test_an_empty_ledger_gives_a_header_and_an_absent_one_is_not_created(served)
     served.add(0)
     assert succeed("export", "-c", served.config).out.startswith("keepgate_format,id,key,")
     assert ".csv, .jsonl or .npz" in refusal("export", "-c", served.config, "-o", "records.xlsx")
+
+
+def test_overlapping_exports_are_not_counted_twice(served):
+    served.add(3, labels="aaa")
+    first = served.export(name="first.csv")
+    served.add(2, labels="aa")
+    second = served.export(name="second.csv")
+    assert "second.csv, line 2: this decision is in an earlier" in refusal("report", first, second)
+    assert answer("report", first, second, "--dedupe-by", "id", "--target", "5%")["rows"] == 5
+    assert "named twice" in refusal("report", first, first)
+
+
+def test_a_calibrator_without_any_label_draws_no_warning(served):
+    served.add(3, labels="aaa")
+    served.add(3, edge_version=f"{served.version}-12345678")
+    served.export()
+    assert "labels came back" not in served.said
+
+
+def test_recorded_novelty_is_trusted_only_for_the_veto_that_scored_it(served):
+    def calibrate(temperature, threshold):
+        calibration = {
+            "version": 1,
+            "calibrator": {"kind": "temperature", "temperature": temperature},
+            "novelty": {"kind": "output", "name": "match", "threshold": threshold},
+        }
+        name = f"calibrator-{temperature}.json"
+        (served.folder / name).write_text(json.dumps(calibration))
+        served.configure(calibrator=name)
+
+    calibrate(1, threshold=5)
+    served.add(2, raw_confidence=0.85, confidence=0.85, novelty=1.0)
+    served.add(1, raw_confidence=0.85, confidence=0.85, novelty=9.0)
+    command = ("replay", "-c", served.config, served.export())
+    assert answer(*command)["reasons"] == {"confident": 2, "novel_input": 1}
+    calibrate(2, threshold=5)
+    assert answer(*command)["reasons"] == {"uncertain": 2, "novel_input": 1}
+    calibrate(3, threshold=6)
+    assert "export --inputs" in refusal(*command)

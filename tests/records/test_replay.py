@@ -64,3 +64,23 @@ def test_records_that_cannot_show_what_the_config_would_do_are_refused(files):
     assert "model old" in refusal(*files([row(0.9, model_hash="old")], **config))
     policy = {"high": 0.8, "always_escalate": ["b"]}
     assert "has no prediction" in refusal(*files([{"confidence": 1, "correct": 1}], policy=policy))
+
+
+def test_labels_on_only_one_range_of_confidence_say_nothing_about_the_rest(files):
+    def rows(is_labelled):
+        return [row(n / 400, label="a" if is_labelled(n) else None) for n in range(400)]
+
+    command = files(rows(lambda n: n >= 360), policy={"low": 0, "high": 0.9})
+    found = answer(*command)
+    assert (found["kept_error"], found["outage_error"]) == (0, None)
+    assert answer("report", command[-1])["unrepresented_rows"] == 360
+    assert succeed("report", command[-1]).out.startswith("The judged rows are not a fair sample")
+
+    command = files(rows(lambda n: n % 10 == 0), policy={"low": 0, "high": 0.9})
+    assert answer(*command)["outage_error"] == 0
+    assert answer("report", command[-1])["unrepresented_rows"] == 0
+
+
+def test_tool_level_on_records_that_cannot_show_it_is_noted(files):
+    command = files([{"confidence": 0.9, "correct": 1}], policy={"high": 0.8})
+    assert "whole answers are judged" in succeed(*command, "--correctness", "tool").err

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     edge = load_edge(config)
     classes = edge.model.labels if edge.model is not None else config.edge.labels
     records = records_from_args(args, classes, keep_unlabelled=True)
-    result = replay(records, edge, config.policy, has_cloud=config.cloud is not None)
+    result = replay(records, edge, config)
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
     else:

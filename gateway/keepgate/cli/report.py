@@ -5,7 +5,12 @@ import sys
 from pathlib import Path
 
 from keepgate.errors import RequestError
-from keepgate.records.options import add_record_arguments, positive_integer, records_from_args
+from keepgate.records.options import (
+    add_record_arguments,
+    positive_integer,
+    records_from_args,
+    share,
+)
 from keepgate.records.read import require_labels
 from keepgate.records.write import refuse_overwrite, replacing
 from keepgate.report.build import build_report
@@ -21,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--target",
-        type=float,
+        type=share,
         default=0.05,
         help="the kept error that the verdict and the band aim for (default 0.05)",
     )

@@ -166,8 +166,11 @@ class Export:
                 f"{counts['rows'] - counts['inputs']:,} decisions have no stored input; "
                 "ledger.store_inputs keeps them"
             )
-        for stratum, response in self._truth.items() if counts["labelled"] else ():
-            if (rate := response.answered / (response.drawn or 1)) < _LOW_RESPONSE:
+        # A calibrator's time without any label is left out whole, which biases nothing.
+        labelled = {_version(name) for name, response in self._truth.items() if response.answered}
+        for stratum, response in self._truth.items():
+            rate = response.answered / (response.drawn or 1)
+            if rate < _LOW_RESPONSE and _version(stratum) in labelled:
                 yield (
                     f"labels came back for {rate:.0%} of the decisions drawn in {stratum}; "
                     + (
@@ -176,6 +179,10 @@ class Export:
                         else "none speaks for them"
                     )
                 )
+
+
+def _version(stratum: str) -> str:
+    return stratum.rpartition("/")[0]
 
 
 def _stratum(decision: Decision) -> str:

@@ -24,6 +24,13 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    try:
+        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
+
+
 def add_column_argument(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument(
         "--column",

@@ -98,6 +98,21 @@ def _first_of_each(table: Table, names: Sequence[str], known: Bools) -> Bools:
     return blank
 
 
+def _refuse_overlap(table: Table) -> None:
+    """A row that is counted twice would pass for twice the evidence."""
+    names = [name for name, _ in table.files]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise RequestError(f"{twice[0]} is named twice; name each file once")
+    if {FORMAT_COLUMN, "stratum", "id"} <= table.columns.keys():
+        exported = as_text(table.columns["stratum"]) != ""
+        if (again := exported & ~_first_of_each(table, ["id"], exported)).any():
+            raise table.error(
+                int(again.argmax()),
+                "this decision is in an earlier export too; export once for the whole time, "
+                "or add --dedupe-by id",
+            )
+
+
 def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
     if name not in table:
         return None
@@ -247,7 +262,11 @@ def read_records(
     own_names = dict(columns or {})
     check_column_names(own_names, COLUMNS)
     files = [paths] if isinstance(paths, str | PathLike) else paths
-    table = pool([_load(path, own_names, dedupe_by, lean) for path in files])
+    check_overlap = len(files) > 1 and not dedupe_by
+    keys = ["id"] if check_overlap else dedupe_by
+    table = pool([_load(path, own_names, keys, lean) for path in files])
+    if check_overlap:
+        _refuse_overlap(table)
     records = _records(table, source, correctness, classes)
     if dedupe_by:
         renamed = {column_name(own): name for name, own in own_names.items()}
@@ -259,6 +278,10 @@ def read_records(
     if np.isnan(records.confidence).all():
         raise RequestError(f"{table.name}: no row has a confidence")
     table.note(np.isnan(records.confidence), "have no confidence, so no threshold keeps them")
+    if correctness == "tool" and records.correct_tool is None:
+        table.notes.append(
+            f"{table.name} has no tool calls and no correct_tool, so whole answers are judged"
+        )
     what = "cloud answer" if source == "cloud" else "label"
     if not keep_unlabelled:
         require_labels(records)

@@ -16,6 +16,8 @@ Bools = NDArray[np.bool_]
 Source = Literal["truth", "cloud"]
 Correctness = Literal["call", "tool"]
 _Rows = TypeVar("_Rows")
+_TELLING_GAP = 20
+"""A run of unlabelled rows that should have held this many labels is no accident."""
 
 
 def _take(rows: _Rows, index: NDArray[np.intp]) -> _Rows:
@@ -95,6 +97,18 @@ class Records:
         if self.weight is None or np.isnan(self.weight).any():
             return np.ones(len(self))
         return self.weight
+
+    def in_unlabelled_stretch(self) -> Bools:
+        """Rows in a range of confidence too long to have no label by chance."""
+        if self.known.all() or not self.known.any():
+            return ~self.known
+        weight = np.ones(self.known.sum()) if self.weight is None else self.weight[self.known]
+        labelled = np.unique(self.confidence[self.known])
+        between = ~self.known & ~np.isin(self.confidence, labelled) & np.isfinite(self.confidence)
+        gap = np.searchsorted(labelled, self.confidence)
+        rows_per_label = weight.max() * max(1.0, len(self) / weight.sum())
+        sizes = np.bincount(gap[between], minlength=len(labelled) + 1)
+        return np.asarray(between & (sizes[gap] > _TELLING_GAP * rows_per_label))
 
     def numbers(self, name: str) -> Floats | None:
         """Another column of the file, if it is there."""

@@ -1,11 +1,15 @@
 """What a policy would have done with some records, through the function that serves it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
+from keepgate.config.schema import Config
 from keepgate.edge import Edge
 from keepgate.errors import RequestError
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
@@ -13,7 +17,7 @@ from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide, fini
 from keepgate.records.cells import texts, truths
 from keepgate.records.read import covered_rows
 from keepgate.records.records import Bools, Correctness, Records, Source
-from keepgate_calibrators import CalibrationError
+from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.contrast import Tally
 
 FORMAT = 1
@@ -54,6 +58,33 @@ class Replay(Outcomes):
     slices: dict[str, Outcomes]
 
 
+def recorded_its_novelty(records: Records, calibrator: Path) -> bool:
+    """Whether these are an export whose `novelty` came from this calibrator's veto.
+
+    `tune --write` can carry a veto over to a new calibrator, and leaves the old file beside it.
+    """
+    if "novelty" not in records.table or "edge_version" not in records.table:
+        return False
+    veto, digests = load_calibration(calibrator).novelty, []
+    for path in {calibrator, *calibrator.parent.glob("calibrator*.json")}:
+        with suppress(CalibrationError):
+            if (other := load_calibration(path)).novelty == veto:
+                digests.append(other.digest)
+    versions = texts(records.table, "edge_version").values
+    served = (str(version).partition("-")[2] for version in versions)
+    return all(short and any(digest.startswith(short) for digest in digests) for short in served)
+
+
+def with_recorded_novelty(records: Records, edge: Edge) -> Evidence:
+    """An export has no inputs to score, but it has the scores that they were given."""
+    assert edge.calibration is not None
+    veto, novelty = edge.calibration.novelty, records.numbers("novelty")
+    assert veto is not None
+    assert novelty is not None
+    unvetoed = replace(edge, calibration=structs.replace(edge.calibration, novelty=None))
+    return replace(evidence_of(records, unvetoed), novel=~(novelty <= veto.threshold))
+
+
 def _as_served(records: Records, edge: Edge) -> Evidence | None:
     """What an exported ledger recorded, if this very model and calibrator made it."""
     table, confidence = records.table, records.numbers("calibrated_confidence")
@@ -70,8 +101,11 @@ def _as_served(records: Records, edge: Edge) -> Evidence | None:
     return replace(evidence, confidence=confidence, novel=~(novelty <= veto.threshold))
 
 
-def evidence_of(records: Records, edge: Edge) -> Evidence:
-    """What the policy would know about each row, if this edge had answered it."""
+def evidence_of(records: Records, edge: Edge, calibrator: Path | None = None) -> Evidence:
+    """What the policy would know about each row, if this edge had answered it.
+
+    `calibrator` is the file that the edge's calibration came from.
+    """
     if records.model_hash not in (None, edge.fingerprint):
         raise RequestError(
             f"{records.table.name} holds the answers of model {records.model_hash}, but the config "
@@ -81,9 +115,12 @@ def evidence_of(records: Records, edge: Edge) -> Evidence:
         evidence = edge.evidence(records.scores, records.flagged)
     except CalibrationError as error:
         if (served := _as_served(records, edge)) is None:
+            vetoes = edge.calibration is not None and edge.calibration.novelty is not None
+            if vetoes and calibrator and recorded_its_novelty(records, calibrator):
+                return with_recorded_novelty(records, edge)
             raise RequestError(
                 f"{records.table.name} lacks what the config's calibrator needs: {error}. "
-                "`keepgate score -o records.npz` writes all of it"
+                "`keepgate score -o records.npz` writes all of it, also from `export --inputs`"
             ) from error
         evidence = served
     if evidence.margin is None:
@@ -91,13 +128,15 @@ def evidence_of(records: Records, edge: Edge) -> Evidence:
     return evidence
 
 
-def reasons_for(records: Records, edge: Edge, policy: Policy) -> NDArray[np.int8]:
+def reasons_for(
+    records: Records, edge: Edge, policy: Policy, calibrator: Path | None = None
+) -> NDArray[np.int8]:
     """The policy's `Reason` for each row."""
     if records.predictions is None and (policy.always_escalate or policy.high_by_class):
         raise records.table.missing(
             "prediction", "policy.always_escalate and policy.high_by_class need one."
         )
-    return decide(policy, evidence_of(records, edge))
+    return decide(policy, evidence_of(records, edge, calibrator))
 
 
 def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows: Bools) -> Outcomes:
@@ -137,12 +176,13 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
     )
 
 
-def replay(records: Records, edge: Edge, policy: Policy, has_cloud: bool) -> Replay:
+def replay(records: Records, edge: Edge, config: Config) -> Replay:
     """`records` may hold rows without labels; they count as traffic."""
-    reasons = reasons_for(records, edge, policy)
-    covered = covered_rows(records.table, records.known)
+    policy = config.policy
+    reasons = reasons_for(records, edge, policy, config.calibrator)
+    covered = covered_rows(records.table, records.known) & ~records.in_unlabelled_stretch()
     counts = np.bincount(reasons, minlength=len(Reason)).tolist()
-    asks = np.full(len(records), has_cloud)
+    asks = np.full(len(records), config.cloud is not None)
     if "local_only" in records.table:
         asks &= ~truths(records.table, "local_only")[0]
     outcomes = {

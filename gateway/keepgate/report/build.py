@@ -48,6 +48,8 @@ class Report(Figures):
     model_hash: str | None
     weighted: bool
     unlabelled_rows: int
+    unrepresented_rows: int
+    """Of those, the rows in a long stretch of confidence without any label."""
     coverage: float
     notes: list[str]
     slices: dict[str, Figures]
@@ -154,6 +156,7 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
         model_hash=records.model_hash,
         weighted=bool(np.ptp(weight) > 0),
         unlabelled_rows=len(records.unlabelled),
+        unrepresented_rows=int(everything.in_unlabelled_stretch().sum()),
         coverage=records.coverage,
         notes=records.notes,
         slices={name: figures_of(rows, bins) for name, rows in slices.items()},

@@ -161,7 +161,13 @@ def verdict(report: Report) -> list[str]:
         sentences.append("A band that also escalates the most confident answers beats a threshold.")
     if report.transfer is not None and report.transfer.failures:
         sentences.append("A calibration fitted on one slice does not carry over to every other.")
-    if report.unlabelled_rows and not report.weighted:
+    if report.unrepresented_rows:
+        sentences.insert(
+            0,
+            f"The judged rows are not a fair sample: {report.unrepresented_rows:,} others lie in a "
+            "range of confidence where none was judged. What follows is not about all traffic.",
+        )
+    elif report.unlabelled_rows and not report.weighted:
         sentences.append(
             f"{report.unlabelled_rows:,} more rows could not be judged. The figures hold for them "
             "only if the judged rows are a fair sample."
