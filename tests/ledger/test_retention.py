@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from keepgate.decision import Label
@@ -57,6 +59,21 @@ def test_old_labelled_rows_never_crowd_out_decisions_that_await_theirs(ledger):
     prune_fully(ledger, max_size="1MB")
     assert ledger.stored_bytes() <= 1_000_000
     assert list(ledger.scan())[-300:] == fresh
+
+
+def test_a_burst_of_labels_and_a_large_state_do_not_empty_the_ledger(connect):
+    now = [NOW]
+    ledger = connect(clock=lambda: now[0])
+    ledger.save_state("large", random.Random(0).randbytes(1_000_000), 0)
+    ledger.append(made := [decision() for _ in range(3000)])
+    ledger.add_labels([Label(id=each.id, label="cat") for each in made])
+    prune_fully(ledger, max_size="1MB")
+    assert len(list(ledger.scan())) > 1000
+
+    now[0] += 61
+    prune_fully(ledger, max_size="1MB")
+    assert ledger.stored_bytes() <= 1_000_000
+    assert len(list(ledger.scan())) > 1000
 
 
 def test_retention_biases_no_figure(ledger):

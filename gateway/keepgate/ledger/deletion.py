@@ -3,7 +3,7 @@
 from itertools import takewhile
 from operator import itemgetter
 
-from keepgate.ledger.database import Session
+from keepgate.ledger.database import Database, Session
 from keepgate.ledger.schema import LABELLED
 
 _TIME_TO_READ = 60.0
@@ -54,6 +54,15 @@ def delete_revisions(session: Session, limit: int, now: float) -> int:
     session.execute("DELETE FROM keepgate_revisions WHERE sequence <= ?", [spent[-1][0]])
     session.execute("UPDATE keepgate_meta SET pruned_revisions = ?", [spent[-1][0]])
     return len(spent)
+
+
+def pinned_bytes(database: Database, now: float) -> int:
+    """The revisions that must stay for now, doubled since their pages may be half empty."""
+    query = """SELECT sum(length(change)) FROM keepgate_revisions WHERE sequence > COALESCE(
+        (SELECT sequence FROM keepgate_revisions WHERE time < ? ORDER BY sequence DESC LIMIT 1),
+        0)"""
+    [(size,)] = database.read(query, [now - _TIME_TO_READ])
+    return 2 * int(size or 0)
 
 
 def _oldest(

@@ -136,7 +136,11 @@ class Ledger(Protocol):
         ...
 
     def stored_bytes(self) -> int:
-        """The space that live rows take."""
+        """The space that live rows take, without states and checkpoints."""
+        ...
+
+    def pinned_bytes(self) -> int:
+        """At least the part of `stored_bytes` that no deletion could free yet."""
         ...
 
     def row_counts(self) -> tuple[int, int]:

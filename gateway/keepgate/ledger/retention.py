@@ -32,7 +32,8 @@ def _delete_some(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
 
 def _shrink(ledger: Ledger, max_size: int) -> bool:
     size = ledger.stored_bytes()
-    if size <= max_size:
+    # Or a burst of labels, whose log must stay a while, would have every decision deleted.
+    if size <= max_size or size - ledger.pinned_bytes() <= max_size:
         return False
     spared, whole = ledger.row_counts()
     # Large rows, such as stored images, go in smaller steps.

@@ -252,6 +252,9 @@ class SqlLedger:
     def stored_bytes(self) -> int:
         return self._database.stored_bytes()
 
+    def pinned_bytes(self) -> int:
+        return deletion.pinned_bytes(self._database, self._clock())
+
     def row_counts(self) -> tuple[int, int]:
         [(spared, horizon)] = self._database.read(
             "SELECT spared, pruned_decisions FROM keepgate_meta"

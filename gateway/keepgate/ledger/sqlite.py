@@ -93,6 +93,8 @@ class SqliteDatabase:
 
     def stored_bytes(self) -> int:
         query = """SELECT (page_count - freelist_count) * page_size
+            - (SELECT total(length(value)) FROM keepgate_state)
+            - (SELECT total(length(value)) FROM keepgate_checkpoints)
             FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()"""
         return int(self.read(query)[0][0])
 
