@@ -139,6 +139,7 @@ def test_wrong_labels_come_back_sooner_than_right_ones(delay, period, alarm):
         bench.label([each for each, bad in zip(made, wrong, strict=True) if bad == first], first)
         bench.step(after=20)
     assert bench.guard.status()["labels"] == (0 if delay else 1000)
+    assert ("guard.label_delay" in bench.guard.status()["message"]) == bool(delay)
     bench.step(after=30)
     assert bench.guard.status()["labels"] == 1000
     assert ("alarm" in bench.events()) is alarm

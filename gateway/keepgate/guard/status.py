@@ -34,7 +34,8 @@ def _message(watch: Watch, unanswered: float | None) -> str:
         if state.raised:
             return "The alarm is over; the thresholds return as fresh labels certify them."
         if not state.labels["kept"].any():
-            return "No kept answer has a label yet, so the error budget is not being checked."
+            due = " older than guard.label_delay" if watch.settings.label_delay else ""
+            return f"No kept answer{due} has a label yet, so the error budget is not being checked."
         return "No sign that kept error is above the limit."
     if state.contained:
         return "The configured thresholds are not safe now; the raised ones hold the budget."
