@@ -84,3 +84,9 @@ def test_labels_on_only_one_range_of_confidence_say_nothing_about_the_rest(files
 def test_tool_level_on_records_that_cannot_show_it_is_noted(files):
     command = files([{"confidence": 0.9, "correct": 1}], policy={"high": 0.8})
     assert "whole answers are judged" in succeed(*command, "--correctness", "tool").err
+
+
+def test_the_level_of_correctness_is_named_for_tool_calls(files):
+    command = files([{"confidence": 0.9, "correct": 0, "correct_tool": 1}], policy={"high": 0.8})
+    assert "judged with their arguments" in succeed(*command).out
+    assert "judged by tool alone" in succeed(*command, "--correctness", "tool").out

@@ -123,6 +123,7 @@ def test_images_in_folders_score_as_their_pixels_do(command, tmp_path):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{number}.png")
     edge = {"model": model_path("fashion-yat"), "labels": list(FASHION_LABELS)}
+    assert "edge.image" in refusal(*command(edge), tmp_path / "data")
     from_files = scored(command(edge | {"image": {"size": 28}}), tmp_path / "data")
     data = as_npz(tmp_path, input=to_pixels(images), label=classes)
     from_pixels = scored(command(edge), data, name="records.npz")

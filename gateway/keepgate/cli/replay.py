@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
-def _describe(result: Replay, has_cloud: bool) -> list[str]:
+def _describe(result: Replay, has_cloud: bool, calls: bool) -> list[str]:
     error = "disagreement with the cloud" if result.source == "cloud" else "error"
 
     def rate(value: float, low: float, high: float) -> str:
@@ -32,9 +32,10 @@ def _describe(result: Replay, has_cloud: bool) -> list[str]:
     low, high = ("never" if value is None else f"{value:g}" for value in result.policy.values())
     kept = rate(result.kept_error, result.kept_error_low, result.kept_error_high)
     outage = rate(result.outage_error, result.outage_error_low, result.outage_error_high)
+    level = {"call": " with their arguments", "tool": " by tool alone"}[result.correctness]
     lines = [
         f"With low {low} and high {high}, on {result.rows:,} rows "
-        f"({result.labelled_rows:,} judged):",
+        f"({result.labelled_rows:,} judged{level if calls else ''}):",
         f"  kept       {result.kept:7.2%}  {kept}",
         f"  not kept   {result.escalated:7.2%}",
         "If the cloud cannot answer:" if has_cloud else "The config has no cloud, so:",
@@ -66,5 +67,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
     else:
-        print("\n".join(_describe(result, config.cloud is not None)))
+        calls = records.correct_tool is not None
+        print("\n".join(_describe(result, config.cloud is not None, calls)))
     return 0

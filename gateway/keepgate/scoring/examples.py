@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -218,11 +219,22 @@ def _labels(table: Table, classes: Sequence[Any] | None) -> Coded:
     return labels
 
 
+def _refuse_image(read: Callable[[int], Any], row: int) -> Any:
+    if isinstance(value := read(row), bytes):
+        raise RequestError(
+            "this is an image file; say how it becomes the model's input in the config, "
+            "as in edge.image: {size: 224}"
+        )
+    return value
+
+
 def read_examples(
     path: Path, own_names: Mapping[str, str], settings: ModelSettings, model: Model
 ) -> Examples:
     check_column_names(own_names, COLUMNS)
     examples = _from_folder(path) if path.is_dir() else _from_file(path, own_names, settings, model)
+    if settings.image is None and settings.plugin is None:
+        examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:
         return examples
     return replace(examples, labels=_labels(examples.table, model.labels))
