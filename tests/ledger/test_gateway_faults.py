@@ -65,9 +65,12 @@ def test_with_a_full_disk_or_a_deleted_ledger_it_answers_and_then_recovers(tmp_p
         limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
         # Every write to a file now fails, the log's included.
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, limits[1]))
-        assert [reply["outcome"] for reply in gateway.batch([own("cat", 0.9)] * 5)] == ["kept"] * 5
-        refused = gateway.http.post("/v1/feedback", json=label)
-        assert (refused.status_code, "ledger" in refused.json()["error"]) == (503, True)
+        replies = gateway.batch([own("cat", 0.9)] * 5)
+        assert [reply["outcome"] for reply in replies] == ["kept"] * 5
+        unrecorded = {"id": replies[0]["id"], "label": "dog"}
+        for each in (label, unrecorded):
+            refused = gateway.http.post("/v1/feedback", json=each)
+            assert (refused.status_code, "ledger" in refused.json()["error"]) == (503, True)
         assert gateway.metric("keepgate_unrecorded_decisions_total") == 5
         assert gateway.metric("keepgate_ledger_up") == 0
         assert gateway.stats()["decisions"]["kept"] == 1
@@ -81,3 +84,4 @@ def test_with_a_full_disk_or_a_deleted_ledger_it_answers_and_then_recovers(tmp_p
         eventually(lambda: gateway.stats()["sources"]["truth"]["kept_error"] == 0)
         assert gateway.metric("keepgate_ledger_up") == 1
         assert "deleted or replaced" in gateway.log
+        assert gateway.http.post("/v1/feedback", json=unrecorded).status_code == 404

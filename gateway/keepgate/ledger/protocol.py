@@ -76,8 +76,8 @@ class Ledger(Protocol):
     ) -> list[Decision]:
         """Commit all labels or none, and return their decisions as they now stand.
 
-        Raises UnknownDecision, naming the index. `check` sees each label beside its decision, and
-        may raise to refuse the whole list.
+        Raises UnknownDecision, naming the index, or Unavailable if the last append failed too.
+        `check` sees each label beside its decision, and may raise to refuse the whole list.
         """
         ...
 

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from keepgate.decision import Decision, Label
-from keepgate.errors import UnknownDecision
+from keepgate.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import (
@@ -42,12 +42,21 @@ class SqlLedger:
         # A crash may have come between a deletion and its scrub.
         self._needs_scrub = True
         self._last_search = (("", ""), 0.0, 0)
+        self._append_failure: str | None = None
 
     @property
     def name(self) -> str:
         return self._database.name
 
     def append(self, decisions: Sequence[Decision]) -> None:
+        try:
+            self._insert(decisions)
+        except Unavailable as error:
+            self._append_failure = str(error)
+            raise
+        self._append_failure = None
+
+    def _insert(self, decisions: Sequence[Decision]) -> None:
         audits = [(d.id, d.audit_request) for d in decisions if d.audit_request is not None]
         if not audits and 0 < len(decisions) <= ROWS_PER_STATEMENT:
             self._database.write(*insertion(decisions))
@@ -72,6 +81,9 @@ class SqlLedger:
             for index, label in enumerate(labels):
                 found = by_key.get(label.key) if label.id is None else by_id.get(label.id)
                 if found is None:
+                    if self._append_failure:
+                        # A full disk can still be read, but the fault is not the caller's.
+                        raise Unavailable(self._append_failure)
                     what = f"key {label.key!r}" if label.id is None else f"id {label.id!r}"
                     raise UnknownDecision(
                         f"item {index}: no decision has the {what:.80}; check it against the "
