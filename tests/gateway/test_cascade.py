@@ -265,3 +265,19 @@ async def test_only_a_model_known_to_be_quick_runs_on_the_event_loop(config, ste
             await cascade.predict(example)
     assert not any(on_the_loop[:4])
     assert any(on_the_loop[4:]) == steady
+
+
+async def test_a_label_for_a_decision_behind_a_stalled_commit_is_put_off_not_lost(config):
+    config["ledger"]["timeout"] = "200ms"
+    async with AsyncCascade(config, model=EchoModel()) as cascade:
+        service, release = cascade._service, threading.Event()
+        append = service.ledger.append
+        service.ledger.append = lambda decisions: (release.wait(), append(decisions))
+        try:
+            reply = await cascade.predict(SURE)
+            with pytest.raises(Unavailable):
+                await cascade.feedback(reply.id, "dog")
+        finally:
+            release.set()
+        await until(lambda: service.ledger.get(reply.id))
+        assert (await cascade.feedback(reply.id, "dog")).accepted == 1

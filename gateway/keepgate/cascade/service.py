@@ -19,7 +19,7 @@ from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudBackend
 from keepgate.config.schema import Config
 from keepgate.decision import Decision
-from keepgate.errors import ConfigError, UnknownDecision
+from keepgate.errors import ConfigError, Unavailable, UnknownDecision
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.recorder import Recorder
 from keepgate.messages import (
@@ -98,7 +98,14 @@ class Service:
         return self.path.decide(self.setup, requests, via, outputs)
 
     async def feedback(self, items: Sequence[FeedbackRequest]) -> FeedbackReply:
-        return await asyncio.to_thread(store_labels, self.setup, self.ledger, items)
+        failing = self.recorder.problem
+        try:
+            return await asyncio.to_thread(store_labels, self.setup, self.ledger, items)
+        except UnknownDecision:
+            # The decision may be waiting behind a stalled commit; a 404 would lose its label.
+            if problem := failing or self.recorder.problem:
+                raise Unavailable(f"labels cannot be stored now: {problem}") from None
+            raise
 
     async def decision(self, decision_id: str) -> DecisionReply:
         found = None
