@@ -11,7 +11,7 @@ from keepgate.config.load import load_config
 from keepgate.decision import Label
 from keepgate.edge import load_edge
 from keepgate.records.read import read_records
-from support.commands import answer, refusal, succeed
+from support.commands import answer, keepgate, refusal, succeed
 from support.decisions import decision, sqlite_ledger
 from support.gateway import write_config
 from support.toolcalls import call
@@ -205,11 +205,14 @@ def test_recorded_novelty_is_trusted_only_for_the_veto_that_scored_it(served):
         served.configure(calibrator=name)
 
     calibrate(1, threshold=5)
-    served.add(2, raw_confidence=0.85, confidence=0.85, novelty=1.0)
+    served.add(2, labels="aa", raw_confidence=0.85, confidence=0.85, novelty=1.0)
     served.add(1, raw_confidence=0.85, confidence=0.85, novelty=9.0)
     command = ("replay", "-c", served.config, served.export())
     assert answer(*command)["reasons"] == {"confident": 2, "novel_input": 1}
     calibrate(2, threshold=5)
     assert answer(*command)["reasons"] == {"uncertain": 2, "novel_input": 1}
+    tune = ("tune", *command[1:], "--target", 0.1)
+    assert keepgate(*tune).code == 3
     calibrate(3, threshold=6)
+    assert "--novelty none" in refusal(*tune)
     assert "export --inputs" in refusal(*command)

@@ -212,3 +212,11 @@ def test_a_lucky_run_at_the_top_of_a_useless_confidence_is_not_too_few_rows(tmp_
     correct = (np.arange(900) % 11 != 0) | (np.arange(900) < 45)
     records = save(tmp_path, confidence=np.linspace(1, 0.5, 900), correct=correct)
     assert infeasible(records, "--target", 0.05)["cause"] == "cannot_rank"
+
+
+def test_a_miss_goal_needs_the_labels_of_wrong_rows_too(tmp_path):
+    right = [{"prediction": name, "label": name, "correct": 1} for name in ("good", "defect")]
+    rows = right * 2000 + [{"prediction": "good", "correct": 0}] * 150
+    records = write_rows(tmp_path / "r.jsonl", [row | {"confidence": 0.9} for row in rows])
+    said = refusal("tune", records, "--target", 0.1, "--max-miss", "defect=0.05")
+    assert "150 rows have no label" in said

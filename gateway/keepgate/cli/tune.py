@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from keepgate.errors import RequestError
-from keepgate.records.options import add_record_arguments, print_notes, records_from_args
+from keepgate.records.options import add_record_arguments, print_notes, records_from_args, share
 from keepgate.records.read import require_labels
 from keepgate.records.records import Records
 from keepgate.tuning.configured import Configured
@@ -20,18 +20,11 @@ from keepgate_calibrators.novelty import NOVELTY_KINDS
 EXIT_CANNOT_BE_MET = 3
 
 
-def _share(text: str) -> float:
-    try:
-        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
-
-
 def _miss_goal(text: str) -> tuple[str, float]:
-    name, _, share = text.rpartition("=")
+    name, _, limit = text.rpartition("=")
     if not name.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not CLASS=SHARE, as in defect=0.05")
-    return name.strip(), _share(share)
+    return name.strip(), share(limit)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     goal = parser.add_argument_group("the goal")
     goal.add_argument(
         "--target",
-        type=_share,
+        type=share,
         required=True,
         metavar="SHARE",
         help="the most kept answers that may be wrong, such as 0.05",
     )
     goal.add_argument(
         "--fallback-target",
-        type=_share,
+        type=share,
         metavar="SHARE",
         help="the same for all answers served in an outage (default: twice the target)",
     )
     goal.add_argument(
         "--max-escalation",
-        type=_share,
+        type=share,
         metavar="SHARE",
         help="the most traffic that may go to the cloud",
     )
@@ -66,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     goal.add_argument(
         "--level",
-        type=_share,
+        type=share,
         default=0.95,
         help="the chance that all of the goal holds at once (default: 0.95)",
     )
@@ -90,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     fitting.add_argument(
         "--novelty-share",
-        type=_share,
+        type=share,
         metavar="SHARE",
         help="the familiar traffic that the veto may fire on (default: 0.05)",
     )

@@ -31,10 +31,12 @@ def check_watched(records: Records, goal: Goal, served: Policy) -> None:
     source = "a miss goal (--max-miss, or monitor.max_miss in the config)"
     if records.labels is None or records.predictions is None:
         raise RequestError(f"{source} needs each row's label and prediction; add them to {file}")
-    if not records.known.all():
+    # A row that has only `correct` does not show which class was missed.
+    if unjudged := sum(label is None for label in records.labels):
+        lacks = "cloud answer" if records.source == "cloud" else "label"
         raise RequestError(
-            f"{source} cannot be certified while {(~records.known).sum():,} rows have no label "
-            "and no weighted row stands for them; label a random share of every outcome"
+            f"{source} cannot be certified while {unjudged:,} rows have no {lacks} and no "
+            f"weighted row stands for them; get the {lacks}s of a random share of every outcome"
         )
     labelled = {name for label in records.labels for name in answer_names(label)}
     for name in goal.max_miss:

@@ -12,8 +12,8 @@ from keepgate.config.schema import Config
 from keepgate.edge import Edge, load_edge
 from keepgate.errors import ConfigError, RequestError
 from keepgate.policy import NEVER
-from keepgate.records.cells import texts
 from keepgate.records.records import Records
+from keepgate.records.replay import recorded_its_novelty
 from keepgate.tuning.fit import Recipe
 from keepgate.tuning.goal import Goal
 from keepgate.tuning.tune import Tuning
@@ -63,7 +63,7 @@ class Configured:
         try:
             veto.score(records.take(records.known.nonzero()[0][:1]).scores)
         except CalibrationError as error:
-            if self._recorded_its_novelty(records):
+            if self.config.calibrator and recorded_its_novelty(records, self.config.calibrator):
                 return replace(recipe, novelty=veto)
             if veto.kind != "input" or records.scores.features is None:
                 raise RequestError(
@@ -101,13 +101,6 @@ class Configured:
         if goal.max_miss:
             changes["monitor.max_miss"] = {**config.monitor.max_miss, **goal.max_miss}
         return changes
-
-    def _recorded_its_novelty(self, records: Records) -> bool:
-        """Whether these are an export of decisions that the calibrator in place made."""
-        if "novelty" not in records.table or "edge_version" not in records.table:
-            return False
-        version = load_edge(self.config, model=self.edge.model).version
-        return texts(records.table, "edge_version").values == [version]
 
     def _calibration(self) -> Calibration | None:
         if self.config.calibrator is None or not self.config.calibrator.exists():

@@ -13,8 +13,6 @@ from keepgate_calibrators.scores import Floats
 
 PILOT_SHARE = 0.25
 _LARGEST_PILOT = 20_000
-_TELLING_GAP = 20
-"""A run of unlabelled rows this many times the largest weight is no accident."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,16 +60,4 @@ def _unrepresented(records: Records) -> Bools:
     unknown = ~records.known
     if records.weight is None or not unknown.any():
         return unknown
-    in_gaps = _in_long_gaps(records, records.weight[records.known])
-    return in_gaps | ~covered_rows(records.table, records.known)
-
-
-def _in_long_gaps(records: Records, weight: Floats) -> Bools:
-    """Rows in a stretch of confidence where the weights promise labels and there are none."""
-    labelled = np.unique(records.confidence[records.known])
-    between = ~records.known & ~np.isin(records.confidence, labelled)
-    between &= np.isfinite(records.confidence)
-    gap = np.searchsorted(labelled, records.confidence)
-    rows_per_label = weight.max() * max(1.0, len(records) / weight.sum())
-    sizes = np.bincount(gap[between], minlength=len(labelled) + 1)
-    return np.asarray(between & (sizes[gap] > _TELLING_GAP * rows_per_label))
+    return records.in_unlabelled_stretch() | ~covered_rows(records.table, records.known)

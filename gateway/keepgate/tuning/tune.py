@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from msgspec import structs
 
 from keepgate.edge import UNVERSIONED, Edge
 from keepgate.errors import RequestError
 from keepgate.policy import Evidence, Policy, Reason, decide
 from keepgate.records.records import Records
-from keepgate.records.replay import evidence_of
+from keepgate.records.replay import evidence_of, with_recorded_novelty
 from keepgate.tuning.cautions import cautions, check_watched
 from keepgate.tuning.fit import Recipe, fit
 from keepgate.tuning.goal import Goal
@@ -126,10 +125,7 @@ def _evidence(records: Records, calibration: Calibration, recipe: Recipe) -> Evi
     edge = Edge(None, calibration, records.model_hash or UNVERSIONED, "")
     if isinstance(recipe.novelty, str | None):
         return evidence_of(records, edge)
-    unvetoed = replace(edge, calibration=structs.replace(calibration, novelty=None))
-    recorded = records.numbers("novelty")
-    assert recorded is not None
-    return replace(evidence_of(records, unvetoed), novel=~(recorded <= recipe.novelty.threshold))
+    return with_recorded_novelty(records, edge)
 
 
 def _figures(policy: Policy, rows: Rows) -> Figures:

@@ -111,8 +111,8 @@ def _cause(tuning: Tuning, shortfall: Shortfall, measure: str) -> str:
     best = "No threshold keeps a useful share of these rows within the other limits."
     if shortfall.best_error is not None and shortfall.best_kept is not None:
         best = (
-            f"The best threshold on these rows keeps {_seen(shortfall.best_kept)} with "
-            f"{_seen(shortfall.best_error)} {measure}."
+            f"The best threshold on the {tuning.tested_rows:,} certifying rows keeps "
+            f"{_seen(shortfall.best_kept)} with {_seen(shortfall.best_error)} {measure}."
         )
     if shortfall.cause == "cannot_rank":
         return (
