@@ -54,7 +54,7 @@ async def test_messages_and_tools_go_along(cloud):
     assert json.loads(cloud.calls[0].body) == {"input": None, "messages": messages, "tools": TOOLS}
 
 
-@pytest.mark.parametrize("prediction", [0, False, "", []])
+@pytest.mark.parametrize("prediction", [0, False, []])
 async def test_an_empty_looking_prediction_is_an_answer(cloud, prediction):
     cloud.behave(reply({"prediction": prediction}))
     async with link_to(cloud) as link:

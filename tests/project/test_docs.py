@@ -104,6 +104,8 @@ def readers_folder(tmp_path_factory):
 def run_command(line, folder):
     line, _, redirect = line.partition(" > ")
     arguments = shlex.split(re.sub(r"--duration \S+", "--duration 1s", line), comments=True)[1:]
+    if arguments[0] == "init":
+        (folder / "keepgate.yaml").unlink()
     if arguments[0] == "serve":
         # On a free port, and only until it listens.
         with Gateway(folder, arguments=[*arguments[1:], "--port", "0"]) as gateway:
