@@ -120,7 +120,9 @@ def test_any_json_data_gives_that_shape_or_a_request_error(datatype, shape, data
 
 def test_the_protocols_own_example_takes_13_bytes():
     written = []
-    assert write_tensor("x", ["cat", "ox"], written).parameters == {"binary_data_size": 13}
+    assert write_tensor("x", np.array(["cat", "ox"]), written).parameters == {
+        "binary_data_size": 13
+    }
     assert written == [b"\3\0\0\0cat\2\0\0\0ox"]
 
 

@@ -161,30 +161,29 @@ def _cast(flat: Array, dtype: np.dtype[Any], datatype: str) -> Array:
         raise _Malformed(f"holds a value beyond {datatype}; use a wider datatype") from None
 
 
-def write_tensor(name: str, values: Array | list[str], binary: list[bytes] | None) -> Tensor:
-    """As JSON, or with its bytes appended to `binary`. A list of text is a BYTES vector."""
-    elements: list[Any]
-    if isinstance(values, list):
-        datatype, shape, elements = "BYTES", [len(values)], values
-    elif values.dtype.kind in "OSU":
-        datatype, shape, elements = "BYTES", list(values.shape), values.ravel().tolist()
-    else:
-        datatype, shape = DATATYPES[values.dtype], list(values.shape)
+def write_tensor(name: str, values: Array, binary: list[bytes] | None) -> Tensor:
+    """As JSON, or with its bytes appended to `binary`."""
+    shape = list(values.shape)
+    if values.dtype.kind in "OSU":
+        elements = values.ravel().tolist()
         if binary is None:
-            return Tensor(name, datatype, shape, None, _raw(values.ravel().tolist()))
-        binary.append(values.tobytes())
-        return Tensor(name, datatype, shape, {"binary_data_size": values.nbytes})
+            elements = [e.decode(errors="replace") if type(e) is bytes else e for e in elements]
+        return write_values(name, "BYTES", shape, elements, binary)
     if binary is None:
-        texts = [e.decode(errors="replace") if type(e) is bytes else e for e in elements]
-        return Tensor(name, datatype, shape, None, _raw(texts))
-    data = bytearray()
-    for element in elements:
-        encoded = element if type(element) is bytes else element.encode()
-        data += _LENGTH.pack(len(encoded))
-        data += encoded
-    binary.append(bytes(data))
-    return Tensor(name, datatype, shape, {"binary_data_size": len(data)})
+        return write_values(name, DATATYPES[values.dtype], shape, values.ravel().tolist(), None)
+    binary.append(values.tobytes())
+    return Tensor(name, DATATYPES[values.dtype], shape, {"binary_data_size": values.nbytes})
 
 
-def _raw(values: list[Any]) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(values))
+def write_values(
+    name: str, datatype: str, shape: list[int], values: Any, binary: list[bytes] | None
+) -> Tensor:
+    """The same from a flat list. In JSON it stands as it is, to be encoded with the message."""
+    if binary is None:
+        return Tensor(name, datatype, shape, None, values)
+    if datatype == "BYTES":
+        encoded = [value if type(value) is bytes else value.encode() for value in values]
+        binary.append(b"".join([_LENGTH.pack(len(value)) + value for value in encoded]))
+    else:
+        binary.append(np.array(values, DTYPES[datatype]).tobytes())
+    return Tensor(name, datatype, shape, {"binary_data_size": len(binary[-1])})

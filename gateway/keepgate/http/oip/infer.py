@@ -3,7 +3,8 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,7 +16,7 @@ from keepgate.http.calls import Answer, Call
 from keepgate.http.oip import served
 from keepgate.messages import PredictRequest, Reply, reply_to
 from keepgate.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
-from keepgate.oip.tensors import DTYPES, Array, read_tensors, split_body, write_tensor
+from keepgate.oip.tensors import DTYPES, Array, read_tensors, split_body, write_tensor, write_values
 from keepgate.parsing import Parser
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.encode()
@@ -27,37 +28,47 @@ _REQUEST = Parser[InferRequest](
 _OPTIONS = Parser[PredictRequest](
     PredictRequest, '"parameters": {"slice": "a", "local_only": true}'
 )
+_COLUMNS = {name: column for column, name in enumerate(served.GATEWAY_OUTPUTS)}
+_DATATYPES = tuple(served.GATEWAY_OUTPUTS.values())
 _OPTION_NAMES = ("key", "slice", "local_only")
+
+
+class _Output(NamedTuple):
+    name: str
+    binary: bool
+    column: int | None = None
+    """Its place among the gateway's outputs; None for one of the model's own."""
 
 
 async def infer(service: Service, name: str, call: Call) -> Answer:
     setup = service.setup
     served.require_model(setup, name)
     request, arrays = _read(setup, call)
-    own_names = [info.name for info in served.model_outputs(setup)]
-    wanted = _wanted_outputs(request, own_names)
+    wanted, any_own = _wanted_outputs(request, setup)
     rows = _rows(arrays, request.parameters, setup.config.server.max_batch)
 
-    own_rows: list[Any] | None = [] if any(name in wanted for name in own_names) else None
+    own_rows: list[Any] = []
     try:
-        replies = [reply_to(row) for row in await service.decide(rows, call.via, own_rows)]
+        decisions = await service.decide(rows, call.via, own_rows if any_own else None)
     except BadItem as error:
         raise RequestError(
             f"row {error.index} (a shape's first dimension counts the rows): {error.problem}"
         ) from None
 
+    replies = list(map(reply_to, decisions))
+    columns, shape = list(zip(*map(served.gateway_values, replies), strict=True)), [len(rows)]
     response = InferResponse([], name, request.id)
     binary: list[bytes] = []
-    for output, as_binary in wanted.items():
-        values: Array | list[str] | None
-        if own_rows is not None and output in own_names:
-            values = _stack(own_rows, replies, output)
+    for output, as_binary, column in wanted:
+        sink = binary if as_binary else None
+        if column is not None:
+            tensor = write_values(output, _DATATYPES[column], shape, columns[column], sink)
+        elif (values := _stack(own_rows, replies, output)) is not None:
+            tensor = write_tensor(output, values, sink)
         else:
-            values = served.GATEWAY_OUTPUTS[output.removeprefix(served.PREFIX)][1](replies)
-        if values is None:
             response.parameters = {"warning": f"the edge model gave no {output} for these rows"}
-        else:
-            response.outputs.append(write_tensor(output, values, binary if as_binary else None))
+            continue
+        response.outputs.append(tensor)
     head = msgspec.json.encode(response)
     if not binary:
         return Answer(200, head)
@@ -95,24 +106,34 @@ def _bare(setup: Setup, body: bytes) -> dict[str, Array]:
     return read_tensors([tensor], memoryview(body))
 
 
-def _wanted_outputs(request: InferRequest, own_names: Sequence[str]) -> dict[str, bool]:
-    """Each output to send, and whether in binary."""
+def _wanted_outputs(request: InferRequest, setup: Setup) -> tuple[Sequence[_Output], bool]:
+    """The outputs to send, and whether any is the model's own."""
     binary = (request.parameters or {}).get("binary_data_output") is True
+    own_names = tuple([info.name for info in served.model_outputs(setup)])
     if not request.outputs:
-        return dict.fromkeys([*own_names, *served.gateway_output_names(own_names)], binary)
+        return _every_output(own_names, binary), bool(own_names)
     wanted = {}
     for output in request.outputs:
         name, parameters = output.name, output.parameters or {}
-        if name not in own_names and name.removeprefix(served.PREFIX) not in served.GATEWAY_OUTPUTS:
-            known = ", ".join([*own_names, *served.gateway_output_names(own_names)])
+        column = None if name in own_names else _COLUMNS.get(name.removeprefix(served.PREFIX))
+        if name not in own_names and column is None:
+            known = ", ".join(each.name for each in _every_output(own_names, binary))
             raise RequestError(f"there is no output {reprlib.repr(name)}; use any of {known}")
         if parameters.get("classification") or "shared_memory_region" in parameters:
             raise RequestError(
                 "the classification and shared memory extensions are not supported; "
                 "ask for the output `prediction`, in the reply"
             )
-        wanted[name] = parameters.get("binary_data", binary) is True
-    return wanted
+        wanted[name] = _Output(name, parameters.get("binary_data", binary) is True, column)
+    return list(wanted.values()), not wanted.keys().isdisjoint(own_names)
+
+
+@lru_cache(maxsize=8)
+def _every_output(own_names: tuple[str, ...], binary: bool) -> Sequence[_Output]:
+    ours = enumerate(served.gateway_output_names(own_names))
+    return [_Output(name, binary) for name in own_names] + [
+        _Output(name, binary, column) for column, name in ours
+    ]
 
 
 def _rows(

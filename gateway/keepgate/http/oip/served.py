@@ -1,17 +1,14 @@
 """The gateway seen as one model: its name, its inputs and its outputs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from keepgate.answers.compare import class_name
 from keepgate.cascade.setup import Setup
 from keepgate.http.calls import Refusal
 from keepgate.messages import Reply
 from keepgate.oip.messages import TensorMetadata
-from keepgate.oip.tensors import Array
 from keepgate.parsing import to_json
 
 PREFIX = "keepgate_"
@@ -24,18 +21,20 @@ def _text(prediction: Any) -> str:
     return to_json(prediction).decode() if isinstance(prediction, list) else class_name(prediction)
 
 
-def _confidences(replies: Sequence[Reply]) -> Array:
-    return np.array([math.nan if r.confidence is None else r.confidence for r in replies])
-
-
-GATEWAY_OUTPUTS: dict[str, tuple[str, Callable[[Sequence[Reply]], Array | list[str]]]] = {
-    "prediction": ("BYTES", lambda replies: [_text(reply.prediction) for reply in replies]),
-    "confidence": ("FP64", _confidences),
-    "outcome": ("BYTES", lambda replies: [reply.outcome for reply in replies]),
-    "reason": ("BYTES", lambda replies: [reply.reason for reply in replies]),
-    "decision_id": ("BYTES", lambda replies: [reply.id for reply in replies]),
-    "review": ("BOOL", lambda replies: np.array([reply.review for reply in replies])),
+GATEWAY_OUTPUTS = {
+    "prediction": "BYTES",
+    "confidence": "FP64",
+    "outcome": "BYTES",
+    "reason": "BYTES",
+    "decision_id": "BYTES",
+    "review": "BOOL",
 }
+
+
+def gateway_values(reply: Reply) -> tuple[Any, ...]:
+    """In the order of GATEWAY_OUTPUTS."""
+    confidence = math.nan if reply.confidence is None else reply.confidence
+    return _text(reply.prediction), confidence, reply.outcome, reply.reason, reply.id, reply.review
 
 
 def require_model(setup: Setup, name: str) -> None:
@@ -79,5 +78,5 @@ def describe_outputs(setup: Setup) -> list[TensorMetadata]:
     names = gateway_output_names([tensor.name for tensor in own])
     return own + [
         TensorMetadata(name, datatype, [-1])
-        for name, (datatype, _) in zip(names, GATEWAY_OUTPUTS.values(), strict=True)
+        for name, datatype in zip(names, GATEWAY_OUTPUTS.values(), strict=True)
     ]
