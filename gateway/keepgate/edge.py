@@ -27,7 +27,9 @@ class Edge:
     version: str
     """Names the model, then a dash and the calibrator. Ledgers store it: never derive it anew."""
 
-    def evidence(self, scores: Scores, flagged: NDArray[np.bool_] | None = None) -> Evidence:
+    def evidence(
+        self, scores: Scores, flagged: NDArray[np.bool_] | None = None, margin: bool = True
+    ) -> Evidence:
         confidence, novelty, novel = scores.confidence, None, None
         if self.calibration is not None:
             confidence = self.calibration.calibrator.confidence(scores)
@@ -39,7 +41,7 @@ class Edge:
             confidence=confidence,
             raw_confidence=scores.confidence,
             predictions=scores.predictions,
-            margin=None if scores.logits is None else top_two_gap(scores.logits),
+            margin=top_two_gap(scores.logits) if margin and scores.logits is not None else None,
             novelty=novelty,
             novel=novel,
             flagged=flagged,

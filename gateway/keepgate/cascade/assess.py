@@ -139,20 +139,21 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
 
 
 def _judge(setup: Setup, scores: Scores, flagged: NDArray[np.bool_] | None) -> list[Assessment]:
-    evidence = setup.edge.evidence(scores, flagged)
-    logits: Any = repeat(None)
+    policy, stored = setup.guard.policy, None
     if scores.logits is not None and setup.config.ledger.stores_logits(scores.logits.shape[1]):
-        logits = [row.tobytes() for row in scores.logits.astype("<f8", copy=False)]
+        stored = [row.tobytes() for row in scores.logits.astype("<f8", copy=False)]
+    # Stored logits give the margin again whenever a replay needs it.
+    evidence = setup.edge.evidence(scores, flagged, margin=policy.min_margin > 0 or not stored)
     return list(
         map(
             Assessment,
-            decide(setup.guard.policy, evidence).tolist(),
+            decide(policy, evidence).tolist(),
             scores.predictions or (),
             _known(evidence.raw_confidence),
             _known(evidence.confidence),
             _known(evidence.margin),
             _known(evidence.novelty),
-            logits,
+            stored or repeat(None),
         )
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from keepgate.cascade.assess import Assessment, assess_own_answer, prepare, run_model
 from keepgate.cascade.setup import Setup
@@ -30,6 +30,14 @@ class _Job:
     error: Exception | None = None
 
 
+class _Pace(NamedTuple):
+    """Seconds of processor time, for a model that takes the same time on every input."""
+
+    setup: Setup | None
+    last_batch: float
+    least_for_a_row: float
+
+
 class Batcher:
     """Never waits for a batch to fill: requests gather only while the model is busy."""
 
@@ -37,8 +45,7 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._waiting: list[_Job] = []
         self._busy = False
-        self._pace: tuple[Setup | None, float] = (None, math.inf)
-        """The last batch's setup, and its seconds of processor time for each row."""
+        self._pace = _Pace(None, math.inf, math.inf)
         self._handed_over: SimpleQueue[list[_Job] | None] = SimpleQueue()
         threading.Thread(target=self._work, name="keepgate-model", daemon=True).start()
 
@@ -66,12 +73,12 @@ class Batcher:
             self._handed_over.put(jobs)
 
     def _is_quick(self, jobs: list[_Job]) -> bool:
-        setup, seconds_a_row = self._pace
+        pace = self._pace
         requests = [request for job in jobs for request in job.requests]
         return (
-            all(job.setup is setup for job in jobs)
+            all(job.setup is pace.setup for job in jobs)
             and all(request.tools is None for request in requests)
-            and seconds_a_row * len(requests) < QUICK_SECONDS
+            and max(pace.last_batch, pace.least_for_a_row * len(requests)) < QUICK_SECONDS
         )
 
     def _run_timed(self, jobs: list[_Job]) -> None:
@@ -80,7 +87,9 @@ class Batcher:
         # Refused rows never reach the model, so they say nothing about its speed.
         rows = sum(len(job.requests) for job in jobs if job.error is None)
         if rows and getattr(setup.edge.model, "steady", False):
-            self._pace = setup, (time.thread_time() - started) / rows
+            seconds = time.thread_time() - started
+            least = self._pace.least_for_a_row if self._pace.setup is setup else math.inf
+            self._pace = _Pace(setup, seconds, min(least, seconds / rows))
 
     def _work(self) -> None:
         while (jobs := self._handed_over.get()) is not None:

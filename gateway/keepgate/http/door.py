@@ -5,7 +5,7 @@ traffic are plain functions called from here. FastAPI documents them and serves 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -33,6 +33,7 @@ class Door:
         self._app = app
         self._make_access = access
         self._bodies = BodyReader()
+        self._find_handler = lru_cache(maxsize=16)(partial(find_handler, service))
         self._prepare_reload(service.setup.config)()
         service.reload_hook = self._prepare_reload
 
@@ -50,7 +51,7 @@ class Door:
         body = b""
         try:
             self._access.check(path, headers)
-            handler = find_handler(self._service, path) if scope["method"] == "POST" else None
+            handler = self._find_handler(path) if scope["method"] == "POST" else None
             if handler is None:
                 await self._app(scope, receive, partial(_send_page, send))
                 return
