@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -88,6 +90,11 @@ class Recorder:
         await asyncio.to_thread(self._thread.join, 2 * self._timeout)
 
     def _work(self) -> None:
+        if sys.platform == "linux":
+            # When woken, this thread lets the event loop finish its turn: cutting in would only
+            # bounce off the GIL, and make for smaller groups.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         running = True
         while running:
             running = self._wakeups.get()
