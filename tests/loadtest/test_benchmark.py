@@ -23,4 +23,4 @@ def test_the_benchmark_reports_every_target():
     )
     assert run.returncode == 0, run.stderr
     verdicts = [line for line in run.stdout.splitlines() if line.endswith(("| yes |", "| no |"))]
-    assert len(verdicts) == len(TARGETS) + 3
+    assert len(verdicts) == len(TARGETS) + 4

@@ -21,6 +21,8 @@ ESCALATIONS_PER_SECOND = 200
 """Sent beside the kept requests whose p99 is measured, whether or not the cloud answers."""
 
 MLSERVER, MLSERVER_ALONE = "MLServer, OIP JSON", "MLServer, OIP JSON, 1 connection"
+MLSERVER_AGAIN = "MLServer, OIP JSON, beside the escalations"
+QUARTER = "keepgate, a quarter escalated, 256 connections"
 HEALTHY, HUNG = "keepgate, kept answers, cloud healthy", "keepgate, kept answers, cloud hung"
 
 # What is measured, the figure, what it is set against, and the target for their ratio.
@@ -29,23 +31,31 @@ TARGETS = [
     ("keepgate, OIP JSON", "throughput", MLSERVER, 3.5),
     ("keepgate, OIP binary", "throughput", MLSERVER, 5.0),
     ("keepgate, JSON, 1 connection", "p50", MLSERVER_ALONE, 0.75),
-    ("keepgate, a quarter escalated, 256 connections", "throughput", MLSERVER, 1.5),
+    (QUARTER, "throughput", MLSERVER_AGAIN, 1.5),
     (HUNG, "p99", HEALTHY, 2.0),
 ]
 
 
-def _loads(arena: Arena) -> dict[str, Load]:
+def _kept_loads(arena: Arena) -> dict[str, Load]:
+    """A shared host's speed wanders within seconds, so what is compared runs close together."""
     gateway = arena.gateway.url
     return {
-        MLSERVER: arena.oip(arena.mlserver.url, 32),
         "keepgate, JSON": arena.native(gateway, 32),
-        "keepgate, OIP JSON": arena.oip(gateway, 32),
+        MLSERVER: arena.oip(arena.mlserver.url, 32),
         "keepgate, OIP binary": arena.binary(gateway, 32),
+        "keepgate, OIP JSON": arena.oip(gateway, 32),
         "plain FastAPI, JSON": arena.native(arena.plain.url, 32),
         "empty uvicorn reply": arena.native(arena.empty.url, 32),
         MLSERVER_ALONE: arena.oip(arena.mlserver.url, 1),
         "keepgate, JSON, 1 connection": arena.native(gateway, 1),
-        "keepgate, a quarter escalated, 256 connections": arena.native(gateway, 256, True),
+    }
+
+
+def _cloud_loads(arena: Arena) -> dict[str, Load]:
+    gateway = arena.gateway.url
+    return {
+        MLSERVER_AGAIN: arena.oip(arena.mlserver.url, 32),
+        QUARTER: arena.native(gateway, 256, True),
         HEALTHY: arena.native(gateway, 32),
         HUNG: arena.native(arena.cut_off.url, 32),
     }
@@ -69,6 +79,19 @@ def _burst(arena: Arena, name: str, load: Load, seconds: int, folder: Path) -> B
         burst = load.run(seconds, folder)
         escalating.result()
     return burst
+
+
+def _interleave(
+    arena: Arena, loads: dict[str, Load], rounds: int, seconds: int, folder: Path
+) -> dict[str, list[Burst]]:
+    for load in loads.values():
+        load.run(1, folder)
+    bursts: dict[str, list[Burst]] = {name: [] for name in loads}
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for name, load in loads.items():
+            bursts[name].append(_burst(arena, name, load, seconds, folder))
+    return bursts
 
 
 def _report(bursts: dict[str, list[Burst]], sizes: dict[str, tuple[int, int]]) -> None:
@@ -98,8 +121,8 @@ def _report(bursts: dict[str, list[Burst]], sizes: dict[str, tuple[int, int]]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mlserver", type=Path, help="an environment with mlserver and onnxruntime")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="the length of each burst")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=int, default=2, help="the length of each burst")
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2 or not shutil.which("wrk"):
@@ -111,16 +134,12 @@ def main() -> None:
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
         arena = Arena(stack, folder, args.mlserver, cores[0])
-        loads = _loads(arena)
-        for load in loads.values():
-            load.run(1, folder)
-        bursts: dict[str, list[Burst]] = {name: [] for name in loads}
-        for number in range(args.rounds):
-            print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-            for name, load in loads.items():
-                bursts[name].append(_burst(arena, name, load, args.seconds, folder))
+        bursts = _interleave(arena, _kept_loads(arena), args.rounds, args.seconds, folder)
+        sizes = {"resident memory, after the same loads": arena.resident_bytes()}
+        bursts |= _interleave(arena, _cloud_loads(arena), args.rounds, args.seconds, folder)
+        sizes["resident memory, after keepgate's 256 connections"] = arena.resident_bytes()
         arena.check_honest()
-        sizes = {"resident memory": arena.resident_bytes(), **arena.installed_bytes()}
+        sizes |= arena.installed_bytes()
     _report(bursts, sizes)
 
 
