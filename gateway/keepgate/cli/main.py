@@ -30,8 +30,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if arguments[:1] in (["serve"], ["demo"], ["loadtest"]):
-        # A request's matrices are tiny: numpy's own threads would only spin and take memory.
+    if arguments[:1] != ["score"]:
+        # Our matrices are thin: numpy's threads and SciPy's would only spin in each other's way.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that cannot show a class's name should not stop the command.
