@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _REBUILD_STEP = 1.0
 """Seconds that one refresh spends on a rebuild, so that its thread gets on with other work."""
 _SAVE_INTERVAL = 60.0
-_SAVE_AFTER_ROWS = 10_000
+_SAVE_AFTER_ROWS = 2_500
 """Bounds what a start after a crash has to read again."""
 
 
