@@ -45,15 +45,14 @@ def write_cloud_config(folder: Path) -> Path:
     return stage.write_config(folder / "cloud.yaml", sections)
 
 
-def write_gateway_config(folder: Path, cloud_url: str) -> Path:
-    """The shipped calibrator and its certified thresholds, pointed at this cloud."""
+def write_gateway_config(folder: Path, cloud_url: str | None) -> Path:
+    """The shipped calibrator and its certified thresholds, pointed at this cloud, if any."""
     shipped = Path(keepgate.__file__).parent / "demo_files"
     shutil.copytree(shipped, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    sections = {
-        "edge": _edge("fashion-relu"),
-        "cloud": {"kind": "json", "url": f"{cloud_url}/v1/predict", "deadline": "2s"},
-        "audit": {"rate": 0.1},
-    }
+    sections = {"edge": _edge("fashion-relu")}
+    if cloud_url is not None:
+        sections["cloud"] = {"kind": "json", "url": f"{cloud_url}/v1/predict", "deadline": "2s"}
+        sections["audit"] = {"rate": 0.1}
     return stage.write_config(folder / "keepgate.yaml", sections)
 
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="the largest size")
     described = "; ".join(f"{name}: {columns}" for name, columns in SHAPES.items())
     parser.add_argument("--shape", choices=SHAPES, action="append", help=described)
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     args = parser.parse_args()
     sizes = [args.rows // 4, args.rows // 2, args.rows]
     print("| File | Rows | Seconds | CPU seconds | Peak MB | CPU time, over the size before |")
@@ -124,7 +126,8 @@ def main() -> None:
                 writer = multiprocessing.Process(target=_write, args=(path, rows))
                 writer.start()
                 writer.join()
-                seconds, cpu, megabytes = measure(path)
+                runs = [measure(path) for _ in range(args.rounds)]
+                seconds, cpu, megabytes = map(median, zip(*runs, strict=True))
                 growth = "" if before is None else f"{cpu / before:.2f}×"
                 cells = f"{seconds:.1f} | {cpu:.1f} | {megabytes:.0f} | {growth}"
                 print(f"| {shape} | {rows:,} | {cells} |", flush=True)
