@@ -132,6 +132,13 @@ def _json_array(name: str, stream: TextIO, interest: Interest) -> Table:
     return Table(((name, "row"),), _json_block(rows, interest)[1], np.arange(1, len(rows) + 1))
 
 
+def _compact(array: Column) -> Column:
+    """NPZ holds text at four bytes a character, so each array is converted before the next."""
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, errors="replace")
+    return array if array.dtype.kind in "biuf" else array.astype(str, copy=False).astype(TEXT)
+
+
 def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     arrays = {}
     with np.load(stream, allow_pickle=False) as archive:
@@ -140,7 +147,7 @@ def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
         unused = interest.unused(list(map(column_name, archive.files)))
         for key in (key for key in archive.files if column_name(key) not in unused):
             try:
-                arrays[column_name(key)] = archive[key]
+                arrays[column_name(key)] = _compact(archive[key])
             except ValueError as error:
                 raise RequestError(
                     f"{name}: cannot read {key!r} ({error}); "
@@ -153,12 +160,8 @@ def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     rows = next(iter(lengths.values()))
     columns = {}
     for key, array in arrays.items():
-        if array.dtype.kind == "S":
-            array = np.strings.decode(array, errors="replace")
-        if array.dtype.kind not in "biuf":
-            array = array.astype(str).astype(TEXT)
-            if array.ndim > 1:
-                array = array[:, 0] if array.shape[1:] == (1,) else to_column(array.tolist())
+        if array.dtype == TEXT and array.ndim > 1:
+            array = array[:, 0] if array.shape[1:] == (1,) else to_column(array.tolist())
         columns[key] = array if array.ndim else np.full(rows, array.item(), dtype=array.dtype)
     return Table(((name, "row"),), columns, np.arange(1, rows + 1))
 

@@ -29,6 +29,8 @@ SHAPES = {
     "logits.csv": "the same",
     "calls.csv": "confidence, slice, and calls as prediction and label, 6,400 distinct",
     "export.csv": "every column that `keepgate export` writes, with ten logits",
+    "export.jsonl": "the same",
+    "export.npz": "the same",
 }
 _BLOCK_ROWS = 50_000
 
