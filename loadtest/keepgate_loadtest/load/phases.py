@@ -58,7 +58,8 @@ def _requests(path: Path) -> list[Example]:
                 request = msgspec.json.decode(line, type=dict[str, Any])
                 label = request.pop("label", None)
                 PREDICT.from_values(request)
-                examples.append((request, None if label is None else read_answer(label)))
+                blank = label is None or (isinstance(label, str) and not label.strip())
+                examples.append((request, None if blank else read_answer(label)))
             except (msgspec.DecodeError, RequestError) as error:
                 raise RequestError(f"{path}, line {number}: {error}; {remedy}") from None
     if not examples:
