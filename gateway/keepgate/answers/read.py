@@ -15,6 +15,11 @@ _CALL_EXAMPLE = '{"name": "set_alarm", "arguments": {"time": "7am"}}'
 _CALL_KEYS = frozenset({"name", "arguments", "id", "type", "index"})
 
 
+def is_blank(value: Any) -> bool:
+    """Null or empty text is no answer; 0, false and [] are answers."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def read_answer(value: Any) -> Any:
     """A class as it is, or calls as `[{"name": ..., "arguments": {...}}]`.
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from keepgate.answers.compare import class_name
-from keepgate.answers.read import read_answer
+from keepgate.answers.read import is_blank, read_answer
 from keepgate.cascade.setup import Setup
 from keepgate.decision import Decision, Label
 from keepgate.errors import BadItem, RequestError
@@ -50,7 +50,7 @@ def store_labels(setup: Setup, ledger: Ledger, items: Sequence[FeedbackRequest])
 def _read(index: int, item: FeedbackRequest) -> Label:
     if (item.id is None) == (item.key is None):
         raise BadItem(index, "name the decision by exactly one of `id` and `key`")
-    if item.label is None or (isinstance(item.label, str) and not item.label.strip()):
+    if is_blank(item.label):
         raise BadItem(index, "`label` is null or blank; send the true answer, or no feedback")
     if isinstance(item.label, str) and len(item.label) > MAX_CLASS_LENGTH:
         raise BadItem(index, f"`label` is over {MAX_CLASS_LENGTH} characters; send one class")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keepgate.answers.catalog import Catalog
-from keepgate.answers.read import read_answer
+from keepgate.answers.read import is_blank, read_answer
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai import OpenAIBackend
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
@@ -52,7 +52,7 @@ class CheckedBackend:
             raise CloudFailure("cloud_backend_error", _where(error)) from None
 
     def _prediction(self, value: Any, request: CloudRequest) -> Any:
-        if value is None or (isinstance(value, str) and not value.strip()):
+        if is_blank(value):
             raise CloudFailure("cloud_no_prediction", "the prediction is null or blank")
         try:
             prediction = read_answer(value.item() if isinstance(value, np.generic) else value)

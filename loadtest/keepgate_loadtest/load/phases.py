@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepgate.answers.read import read_answer
+from keepgate.answers.read import is_blank, read_answer
 from keepgate.config.load import load_config
 from keepgate.edge import load_edge
 from keepgate.errors import ConfigError, RequestError
@@ -58,8 +58,7 @@ def _requests(path: Path) -> list[Example]:
                 request = msgspec.json.decode(line, type=dict[str, Any])
                 label = request.pop("label", None)
                 PREDICT.from_values(request)
-                blank = label is None or (isinstance(label, str) and not label.strip())
-                examples.append((request, None if blank else read_answer(label)))
+                examples.append((request, None if is_blank(label) else read_answer(label)))
             except (msgspec.DecodeError, RequestError) as error:
                 raise RequestError(f"{path}, line {number}: {error}; {remedy}") from None
     if not examples:
