@@ -15,6 +15,7 @@ from keepgate.client import Client
 from keepgate.errors import KeepgateError
 from keepgate.parsing import to_json
 from keepgate_loadtest.bench import footprint, peers
+from keepgate_loadtest.bench.rig import Launcher, require_all_recorded
 from keepgate_loadtest.bench.wrk import Load
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
@@ -28,11 +29,13 @@ BODIES = 64
 
 
 class Arena:
-    """Every server under test is pinned to `core`. The stand-in cloud stays with the load."""
+    """Every server under test starts under `pinned`. The stand-in cloud stays with the load."""
 
-    def __init__(self, stack: ExitStack, folder: Path, mlserver_home: Path, core: int) -> None:
+    def __init__(
+        self, stack: ExitStack, folder: Path, mlserver_home: Path, pinned: Launcher
+    ) -> None:
         self._stack, self._folder, self._mlserver_home = stack, folder, mlserver_home
-        self._pinned = ("taskset", "-c", str(core))
+        self._pinned = pinned
         self.mlserver = stack.enter_context(
             peers.mlserver(
                 mlserver_home, model_path("fashion-relu"), "edge", folder / "ml", self._pinned
@@ -80,8 +83,7 @@ class Arena:
             decisions = client.stats()["decisions"]
         if decisions["fallback"] or decisions["abstained"]:
             raise KeepgateError(f"the healthy cloud left requests unanswered: {decisions}")
-        if "without recording" in self.gateway.log_path.read_text():
-            raise KeepgateError("the ledger did not record every decision")
+        require_all_recorded(self.gateway)
 
     def resident_bytes(self) -> tuple[int, int]:
         """keepgate's and MLServer's."""

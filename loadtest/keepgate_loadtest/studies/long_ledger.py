@@ -4,9 +4,7 @@ Requests carry their own edge answer, so no model's cost hides the ledger's.
 """
 
 import argparse
-import os
 import random
-import shutil
 import signal
 import sys
 import time
@@ -23,6 +21,7 @@ from keepgate.errors import KeepgateError
 from keepgate.parsing import to_json
 from keepgate_loadtest.bench.arena import JSON
 from keepgate_loadtest.bench.arena import resident_bytes_of as resident_bytes
+from keepgate_loadtest.bench.rig import Launcher, split_cores
 from keepgate_loadtest.bench.wrk import Load
 from keepgate_loadtest.child import ChildGateway
 
@@ -89,10 +88,10 @@ def _throughput(gateway: ChildGateway, folder: Path) -> float:
     return Load(f"{gateway.url}/v1/predict", bodies, 32, JSON).run(2, folder).throughput
 
 
-def _gateway(folder: Path, core: int) -> ChildGateway:
+def _gateway(folder: Path, pinned: Launcher) -> ChildGateway:
     folder.mkdir()
     (folder / "keepgate.yaml").write_text(CONFIG)
-    return ChildGateway(folder / "keepgate.yaml", launcher=("taskset", "-c", str(core)))
+    return ChildGateway(folder / "keepgate.yaml", launcher=pinned)
 
 
 def _round(gateway: ChildGateway, at_least: int, folder: Path) -> dict[str, float]:
@@ -114,21 +113,20 @@ def main() -> None:
     parser.add_argument("--decisions", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not shutil.which("wrk") or args.decisions < BATCH:
-        parser.error(f"the study needs two cores, wrk on the PATH, and {BATCH} decisions or more")
-    os.sched_setaffinity(0, {cores[1]})
+    if args.decisions < BATCH:
+        parser.error(f"the study needs {BATCH} decisions or more")
+    pinned = split_cores(parser)
 
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     with TemporaryDirectory() as name:
         folder = Path(name)
-        with _gateway(folder / "long", cores[0]) as long:
+        with _gateway(folder / "long", pinned) as long:
             memory = _fill(long, args.decisions)
         first, last = min(memory), max(memory)
         size = (folder / "long" / "keepgate.db").stat().st_size
         for number in range(args.rounds):
             print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-            empty = _round(_gateway(folder / f"empty-{number}", cores[0]), 0, folder)
+            empty = _round(_gateway(folder / f"empty-{number}", pinned), 0, folder)
             for figure, value in _round(long, last, folder).items():
                 pairs[figure].append((empty[figure], value))
 

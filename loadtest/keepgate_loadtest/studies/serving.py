@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import os
-import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from keepgate.parsing import to_json
 from keepgate_loadtest.bench.arena import Arena
+from keepgate_loadtest.bench.rig import split_cores
 from keepgate_loadtest.bench.wrk import Burst, Load
 from keepgate_loadtest.load.generator import Generator, Phase, Plan, open_session
 
@@ -124,16 +123,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=int, default=2, help="the length of each burst")
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not shutil.which("wrk"):
-        parser.error("the benchmark needs two cores, and wrk on the PATH")
+    pinned = split_cores(parser)
     if not (args.mlserver / "bin" / "mlserver").exists():
         parser.error(f"{args.mlserver} has no bin/mlserver; .ci/install-peers builds one")
-    os.sched_setaffinity(0, {cores[1]})
 
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        arena = Arena(stack, folder, args.mlserver, cores[0])
+        arena = Arena(stack, folder, args.mlserver, pinned)
         bursts = _interleave(arena, _kept_loads(arena), args.rounds, args.seconds, folder)
         sizes = {"resident memory, after the same loads": arena.resident_bytes()}
         bursts |= _interleave(arena, _cloud_loads(arena), args.rounds, args.seconds, folder)

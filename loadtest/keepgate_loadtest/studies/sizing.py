@@ -1,8 +1,6 @@
 """What one gateway on one core does, and what it stores, for each kind of ledger."""
 
 import argparse
-import os
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -13,6 +11,7 @@ from keepgate.client import Client
 from keepgate.errors import KeepgateError
 from keepgate.parsing import to_json
 from keepgate_loadtest.bench.arena import JSON, resident_bytes_of
+from keepgate_loadtest.bench.rig import require_all_recorded, split_cores
 from keepgate_loadtest.bench.wrk import Burst, Load
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
@@ -21,7 +20,8 @@ from keepgate_loadtest.examples import fashion_input
 from keepgate_models.bundled import fashion_test_sample
 
 POSTGRES = "PostgreSQL"
-CONNECTIONS = (32, 1)
+BUSY, ALONE = 32, 1
+"""Connections."""
 
 
 def _configs(folder: Path, postgres: str | None) -> dict[str, Path]:
@@ -43,10 +43,8 @@ def _configs(folder: Path, postgres: str | None) -> dict[str, Path]:
 def _decisions(gateway: ChildGateway) -> int:
     with Client(gateway.url) as client:
         stats = client.stats()
-    if (
-        stats["window"]["status"] != "current"
-        or "without recording" in gateway.log_path.read_text()
-    ):
+    require_all_recorded(gateway)
+    if stats["window"]["status"] != "current":
         raise KeepgateError("the ledger did not keep up, so the run is void")
     return int(sum(stats["decisions"].values()))
 
@@ -65,8 +63,8 @@ def _row(gateway: ChildGateway, bursts: dict[int, list[Burst]], postgres: str | 
     gateway.stop()
     files = gateway.config.parent.glob("*.db")
     size = _postgres_bytes(postgres) if postgres else sum(file.stat().st_size for file in files)
-    rates = [burst.throughput for burst in bursts[32]]
-    alone = median(burst.p50 for burst in bursts[1])
+    rates = [burst.throughput for burst in bursts[BUSY]]
+    alone = median(burst.p50 for burst in bursts[ALONE])
     return (
         f"{median(rates):,.0f} ({min(rates):,.0f}–{max(rates):,.0f}) | {alone * 1000:.1f} "
         f"| {memory / 1e6:.0f} | {size / decisions:,.0f}"
@@ -78,14 +76,11 @@ def main() -> None:
     parser.add_argument("--postgres", metavar="URL", help="an empty database, which it fills")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not shutil.which("wrk"):
-        parser.error("the study needs two cores, and wrk on the PATH")
-    os.sched_setaffinity(0, {cores[1]})
+    pinned = split_cores(parser)
     bodies = [to_json({"input": fashion_input(image)}) for image in fashion_test_sample()[0][:256]]
 
     with TemporaryDirectory() as temporary, ExitStack() as stack:
-        folder, pinned = Path(temporary), ("taskset", "-c", str(cores[0]))
+        folder = Path(temporary)
         gateways = {
             name: stack.enter_context(ChildGateway(config, launcher=pinned))
             for name, config in _configs(folder, args.postgres).items()
@@ -95,7 +90,7 @@ def main() -> None:
         bursts: dict[str, dict[int, list[Burst]]] = {name: {} for name in gateways}
         for _ in range(args.rounds):
             for name, gateway in gateways.items():
-                for connections in CONNECTIONS:
+                for connections in (BUSY, ALONE):
                     load = Load(f"{gateway.url}/v1/predict", bodies, connections, JSON)
                     bursts[name].setdefault(connections, []).append(load.run(2, folder))
         print("| Ledger | Decisions/s (range) | p50 alone, ms | Memory, MB | Bytes a decision |")
