@@ -16,7 +16,8 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     shape: Shape
     parameters: dict[str, Any] | None = None
     data: Raw = Raw()
-    """Parsed only once its datatype is known. Empty for a binary tensor."""
+    """Parsed only once its datatype is known. Empty for a binary tensor. In a tensor that is being
+    sent, it holds the values themselves."""
 
 
 class RequestedOutput(Struct, omit_defaults=True, gc=False):
