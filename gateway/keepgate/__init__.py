@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keepgate.cascade.in_process import AsyncCascade, Cascade
+    from keepgate.app.in_process import AsyncCascade, Cascade
     from keepgate.client import AsyncClient, Client, GatewayError
     from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
-    from keepgate.errors import (
+    from keepgate.core.errors import (
         ConfigError,
         KeepgateError,
         RequestError,
         Unavailable,
         UnknownDecision,
     )
-    from keepgate.messages import DecisionReply, FeedbackReply, Reply
+    from keepgate.core.messages import DecisionReply, FeedbackReply, Reply
 
 __all__ = [
     "AsyncCascade",
@@ -38,11 +38,17 @@ __all__ = [
 
 # Loaded on first use, so that a client never imports the server, nor a server the client.
 _HOMES = {
-    "cascade.in_process": ("AsyncCascade", "Cascade"),
+    "app.in_process": ("AsyncCascade", "Cascade"),
     "client": ("AsyncClient", "Client", "GatewayError"),
     "cloud.protocol": ("CloudAnswer", "CloudBackend", "CloudFailure", "CloudRequest"),
-    "errors": ("ConfigError", "KeepgateError", "RequestError", "Unavailable", "UnknownDecision"),
-    "messages": ("DecisionReply", "FeedbackReply", "Reply"),
+    "core.errors": (
+        "ConfigError",
+        "KeepgateError",
+        "RequestError",
+        "Unavailable",
+        "UnknownDecision",
+    ),
+    "core.messages": ("DecisionReply", "FeedbackReply", "Reply"),
 }
 
 

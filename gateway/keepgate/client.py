@@ -8,9 +8,9 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import httpx
 import msgspec
 
-from keepgate.errors import KeepgateError, RequestError, Unavailable, UnknownDecision
-from keepgate.messages import BatchReply, DecisionReply, ErrorReply, FeedbackReply, Reply
-from keepgate.parsing import to_json
+from keepgate.core.errors import KeepgateError, RequestError, Unavailable, UnknownDecision
+from keepgate.core.messages import BatchReply, DecisionReply, ErrorReply, FeedbackReply, Reply
+from keepgate.core.parsing import to_body
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -34,13 +34,6 @@ class PredictOptions(TypedDict, total=False):
     edge: Mapping[str, Any] | None
     messages: Sequence[Mapping[str, Any]] | None
     tools: Sequence[Mapping[str, Any]] | None
-
-
-def to_body(value: Any) -> bytes:
-    try:
-        return to_json(value)
-    except (TypeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"this cannot be sent as JSON ({error}); use plain values") from None
 
 
 class _Wire:

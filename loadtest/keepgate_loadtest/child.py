@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 
 START_SECONDS = 120
 STOP_SECONDS = 40

@@ -9,7 +9,7 @@ import pytest
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import AuditSettings
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from support.clouds import StubBackend, link_to, until
 from support.decisions import decision, sqlite_ledger
 

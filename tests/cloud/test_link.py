@@ -8,11 +8,11 @@ from email.utils import formatdate
 
 import pytest
 
-from keepgate.answers.catalog import Catalog
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.statuses import retry_after
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
+from keepgate.kinds.catalog import Catalog
 from support.clouds import (
     QUESTION,
     FaultyCloud,

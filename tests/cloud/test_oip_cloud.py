@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from keepgate.cloud.protocol import CloudAnswer, CloudRequest
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
 from keepgate_models.fashion import to_pixels
 from support.clouds import QUESTION, failure_of, link_to, reply, result_of

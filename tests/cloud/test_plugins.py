@@ -11,7 +11,7 @@ from keepgate.cloud.protocol import CloudAnswer, CloudFailure
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.trial import try_cloud
 from keepgate.config.load import validate_config
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from support.clouds import QUESTION, StubBackend, failure_of, hang, link_to, result_of
 
 STUB = "support.clouds:StubBackend"

@@ -12,7 +12,7 @@ from keepgate.cloud.budgets import Priority
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
 from keepgate.cloud.spend import STATE_NAME, SpendCap
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from support.clouds import QUESTION, StubBackend, link_to, result_of
 from support.decisions import sqlite_ledger
 

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 
 from keepgate.cloud.backends import open_backend
 from keepgate.config.load import validate_config
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from support.clouds import FaultyCloud, failure_of, healthy, link_to, reply, reset, result_of
 
 SECRET = "hunter2-s3cr3t"

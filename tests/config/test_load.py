@@ -1,7 +1,7 @@
 import pytest
 
 from keepgate.config.load import load_config
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 
 POLICY = "policy: {low: 0.5, high: 0.8}\n"
 

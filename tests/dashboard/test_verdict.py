@@ -2,13 +2,13 @@
 
 import pytest
 
-from keepgate.dashboard.verdict import judge
-from keepgate.decision import Label
+from keepgate.core.decision import Label
+from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
+from keepgate.http.dashboard.verdict import judge
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
-from keepgate.policy import Policy
 from support.decisions import decision, sqlite_ledger
 
 START, DAY = 1_700_000_000.0, 86400.0

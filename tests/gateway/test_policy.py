@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from keepgate.policy import Evidence, Policy, Reason, decide, top_two_gap
+from keepgate.core.policy import Evidence, Policy, Reason, decide, top_two_gap
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 fractions = st.floats(0, 1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from keepgate.policy import NEVER, Policy
+from keepgate.core.policy import NEVER, Policy
 from support.guarded import Bench, broken, healthy, sagging
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from keepgate.decision import Label
+from keepgate.core.decision import Label
 from keepgate.guard.forecast import time_to_detect
 from keepgate.guard.settings import GuardSettings
 from support.guarded import Bench, broken, healthy

@@ -1,11 +1,11 @@
 import msgspec
 import pytest
 
-from keepgate.errors import ConfigError, Unavailable
+from keepgate.core.errors import ConfigError, Unavailable
+from keepgate.core.policy import NEVER, Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import digest
-from keepgate.policy import NEVER, Policy
 from support.guarded import Bench, broken, healthy, sagging
 
 EDITED = Policy(low=0.5, high=0.82)

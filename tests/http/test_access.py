@@ -1,8 +1,8 @@
 import pytest
 
-from keepgate.errors import ConfigError
+from keepgate.config.server import ServerSettings
+from keepgate.core.errors import ConfigError
 from keepgate.http.access import Access
-from keepgate.http.settings import ServerSettings
 from support.gateway import Gateway, eventually, own
 
 KEYS = {right: f"{right}-0123456789abcdef" for right in ("predict", "feedback", "admin")}

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate_models.bundled import model_path
 from support.clouds import FaultyCloud, reply
 from support.echo_model import PLUGIN

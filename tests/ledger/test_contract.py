@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from keepgate.decision import Decision, Label
-from keepgate.errors import ConfigError, RequestError, Unavailable, UnknownDecision
+from keepgate.core.decision import Decision, Label
+from keepgate.core.errors import ConfigError, RequestError, Unavailable, UnknownDecision
 from keepgate.ledger import review_queue
 from keepgate.ledger.protocol import HEAD, CheckpointChange
 from support.decisions import decision

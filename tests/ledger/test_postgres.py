@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from keepgate.decision import Label
-from keepgate.errors import ConfigError, Unavailable
+from keepgate.core.decision import Label
+from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate_loadtest.bench.peers import free_ports

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from keepgate.ledger.recorder import Recorder
 from support.decisions import decision, sqlite_ledger
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from keepgate.decision import Label
+from keepgate.core.decision import Label
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.monitor import Monitor

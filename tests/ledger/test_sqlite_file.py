@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from keepgate.decision import Label
-from keepgate.errors import ConfigError, Unavailable, UnknownDecision
+from keepgate.core.decision import Label
+from keepgate.core.errors import ConfigError, Unavailable, UnknownDecision
 from keepgate.ledger import schema
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings

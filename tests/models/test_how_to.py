@@ -21,7 +21,7 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
-from keepgate.records.read import read_records
+from keepgate.offline.records.read import read_records
 from support.gateway import Gateway
 
 PAGES = Path(__file__).parents[2] / "docs" / "how-to"

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.main import main
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
-from keepgate.policy import NEVER
+from keepgate.core.policy import NEVER
 from keepgate_models.bundled import FASHION_LABELS, model_path
 from support.onnx_models import answer, echo_model, flatten_model, linear_model, word_model
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from keepgate.monitor import follower, monitor
 from keepgate.monitor.tallies import BUCKETS
 from keepgate_calibrators import ece

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.cascade.setup import load
 from keepgate.config.load import validate_config
+from keepgate.core.parsing import to_json
 from keepgate.http.calls import Call, Refusal
 from keepgate.http.oip.infer import infer
-from keepgate.parsing import to_json
 from support.clouds import StubBackend
 from support.onnx_models import echo_model, flatten_model, node, save_model, tensor, word_model
 

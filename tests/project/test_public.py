@@ -8,8 +8,8 @@ import pytest
 import keepgate
 import keepgate_calibrators
 import keepgate_models
+from keepgate.cascade.edge import load_edge
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
 from keepgate_calibrators import Calibration
 from keepgate_calibrators.parametric import Platt
 from support.echo_model import EchoModel

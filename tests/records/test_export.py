@@ -7,10 +7,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from keepgate.cascade.edge import load_edge
 from keepgate.config.load import load_config
-from keepgate.decision import Label
-from keepgate.edge import load_edge
-from keepgate.records.read import read_records
+from keepgate.core.decision import Label
+from keepgate.offline.records.read import read_records
 from support.commands import answer, keepgate, refusal, succeed
 from support.decisions import decision, sqlite_ledger
 from support.gateway import write_config

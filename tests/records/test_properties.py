@@ -9,13 +9,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from keepgate.answers.compare import compare
-from keepgate.errors import RequestError
-from keepgate.records.escape import escape, unescape
-from keepgate.records.read import read_records
-from keepgate.records.write import write_records
-from keepgate.report.build import build_report
-from keepgate.report.render import as_json, as_text
+from keepgate.core.errors import RequestError
+from keepgate.kinds.compare import compare
+from keepgate.offline.records.escape import escape, unescape
+from keepgate.offline.records.read import read_records
+from keepgate.offline.records.write import write_records
+from keepgate.offline.report.build import build_report
+from keepgate.offline.report.render import as_json, as_text
 
 seeded = settings(
     derandomize=True,

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from keepgate.answers.compare import Result
-from keepgate.errors import RequestError
-from keepgate.records.read import read_records
+from keepgate.core.errors import RequestError
+from keepgate.kinds.compare import Result
+from keepgate.offline.records.read import read_records
 from support.commands import write_rows
 from support.toolcalls import call
 

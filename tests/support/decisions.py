@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from keepgate.decision import Label
+from keepgate.core.decision import Label
+from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
-from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from support.decisions import decision, sqlite_ledger
 
 

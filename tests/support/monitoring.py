@@ -1,6 +1,6 @@
 """A ledger and a monitor on a clock that the test moves."""
 
-from keepgate.decision import Label
+from keepgate.core.decision import Label
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import decision, sqlite_ledger

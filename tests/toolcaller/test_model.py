@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from keepgate.answers.catalog import load_catalog
-from keepgate.answers.compare import compare
+from keepgate.kinds.catalog import load_catalog
+from keepgate.kinds.compare import compare
 from keepgate_models import InputError, ModelError, ModelSettings, load_model
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller.home_requests import load_requests

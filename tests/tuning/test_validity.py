@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from keepgate.edge import UNVERSIONED, Edge
-from keepgate.policy import Policy, Reason
-from keepgate.records.replay import reasons_for
-from keepgate.tuning.fit import Recipe
-from keepgate.tuning.goal import Goal
-from keepgate.tuning.sample import Sample
-from keepgate.tuning.tune import tune
+from keepgate.cascade.edge import UNVERSIONED, Edge
+from keepgate.core.policy import Policy, Reason
+from keepgate.offline.records.replay import reasons_for
+from keepgate.offline.tuning.fit import Recipe
+from keepgate.offline.tuning.goal import Goal
+from keepgate.offline.tuning.sample import Sample
+from keepgate.offline.tuning.tune import tune
 from support.synthetic import inspection, overconfident, records_of
 
 POPULATION = 20_000

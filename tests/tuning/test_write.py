@@ -9,8 +9,8 @@ import pytest
 
 from keepgate.config.load import load_config, parse_config
 from keepgate.config.rewrite import edit_config, write_atomically
-from keepgate.errors import ConfigError
-from keepgate.tuning import configured
+from keepgate.core.errors import ConfigError
+from keepgate.offline.tuning import configured
 from keepgate_calibrators import Scores, load_calibration
 from support.commands import answer, refusal, succeed, write_rows
 from support.gateway import Gateway, eventually, own

@@ -9,15 +9,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.answers.catalog import Catalog
-from keepgate.answers.engines import read_edge_answer
+from keepgate.cascade.edge import scores_of
 from keepgate.cascade.setup import Setup
-from keepgate.edge import scores_of
-from keepgate.errors import RequestError
-from keepgate.logs import Throttle
-from keepgate.messages import PredictRequest
-from keepgate.parsing import check_nesting, input_of
-from keepgate.policy import Reason, decide
+from keepgate.core.errors import RequestError
+from keepgate.core.logs import Throttle
+from keepgate.core.messages import PredictRequest
+from keepgate.core.parsing import check_nesting, input_of
+from keepgate.core.policy import Reason, decide
+from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.engines import read_edge_answer
 from keepgate_calibrators import CalibrationError, Scores
 from keepgate_models import InputError, Model
 

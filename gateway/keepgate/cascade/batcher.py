@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from keepgate.cascade.assess import Assessment, assess_own_answer, prepare, run_model
 from keepgate.cascade.setup import Setup
-from keepgate.errors import BadItem, RequestError
-from keepgate.messages import PredictRequest
+from keepgate.core.errors import BadItem, RequestError
+from keepgate.core.messages import PredictRequest
 
 QUICK_SECONDS = 0.005
 """A batch known to take less runs on the event loop: changing threads would cost more than it."""

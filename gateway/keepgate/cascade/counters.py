@@ -8,8 +8,8 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from keepgate.decision import OUTCOMES, Decision
-from keepgate.policy import REASON_NAMES
+from keepgate.core.decision import OUTCOMES, Decision
+from keepgate.core.policy import REASON_NAMES
 
 LATENCY_BOUNDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),

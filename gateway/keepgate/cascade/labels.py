@@ -4,14 +4,14 @@ import re
 import time
 from collections.abc import Sequence
 
-from keepgate.answers.compare import class_name
-from keepgate.answers.read import is_blank, read_answer
 from keepgate.cascade.setup import Setup
-from keepgate.decision import Decision, Label
-from keepgate.errors import BadItem, RequestError
+from keepgate.core.decision import Decision, Label
+from keepgate.core.errors import BadItem, RequestError
+from keepgate.core.messages import FeedbackReply, FeedbackRequest
+from keepgate.core.parsing import check_nesting
+from keepgate.kinds.compare import class_name
+from keepgate.kinds.read import is_blank, read_answer
 from keepgate.ledger.protocol import Ledger
-from keepgate.messages import FeedbackReply, FeedbackRequest
-from keepgate.parsing import check_nesting
 
 MAX_LABELS = 10_000
 MAX_CLASS_LENGTH = 4096

@@ -15,12 +15,12 @@ from keepgate.cascade.setup import Setup
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
-from keepgate.decision import Decision
-from keepgate.errors import RequestError, Unavailable
+from keepgate.core.decision import Decision
+from keepgate.core.errors import RequestError, Unavailable
+from keepgate.core.messages import PredictRequest
+from keepgate.core.parsing import to_json
+from keepgate.core.policy import REASON_NAMES, Reason
 from keepgate.ledger.recorder import Recorder
-from keepgate.messages import PredictRequest
-from keepgate.parsing import to_json
-from keepgate.policy import REASON_NAMES, Reason
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keepgate.answers.catalog import Catalog, load_catalog
-from keepgate.answers.compare import class_name
+from keepgate.cascade.edge import Edge, load_edge, scores_of
 from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import Config
-from keepgate.edge import Edge, load_edge, scores_of
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from keepgate.guard.guard import Guard
+from keepgate.kinds.catalog import Catalog, load_catalog
+from keepgate.kinds.compare import class_name
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.monitor import Monitor
 from keepgate_calibrators import CalibrationError

@@ -12,9 +12,9 @@ from keepgate.cloud.protocol import CloudFailure
 from keepgate.cloud.trial import try_cloud
 from keepgate.config.load import parse_config, read_config
 from keepgate.config.reference import json_schema
-from keepgate.errors import ConfigError, RequestError
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
-from keepgate.policy import finite_or_none
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@ import argparse
 from pathlib import Path
 
 from keepgate.cli.options import duration
-from keepgate.errors import KeepgateError
-from keepgate.logs import set_log_level, start_logging
+from keepgate.core.errors import KeepgateError
+from keepgate.core.logs import set_log_level, start_logging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

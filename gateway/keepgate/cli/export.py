@@ -5,13 +5,13 @@ import sys
 import time
 from contextlib import closing
 
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument, duration
+from keepgate.cli.record_options import add_output_argument, print_notes
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
 from keepgate.ledger.open import open_ledger
-from keepgate.records.export import Export
-from keepgate.records.options import add_output_argument, print_notes
-from keepgate.records.write import format_of
+from keepgate.offline.records.export import Export
+from keepgate.offline.records.write import format_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import os
 import sys
 
 from keepgate.cli.main import EXIT_BAD_INPUT
+from keepgate.cli.record_options import add_column_argument, print_notes
 from keepgate.client import Client, GatewayError
-from keepgate.records.feedback import Delivery, read_labels
-from keepgate.records.options import add_column_argument, print_notes
+from keepgate.offline.records.feedback import Delivery, read_labels
 
 KEY_VARIABLE = "KEEPGATE_API_KEY"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from keepgate.cli.options import add_config_argument
-from keepgate.errors import ConfigError
-from keepgate.onboarding.discover import Discovery, discover
-from keepgate.onboarding.template import config_text
+from keepgate.core.errors import ConfigError
+from keepgate.offline.onboarding.discover import Discovery, discover
+from keepgate.offline.onboarding.template import config_text
 from keepgate_models.onnx_model import OnnxModel
 
 _KEYS = ("scores", "output", "confidence_output", "labels", "labels_file", "features")

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 from keepgate.cli.feedback import KEY_VARIABLE
 from keepgate.cli.options import duration
-from keepgate.errors import RequestError
+from keepgate.cli.record_options import positive_integer
+from keepgate.core.errors import RequestError
 from keepgate.http.server import run_loop
-from keepgate.records.options import positive_integer
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo.images import write_cloud_config, write_gateway_config
 from keepgate_loadtest.load import phases, present

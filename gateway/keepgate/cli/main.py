@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from keepgate.config.fields import parse_duration
+from keepgate.core.fields import parse_duration
 
 
 def add_config_argument(parser: argparse.ArgumentParser) -> None:

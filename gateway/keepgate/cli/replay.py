@@ -5,14 +5,14 @@ import math
 
 import msgspec
 
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument
+from keepgate.cli.record_options import add_record_arguments, records_from_args
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
-from keepgate.records.options import add_record_arguments, records_from_args
-from keepgate.records.replay import Replay, replay
-from keepgate.report.render import grid_lines
-from keepgate.report.sections import Grid, cell, span
-from keepgate.report.verdict import percent
+from keepgate.offline.records.replay import Replay, replay
+from keepgate.offline.report.render import grid_lines
+from keepgate.offline.report.sections import Grid, cell, span
+from keepgate.offline.report.verdict import percent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,17 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
-from keepgate.errors import RequestError
-from keepgate.records.options import (
+from keepgate.cli.record_options import (
     add_record_arguments,
     positive_integer,
     records_from_args,
     share,
 )
-from keepgate.records.read import require_labels
-from keepgate.records.write import refuse_overwrite, replacing
-from keepgate.report.build import build_report
-from keepgate.report.render import as_html, as_json, as_text
+from keepgate.core.errors import RequestError
+from keepgate.offline.records.read import require_labels
+from keepgate.offline.records.write import refuse_overwrite, replacing
+from keepgate.offline.report.build import build_report
+from keepgate.offline.report.render import as_html, as_json, as_text
 
 _MOST_BINS = 1000
 

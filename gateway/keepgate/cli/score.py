@@ -6,22 +6,22 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from keepgate.answers.catalog import load_catalog
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument
-from keepgate.config.load import load_config
-from keepgate.config.schema import Config
-from keepgate.edge import load_edge
-from keepgate.errors import ConfigError, RequestError, Unavailable
-from keepgate.records.options import (
+from keepgate.cli.record_options import (
     add_column_argument,
     add_output_argument,
     positive_integer,
     print_notes,
 )
-from keepgate.records.write import format_of, refuse_overwrite, write_records
-from keepgate.scoring.cloud import ask_cloud
-from keepgate.scoring.examples import read_examples
-from keepgate.scoring.run import score
+from keepgate.config.load import load_config
+from keepgate.config.schema import Config
+from keepgate.core.errors import ConfigError, RequestError, Unavailable
+from keepgate.kinds.catalog import load_catalog
+from keepgate.offline.records.write import format_of, refuse_overwrite, write_records
+from keepgate.offline.scoring.cloud import ask_cloud
+from keepgate.offline.scoring.examples import read_examples
+from keepgate.offline.scoring.run import score
 from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.novelty import InputDistance
 

@@ -1,14 +1,14 @@
 import argparse
 from pathlib import Path
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.cascade.setup import load
 from keepgate.cli.options import add_config_argument
 from keepgate.config.load import parse_config, read_config
 from keepgate.config.schema import Config
+from keepgate.core.logs import start_logging
 from keepgate.http.access import Access
 from keepgate.http.server import listen, run_loop, serve
-from keepgate.logs import start_logging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,15 +5,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from keepgate.errors import RequestError
-from keepgate.records.options import add_record_arguments, print_notes, records_from_args, share
-from keepgate.records.read import require_labels
-from keepgate.records.records import Records
-from keepgate.tuning.configured import Configured
-from keepgate.tuning.fit import Recipe
-from keepgate.tuning.goal import Goal
-from keepgate.tuning.tune import tune
-from keepgate.tuning.wording import as_json, as_text
+from keepgate.cli.record_options import add_record_arguments, print_notes, records_from_args, share
+from keepgate.core.errors import RequestError
+from keepgate.offline.records.read import require_labels
+from keepgate.offline.records.records import Records
+from keepgate.offline.tuning.configured import Configured
+from keepgate.offline.tuning.fit import Recipe
+from keepgate.offline.tuning.goal import Goal
+from keepgate.offline.tuning.tune import tune
+from keepgate.offline.tuning.wording import as_json, as_text
 from keepgate_calibrators.fitting import KINDS
 from keepgate_calibrators.novelty import NOVELTY_KINDS
 

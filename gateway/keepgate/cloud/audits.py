@@ -16,7 +16,7 @@ from keepgate.cloud import reasons
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import AuditSettings
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger, QueuedAudit
 
 logger = logging.getLogger(__name__)

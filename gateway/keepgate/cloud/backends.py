@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keepgate.answers.catalog import Catalog
-from keepgate.answers.read import is_blank, read_answer
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai import OpenAIBackend
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
-from keepgate.errors import ConfigError, KeepgateError
+from keepgate.core.errors import ConfigError, KeepgateError
+from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.read import is_blank, read_answer
 
 if TYPE_CHECKING:
     from keepgate.cloud.endpoint import Endpoint

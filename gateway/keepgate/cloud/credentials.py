@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import certifi
 
 from keepgate.cloud.settings import HEADER_TEXT, CloudSettings, TlsSettings
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 
 # Hiding shorter values, such as a query's `v=1`, would only garble a message.
 _SHORTEST_SECRET = 4

@@ -13,7 +13,7 @@ from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.statuses import status_failure
 from keepgate.cloud.transport import LeanClient, ReplyTooLarge, TlsError
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 
 _USUAL_HEADERS = {
     "accept": "application/json",

@@ -11,7 +11,6 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from keepgate.answers.catalog import Catalog
 from keepgate.cloud import reasons
 from keepgate.cloud.backends import CheckedBackend, open_backend, require_backend
 from keepgate.cloud.breaker import Breaker
@@ -20,6 +19,7 @@ from keepgate.cloud.limits import Limits, zero_budget
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.tally import Tally
+from keepgate.kinds.catalog import Catalog
 from keepgate.ledger.protocol import Ledger
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,14 @@ from keepgate.cloud.oip_input import Preparer, in_cloud_terms
 from keepgate.cloud.oip_output import AnswerReader
 from keepgate.cloud.oip_settings import OipInput, OipSettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
-from keepgate.errors import ConfigError, RequestError
-from keepgate.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, RequestedOutput
-from keepgate.oip.tensors import read_tensors, split_body, write_tensor
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.oip.messages import (
+    JSON_LENGTH_HEADER,
+    InferRequest,
+    InferResponse,
+    RequestedOutput,
+)
+from keepgate.core.oip.tensors import read_tensors, split_body, write_tensor
 from keepgate_models import InputError, ModelError
 from keepgate_models.files import ModelFiles
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepgate.cloud.oip_settings import OipInput, OipSettings
-from keepgate.oip.tensors import DTYPES, Array
+from keepgate.core.oip.tensors import DTYPES, Array
 from keepgate_models import InputError, ModelError, ModelSettings
 from keepgate_models.files import ModelFiles
 from keepgate_models.inputs.choose import choose_input

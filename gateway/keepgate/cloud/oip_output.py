@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from keepgate.answers.compare import class_name
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure
-from keepgate.oip.tensors import Array
+from keepgate.core.oip.tensors import Array
+from keepgate.kinds.compare import class_name
 from keepgate_models import ModelSettings
 from keepgate_models.files import ModelFiles, read_labels
 from keepgate_models.scoring import Head

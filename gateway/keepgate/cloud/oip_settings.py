@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
-from keepgate.config.fields import RelativePath, Section
+from keepgate.core.fields import RelativePath, Section
 from keepgate_models.settings import ImageSettings, ScoreKind, TextSettings
 
 Datatype = Literal[

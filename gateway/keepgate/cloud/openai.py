@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from pydantic import Field, JsonValue, field_validator
 
-from keepgate.answers.catalog import Catalog
-from keepgate.answers.compare import class_name
-from keepgate.answers.completion import NotACompletion, UnusableAnswer, read_completion
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
-from keepgate.config.fields import Section
-from keepgate.errors import ConfigError
-from keepgate.policy import ClassName
+from keepgate.core.errors import ConfigError
+from keepgate.core.fields import Section
+from keepgate.core.policy import ClassName
+from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.compare import class_name
+from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
 
 if TYPE_CHECKING:
     from keepgate.cloud.endpoint import Endpoint

@@ -18,7 +18,7 @@ from pydantic import (
 
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai import OpenAISettings
-from keepgate.config.fields import (
+from keepgate.core.fields import (
     Fraction,
     PositiveDuration,
     RelativePath,

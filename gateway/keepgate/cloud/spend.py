@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from keepgate.cloud.budgets import Priority
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger
 
 STATE_NAME = "cloud-spend"

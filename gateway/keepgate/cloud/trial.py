@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from keepgate.answers.catalog import Catalog
-from keepgate.answers.compare import class_name
 from keepgate.cloud.backends import CheckedBackend, open_backend
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
-from keepgate.parsing import to_json
+from keepgate.core.parsing import to_json
+from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.compare import class_name
 
 
 def try_cloud(

@@ -14,7 +14,7 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from keepgate.config.schema import CONFIG_FORMAT, Config
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 
 _SMALLEST = "policy: {low: 0.5, high: 0.8}"
 

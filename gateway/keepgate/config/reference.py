@@ -13,9 +13,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from keepgate.config.fields import parse_duration, parse_size
 from keepgate.config.load import section_class
 from keepgate.config.schema import Config
+from keepgate.core.fields import parse_duration, parse_size
 
 _UNITS: dict[Any, Mapping[str, float]] = {
     parse_duration: {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001},

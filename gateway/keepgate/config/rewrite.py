@@ -16,9 +16,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode
 
-from keepgate.answers.compare import class_name
 from keepgate.config.load import decode_config, parse_config
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
+from keepgate.kinds.compare import class_name
 
 _ENCODINGS = {
     codecs.BOM_UTF8: "utf-8",

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, WithJsonSchema
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
-from keepgate.config.fields import RelativePath, Section
+from keepgate.config.server import ServerSettings
+from keepgate.core.fields import RelativePath, Section
+from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
-from keepgate.http.settings import ServerSettings
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings, ReviewSettings
-from keepgate.policy import Policy
 from keepgate_models import ModelSettings
 
 CONFIG_FORMAT = 1

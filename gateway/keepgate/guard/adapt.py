@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keepgate.core.policy import NEVER, Policy
 from keepgate.guard.rows import Mask, Rows, in_time_order, keepable, pick, servable
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import match_traffic
-from keepgate.policy import NEVER, Policy
 from keepgate_calibrators.certification import certify
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.sequential import likeliest_change

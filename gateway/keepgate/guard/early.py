@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.scores import Floats
 

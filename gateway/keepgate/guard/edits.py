@@ -2,11 +2,11 @@
 
 import msgspec
 
+from keepgate.core.policy import Policy
 from keepgate.guard.alarms import Alarm
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State, digest
 from keepgate.guard.watch import Watch
-from keepgate.policy import Policy
 
 
 def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: float) -> Watch:

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from prometheus_client import Metric
 
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
+from keepgate.core.policy import Policy
 from keepgate.guard.edits import yield_to_edit
 from keepgate.guard.reader import Cursors, Reader
 from keepgate.guard.settings import GuardSettings
@@ -17,7 +18,6 @@ from keepgate.guard.state import State, Store, digest
 from keepgate.guard.status import describe, metrics
 from keepgate.guard.watch import Watch
 from keepgate.ledger.protocol import Ledger
-from keepgate.policy import Policy
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from keepgate.core.policy import Policy
 from keepgate.guard.reader import News
 from keepgate.guard.rows import Rows, join, keepable, label_rows, pick, traffic_rows
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State
-from keepgate.policy import Policy
 
 _TRAFFIC_ROWS = 2048
 

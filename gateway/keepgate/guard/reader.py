@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
 from keepgate.guard.rows import label_of
 from keepgate.guard.settings import GuardSettings
 from keepgate.ledger.protocol import Ledger

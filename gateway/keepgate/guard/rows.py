@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.answers.compare import answer_names, compare
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
+from keepgate.core.policy import REASON_NAMES, Policy, Reason
 from keepgate.guard.settings import GuardSettings
-from keepgate.policy import REASON_NAMES, Policy, Reason
+from keepgate.kinds.compare import answer_names, compare
 
 Rows = NDArray[np.void]
 Mask = NDArray[np.bool_]

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from keepgate.config.fields import Duration, Fraction, Section
+from keepgate.core.fields import Duration, Fraction, Section
 
 
 class GuardSettings(Section):

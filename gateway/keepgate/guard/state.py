@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from keepgate.config.fields import Section
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
+from keepgate.core.fields import Section
+from keepgate.core.policy import Policy
 from keepgate.guard.alarms import Alarm
 from keepgate.guard.early import EarlyWarning
 from keepgate.guard.reader import Cursors
@@ -18,7 +19,6 @@ from keepgate.guard.rows import LABEL, TRAFFIC, Rows
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import LeastChance
 from keepgate.ledger.protocol import Ledger
-from keepgate.policy import Policy
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.guard import early
 from keepgate.guard.alarms import Alarm
 from keepgate.guard.watch import Watch
-from keepgate.policy import NEVER, finite_or_none
 
 
 def _alarm(alarm: Alarm | early.EarlyWarning, idle: str, level: int, unit: str) -> dict[str, Any]:

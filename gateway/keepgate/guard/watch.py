@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from keepgate.core.policy import NEVER, Policy, finite_or_none
 from keepgate.guard import adapt, alarms, early, memory
 from keepgate.guard.reader import News
 from keepgate.guard.rows import Rows, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import Event, EventKind, Freshness, State
-from keepgate.policy import NEVER, Policy, finite_or_none
 
 MAX_HISTORY = 200
 _CLOUD_COPES, _CLOUD_FAILS = 0.02, 0.1

@@ -8,9 +8,9 @@ import ipaddress
 import os
 from functools import lru_cache
 
-from keepgate.errors import ConfigError
+from keepgate.config.server import ApiKey, Right, ServerSettings
+from keepgate.core.errors import ConfigError
 from keepgate.http.calls import Refusal
-from keepgate.http.settings import ApiKey, Right, ServerSettings
 
 MIN_KEY_LENGTH = 16
 

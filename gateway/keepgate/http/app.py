@@ -11,15 +11,15 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.cascade.setup import example_input
-from keepgate.dashboard.routes import dashboard_router
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
+from keepgate.core.messages import DecisionReply
 from keepgate.http import openapi, pages
 from keepgate.http.calls import Answer, Refusal, error_answer, json_answer
+from keepgate.http.dashboard.routes import dashboard_router
 from keepgate.http.handlers import find_handler
 from keepgate.http.oip.routes import infer_path, oip_router
-from keepgate.messages import DecisionReply
 
 
 def respond(answer: Answer) -> Response:

@@ -5,7 +5,7 @@ import zlib
 
 from starlette.types import Message, Receive
 
-from keepgate.errors import RequestError, Unavailable
+from keepgate.core.errors import RequestError, Unavailable
 from keepgate.http.calls import Refusal
 
 READ_SECONDS = 30.0

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from keepgate.errors import KeepgateError, Unavailable, UnknownDecision
-from keepgate.parsing import to_json
+from keepgate.core.errors import KeepgateError, Unavailable, UnknownDecision
+from keepgate.core.parsing import to_json
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import re
 from functools import partial
 
-from keepgate.cascade.service import Service
-from keepgate.errors import BadItem, RequestError, single_item
+from keepgate.app.service import Service
+from keepgate.core.errors import BadItem, RequestError, single_item
+from keepgate.core.messages import BatchReply, reply_to
+from keepgate.core.parsing import BATCH, FEEDBACK, PREDICT
 from keepgate.http.calls import Answer, Call, Handler, json_answer
 from keepgate.http.oip.infer import infer
-from keepgate.messages import BatchReply, reply_to
-from keepgate.parsing import BATCH, FEEDBACK, PREDICT
 
 
 async def predict(service: Service, call: Call) -> Answer:

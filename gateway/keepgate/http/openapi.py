@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from keepgate.messages import (
+from keepgate.core.messages import (
     BatchReply,
     BatchRequest,
     DecisionReply,

@@ -32,7 +32,7 @@ async def docs() -> HTMLResponse:
 
 @router.get("/static/{name}")
 def static(name: str, request: Request) -> Response:
-    bundled = {item.name: item for item in (files("keepgate") / "static").iterdir()}
+    bundled = {item.name: item for item in (files("keepgate.http") / "static").iterdir()}
     media_type = mimetypes.guess_type(name)[0]
     headers = {"cache-control": "no-cache"}
     if name in bundled:

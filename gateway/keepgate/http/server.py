@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import uvicorn
 from fastapi import FastAPI
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.config.schema import Config
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate.http.access import Access
 from keepgate.http.app import create_app
-from keepgate.http.door import Door
+from keepgate.http.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ async def open_server(
         app = create_app(service)
         server = uvicorn.Server(
             uvicorn.Config(
-                Door(service, app, access),
+                Dispatcher(service, app, access),
                 interface="asgi3",
                 http="httptools",
                 ws="none",

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
 from keepgate.ledger.protocol import Revision
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from keepgate.errors import Unavailable
+from keepgate.core.errors import Unavailable
 
 
 @dataclass(frozen=True, slots=True)

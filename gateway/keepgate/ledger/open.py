@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.ledger.sql import SqlLedger

@@ -15,7 +15,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from keepgate.errors import ConfigError, Unavailable
+from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
 from keepgate.ledger.database import Dialect, Rows, Session, Turn, patience
 from keepgate.ledger.settings import LedgerSettings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from keepgate.decision import Decision, Label
+from keepgate.core.decision import Decision, Label
 
 
 @dataclass(frozen=True, slots=True)

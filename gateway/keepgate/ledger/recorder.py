@@ -13,8 +13,8 @@ from contextlib import suppress
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from keepgate.decision import Decision
-from keepgate.errors import KeepgateError
+from keepgate.core.decision import Decision
+from keepgate.core.errors import KeepgateError
 from keepgate.ledger.protocol import Ledger
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
 from keepgate.ledger import codec
 from keepgate.ledger.database import Dialect, Session
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN

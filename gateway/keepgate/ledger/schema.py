@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import asdict
 
-from keepgate.errors import ConfigError
+from keepgate.core.errors import ConfigError
 from keepgate.ledger.database import Dialect, Session
 
 UNDRAWN, AWAITING, LABELLED = 0, 1, 2

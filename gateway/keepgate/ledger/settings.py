@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from keepgate.config.fields import PositiveDuration, RelativePath, Section, Size, config_folder
+from keepgate.core.fields import PositiveDuration, RelativePath, Section, Size, config_folder
 
 _SQLITE = "sqlite:///"
 IN_MEMORY = ":memory:"

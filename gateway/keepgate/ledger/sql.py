@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from keepgate.decision import Decision, Label
-from keepgate.errors import Unavailable, UnknownDecision
+from keepgate.core.decision import Decision, Label
+from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import (

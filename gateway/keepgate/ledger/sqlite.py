@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from keepgate.errors import ConfigError, Unavailable
+from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
 from keepgate.ledger.database import Dialect, Session, Turn, patience
 from keepgate.ledger.settings import IN_MEMORY, LedgerSettings

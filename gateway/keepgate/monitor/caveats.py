@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keepgate.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.monitor.figures import Population, Sample
 from keepgate.monitor.tallies import Draw

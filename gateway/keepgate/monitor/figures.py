@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keepgate.answers.compare import Result
-from keepgate.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES
+from keepgate.kinds.compare import Result
 from keepgate.monitor import estimator
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE, Rate, Stratum, tidy
 from keepgate.monitor.settings import MonitorSettings

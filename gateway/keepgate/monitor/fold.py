@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.answers.compare import Result, answer_names, compare
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
+from keepgate.core.policy import REASON_NAMES, Reason
+from keepgate.kinds.compare import Result, answer_names, compare
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import BUCKETS, EVERY_SLICE, Blocks, Floats, merge
-from keepgate.policy import REASON_NAMES, Reason
 from keepgate_calibrators.metrics import bin_index, width_edges
 
 Indexes = NDArray[np.intp]

@@ -9,8 +9,8 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from keepgate.decision import OUTCOMES
-from keepgate.errors import Unavailable
+from keepgate.core.decision import OUTCOMES
+from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor import metrics, views
 from keepgate.monitor.follower import Follower, Overtaken

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from keepgate.config.fields import Fraction, PositiveDuration, Section
-from keepgate.policy import ClassName
+from keepgate.core.fields import Fraction, PositiveDuration, Section
+from keepgate.core.policy import ClassName
 
 
 class MonitorSettings(Section):

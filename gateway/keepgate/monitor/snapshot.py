@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keepgate.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES
 from keepgate.monitor.caveats import caveats
 from keepgate.monitor.figures import Population
 from keepgate.monitor.settings import MonitorSettings

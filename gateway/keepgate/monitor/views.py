@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keepgate.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES
+from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.monitor import estimator
 from keepgate.monitor.estimator import MIN_COVERAGE, Rate, Stratum, tidy
 from keepgate.monitor.figures import SERVED, Population, Sample, calibration_error, named
@@ -21,7 +22,6 @@ from keepgate.monitor.tallies import (
     Traffic,
     merged,
 )
-from keepgate.policy import NEVER, finite_or_none
 from keepgate_calibrators.intervals import noise_limit
 from keepgate_calibrators.metrics import width_edges
 

@@ -12,8 +12,8 @@ import keepgate_calibrators
 import keepgate_loadtest
 import keepgate_models
 from keepgate.client import Client
-from keepgate.errors import KeepgateError
-from keepgate.parsing import to_json
+from keepgate.core.errors import KeepgateError
+from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench import footprint, peers
 from keepgate_loadtest.bench.rig import Launcher, require_all_recorded
 from keepgate_loadtest.bench.wrk import Load

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 
 START_SECONDS = 120
 

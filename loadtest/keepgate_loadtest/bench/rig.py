@@ -4,7 +4,7 @@ import os
 import shutil
 from argparse import ArgumentParser
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate_loadtest.child import ChildGateway
 
 Launcher = tuple[str, ...]

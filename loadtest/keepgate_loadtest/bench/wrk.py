@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 
 _SCRIPT = """
 local requests, next_request = {}, 0

@@ -12,9 +12,9 @@ import numpy as np
 from fastapi import APIRouter
 
 import keepgate
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.client import AsyncClient
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate.http.calls import Refusal
 from keepgate.http.server import run_loop
 from keepgate_loadtest.child import ChildGateway

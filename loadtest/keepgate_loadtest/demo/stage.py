@@ -11,10 +11,10 @@ from typing import Any
 from fastapi import APIRouter
 from ruamel.yaml import YAML
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.cascade.setup import load
 from keepgate.config.load import parse_config
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate.http.server import listen, open_server
 
 DEFAULT_PORT = 8000

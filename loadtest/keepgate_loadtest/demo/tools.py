@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from keepgate.answers.compare import compare
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.client import AsyncClient
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
+from keepgate.core.messages import Reply
 from keepgate.http.server import run_loop
-from keepgate.messages import Reply
+from keepgate.kinds.compare import compare
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
 from keepgate_models import ModelError

@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 from tqdm import tqdm
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller import ToolCaller
 from keepgate_models.toolcaller.home_requests import CLINC_FILE, HWU64_FOLD

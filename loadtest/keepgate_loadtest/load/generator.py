@@ -12,8 +12,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from keepgate.answers.compare import compare
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
+from keepgate.kinds.compare import compare
 from keepgate_loadtest.load.tally import Latencies, Tally
 
 TIMEOUT_SECONDS = 10.0

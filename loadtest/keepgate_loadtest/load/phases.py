@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepgate.answers.read import is_blank, read_answer
+from keepgate.cascade.edge import load_edge
+from keepgate.cli.record_options import print_notes
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
-from keepgate.errors import ConfigError, RequestError
-from keepgate.parsing import PREDICT, to_json
-from keepgate.records.options import print_notes
-from keepgate.scoring.examples import read_examples
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.parsing import PREDICT, to_json
+from keepgate.kinds.read import is_blank, read_answer
+from keepgate.offline.scoring.examples import read_examples
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.drift import SCENARIOS
 from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input

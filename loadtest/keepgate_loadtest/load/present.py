@@ -54,7 +54,9 @@ def as_text(result: dict[str, Any]) -> str:
 def as_page(result: dict[str, Any]) -> str:
     template = (files(__package__) / "plot.html").read_text("utf-8")
     parts = {
-        "CHART_LIBRARY": (files("keepgate") / "static" / "chart.umd.min.js").read_text("utf-8"),
+        "CHART_LIBRARY": (files("keepgate.http") / "static" / "chart.umd.min.js").read_text(
+            "utf-8"
+        ),
         "TIMELINE": json.dumps(result["timeline"]).replace("<", "\\u003c"),
         "SUMMARY": html.escape(as_text(result)),
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate_loadtest.load.generator import Generator, Plan, open_session
 
 RESULT_FORMAT = 1

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from keepgate.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES
 
 _STEP = math.log(1.01)
 _SHORTEST = 1e-6

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
-from keepgate.edge import UNVERSIONED, Edge
-from keepgate.policy import Reason
-from keepgate.records.read import read_records
-from keepgate.records.records import Records
-from keepgate.records.replay import reasons_for
-from keepgate.tuning.goal import Goal
-from keepgate.tuning.tune import tune
+from keepgate.cascade.edge import UNVERSIONED, Edge
+from keepgate.core.policy import Reason
+from keepgate.offline.records.read import read_records
+from keepgate.offline.records.records import Records
+from keepgate.offline.records.replay import reasons_for
+from keepgate.offline.tuning.goal import Goal
+from keepgate.offline.tuning.tune import tune
 from keepgate_calibrators import certify, ece
 from keepgate_calibrators.certification import RiskCurve
 from keepgate_calibrators.checks import Bools

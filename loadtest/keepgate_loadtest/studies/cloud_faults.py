@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from keepgate.client import AsyncClient
-from keepgate.errors import KeepgateError
+from keepgate.core.errors import KeepgateError
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.faulty_cloud import FAULTS, FaultyCloud, healthy
 

@@ -9,12 +9,12 @@ from statistics import median
 
 import numpy as np
 
-from keepgate.decision import Decision
+from keepgate.core.decision import Decision
+from keepgate.core.policy import REASON_NAMES, Policy, Reason
 from keepgate.monitor.figures import Population
 from keepgate.monitor.fold import Entry, Fold
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import EVERY_SLICE, merged
-from keepgate.policy import REASON_NAMES, Policy, Reason
 from keepgate_loadtest.studies.guard.pools import score_pools
 from keepgate_loadtest.studies.guard.simulation import Pool
 from keepgate_models.bundled import fashion_test_sample

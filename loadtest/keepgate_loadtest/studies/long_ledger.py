@@ -17,8 +17,8 @@ from typing import Any
 import httpx
 
 from keepgate.client import Client
-from keepgate.errors import KeepgateError
-from keepgate.parsing import to_json
+from keepgate.core.errors import KeepgateError
+from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench.arena import JSON
 from keepgate_loadtest.bench.arena import resident_bytes_of as resident_bytes
 from keepgate_loadtest.bench.rig import Launcher, split_cores

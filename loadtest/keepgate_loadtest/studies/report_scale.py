@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from keepgate.decision import Decision
-from keepgate.records.export import Export
-from keepgate.records.write import Block, write_records
+from keepgate.core.decision import Decision
+from keepgate.offline.records.export import Export
+from keepgate.offline.records.write import Block, write_records
 
 SHAPES = {
     "classes.csv": "confidence, prediction, label, cloud_prediction, slice and one more column",

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from keepgate.parsing import to_json
+from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench.arena import Arena
 from keepgate_loadtest.bench.rig import split_cores
 from keepgate_loadtest.bench.wrk import Burst, Load

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from keepgate.client import Client
-from keepgate.errors import KeepgateError
-from keepgate.parsing import to_json
+from keepgate.core.errors import KeepgateError
+from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench.arena import JSON, resident_bytes_of
 from keepgate_loadtest.bench.rig import require_all_recorded, split_cores
 from keepgate_loadtest.bench.wrk import Burst, Load

@@ -18,13 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import binomtest
 
-from keepgate.answers.compare import compare
+from keepgate.cascade.edge import load_edge
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
-from keepgate.errors import KeepgateError
-from keepgate.policy import Reason, decide
-from keepgate.records.read import read_records
-from keepgate.records.replay import evidence_of
+from keepgate.core.errors import KeepgateError
+from keepgate.core.policy import Reason, decide
+from keepgate.kinds.compare import compare
+from keepgate.offline.records.read import read_records
+from keepgate.offline.records.replay import evidence_of
 from keepgate_calibrators.metrics import reliability
 from keepgate_loadtest.demo import tools
 from keepgate_loadtest.demo.tools_cloud import cloud_model

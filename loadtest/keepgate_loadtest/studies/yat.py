@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from keepgate.cascade.edge import load_edge
 from keepgate.config.load import load_config
-from keepgate.edge import load_edge
-from keepgate.policy import Reason
-from keepgate.records.records import Records
-from keepgate.records.replay import reasons_for
+from keepgate.core.policy import Reason
+from keepgate.offline.records.records import Records
+from keepgate.offline.records.replay import reasons_for
 from keepgate_calibrators import Examples, ece, fit_calibrator, fit_novelty
 from keepgate_calibrators.checks import Bools
 from keepgate_calibrators.fitting import KINDS

@@ -9,15 +9,22 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
-from keepgate.errors import BadItem, RequestError
+from keepgate.core.errors import BadItem, RequestError
+from keepgate.core.messages import PredictRequest, Reply, reply_to
+from keepgate.core.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
+from keepgate.core.oip.tensors import (
+    DTYPES,
+    Array,
+    read_tensors,
+    split_body,
+    write_tensor,
+    write_values,
+)
+from keepgate.core.parsing import Parser
 from keepgate.http.calls import Answer, Call
 from keepgate.http.oip import served
-from keepgate.messages import PredictRequest, Reply, reply_to
-from keepgate.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
-from keepgate.oip.tensors import DTYPES, Array, read_tensors, split_body, write_tensor, write_values
-from keepgate.parsing import Parser
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.encode()
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter
 
-from keepgate.cascade.service import Service
+from keepgate.app.service import Service
+from keepgate.core.oip.messages import MAX_RANK, TensorMetadata
+from keepgate.core.oip.tensors import DTYPES
 from keepgate.http.oip import served
-from keepgate.oip.messages import MAX_RANK, TensorMetadata
-from keepgate.oip.tensors import DTYPES
 
 _NO_MODEL: dict[int | str, Any] = {404: {"description": "The name is not `edge.name`."}}
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keepgate.answers.compare import class_name
 from keepgate.cascade.setup import Setup
+from keepgate.core.messages import Reply
+from keepgate.core.oip.messages import TensorMetadata
+from keepgate.core.parsing import to_json
 from keepgate.http.calls import Refusal
-from keepgate.messages import Reply
-from keepgate.oip.messages import TensorMetadata
-from keepgate.parsing import to_json
+from keepgate.kinds.compare import class_name
 
 PREFIX = "keepgate_"
 """Names a gateway's output even where the model has one of the same name."""

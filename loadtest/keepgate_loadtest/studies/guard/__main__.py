@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import trange
 
-from keepgate.policy import Policy
+from keepgate.core.policy import Policy
 from keepgate_loadtest.drift import SCENARIOS
 from keepgate_loadtest.studies.guard import trials
 from keepgate_loadtest.studies.guard.pools import score_pools, with_error

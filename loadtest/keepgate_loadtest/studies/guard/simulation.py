@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.decision import Decision, Outcome
+from keepgate.core.decision import Decision, Outcome
+from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
 from keepgate.ledger.protocol import Ledger, Revision, StoredState
-from keepgate.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate_calibrators.certification import RiskCurve
 
 REQUESTS_PER_SECOND = 100

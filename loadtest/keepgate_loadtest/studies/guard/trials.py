@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
-from keepgate.policy import Policy
 from keepgate_loadtest.studies.guard.simulation import REQUESTS_PER_SECOND, Pool, Simulation
 
 LIMIT = 0.05

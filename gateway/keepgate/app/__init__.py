@@ -1,0 +1,1 @@
+"""From a config file to running cascades: load, reload, start and stop."""

@@ -1,0 +1,109 @@
+"""The command-line options of every command that reads records."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from keepgate.offline.records.read import read_records
+from keepgate.offline.records.records import Records
+from keepgate.offline.records.table import column_name
+
+
+def _mapping(text: str) -> tuple[str, str]:
+    name, _, own = text.partition("=")
+    if not name.strip() or not own.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=YOURS, as in confidence=score")
+    return column_name(name), own
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def share(text: str) -> float:
+    try:
+        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
+
+
+def add_column_argument(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        type=_mapping,
+        metavar="NAME=YOURS",
+        help=f"the file's own name for a column, as in {example}; repeatable",
+    )
+
+
+def add_output_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="a .csv, .jsonl or .npz file (default: CSV on standard output)",
+    )
+
+
+def add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "records",
+        nargs="+",
+        metavar="RECORDS",
+        help="CSV, JSON Lines or NPZ files, which are pooled; - reads standard input",
+    )
+    add_column_argument(parser, "confidence=score")
+    parser.add_argument(
+        "--dedupe-by",
+        action="extend",
+        default=[],
+        type=lambda text: text.split(","),
+        metavar="COLUMN,...",
+        help="count rows that agree in these columns once",
+    )
+    parser.add_argument(
+        "--correctness",
+        choices=("call", "tool"),
+        default="call",
+        help="judge tool calls with their arguments (call, the default), or by the tool alone",
+    )
+    parser.add_argument(
+        "--source",
+        choices=("truth", "cloud"),
+        default="truth",
+        help="judge answers against labels (truth, the default), or against the cloud's answers",
+    )
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+
+
+def records_from_args(
+    args: argparse.Namespace,
+    classes: Sequence[Any] | None = None,
+    *,
+    keep_unlabelled: bool = False,
+    lean: bool = False,
+) -> Records:
+    """Read the records, and tell the user on standard error what the reader assumed."""
+    records = read_records(
+        args.records,
+        dict(args.column),
+        dedupe_by=args.dedupe_by,
+        source=args.source,
+        correctness=args.correctness,
+        classes=classes,
+        keep_unlabelled=keep_unlabelled,
+        lean=lean,
+    )
+    print_notes(records.notes)
+    return records

@@ -1,0 +1,1 @@
+"""What every layer shares: the decision, the policy, the messages and the errors."""

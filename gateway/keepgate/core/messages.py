@@ -1,0 +1,156 @@
+"""What callers send and receive, over HTTP and in process."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from keepgate.core.decision import Decision, Outcome
+
+MAX_KEY_LENGTH = 256
+MAX_SLICE_LENGTH = 64
+
+_NO_CONTROL_CHARACTERS = r"^[^\x00-\x1f\x7f]*$(?!\n)"
+Key = Annotated[str, Meta(min_length=1, max_length=MAX_KEY_LENGTH, pattern=_NO_CONTROL_CHARACTERS)]
+Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+SliceName = Annotated[
+    str, Meta(min_length=1, max_length=MAX_SLICE_LENGTH, pattern=_NO_CONTROL_CHARACTERS)
+]
+
+
+class PredictRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
+    """One example to answer."""
+
+    input: Annotated[Any, Meta(description="One example, without the batch dimension.")] = None
+    key: Annotated[Key | Number | None, Meta(description="Your own id, for feedback.")] = None
+    slice: Annotated[
+        SliceName | Number | None, Meta(description="A group with its own figures.")
+    ] = None
+    local_only: Annotated[bool, Meta(description="Never send this input to the cloud.")] = False
+    edge: Annotated[
+        dict[str, Any] | None,
+        Meta(description="Your own engine's answer, where the config has no `edge.model`."),
+    ] = None
+    messages: Annotated[
+        list[dict[str, Any]] | None, Meta(description="Chat messages for an `openai` cloud.")
+    ] = None
+    tools: Annotated[
+        list[dict[str, Any]] | None, Meta(description="The tools that this request may call.")
+    ] = None
+
+    @property
+    def slice_name(self) -> str | None:
+        return None if self.slice is None else str(self.slice)
+
+
+class BatchRequest(Struct, forbid_unknown_fields=True):
+    """Several examples, answered in order or refused whole."""
+
+    items: list[PredictRequest]
+
+
+class FeedbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The true answer for one decision, named by `id` or by `key`."""
+
+    label: Any
+    id: Key | None = None
+    key: Key | Number | None = None
+    complaint: Annotated[
+        bool, Meta(description="Sent because the answer was wrong; enters no estimate.")
+    ] = False
+
+
+class EdgeReply(Struct, gc=False):
+    """What the on-device model said."""
+
+    prediction: Any
+    raw_confidence: float | None
+    confidence: float | None
+
+
+class Reply(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """An answer. `prediction` is null only for an abstention."""
+
+    id: str
+    prediction: Any
+    confidence: float | None
+    outcome: Outcome
+    reason: str
+    edge: EdgeReply
+    review: bool
+    config_version: str
+    escalation_reason: Annotated[
+        str | None, Meta(description="Why the cloud was wanted, when `reason` says why it failed.")
+    ] = None
+
+
+class BatchReply(Struct):
+    """The answers, in the order asked."""
+
+    items: list[Reply]
+
+
+class CloudReply(Struct):
+    """What the cloud said, on an escalation or an audit."""
+
+    prediction: Any
+    confidence: float | None
+
+
+class DecisionReply(Reply, kw_only=True, omit_defaults=True):
+    """A past reply, with what has been learned since."""
+
+    time: float
+    key: str | None
+    slice: str | None
+    label: Any
+    complaint: Any
+    cloud: CloudReply | None
+
+
+class FeedbackReply(Struct, omit_defaults=True):
+    """How many labels were stored."""
+
+    accepted: int
+    warnings: list[str] = []
+
+
+class ErrorReply(Struct):
+    """What is wrong, and what to do."""
+
+    error: str
+
+
+def reply_to(decision: Decision) -> Reply:
+    prediction, confidence = None, None
+    if decision.outcome == "escalated":
+        prediction, confidence = decision.cloud_prediction, decision.cloud_confidence
+    elif decision.outcome != "abstained":
+        prediction, confidence = decision.edge_prediction, decision.confidence
+    failure = decision.cloud_failure
+    return Reply(
+        id=decision.id,
+        prediction=prediction,
+        confidence=confidence,
+        outcome=decision.outcome,
+        reason=failure or decision.reason,
+        edge=EdgeReply(decision.edge_prediction, decision.raw_confidence, decision.confidence),
+        review=decision.review,
+        config_version=decision.config_version,
+        escalation_reason=decision.reason if failure else None,
+    )
+
+
+def describe(decision: Decision) -> DecisionReply:
+    cloud = None
+    if decision.cloud_prediction is not None:
+        cloud = CloudReply(decision.cloud_prediction, decision.cloud_confidence)
+    return DecisionReply(
+        **msgspec.structs.asdict(reply_to(decision)),
+        time=decision.time,
+        key=decision.key,
+        slice=decision.slice,
+        label=decision.label,
+        complaint=decision.complaint,
+        cloud=cloud,
+    )

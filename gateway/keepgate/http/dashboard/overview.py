@@ -1,0 +1,62 @@
+"""Everything that the page draws, gathered for one poll."""
+
+import asyncio
+import time
+from typing import Any
+
+from keepgate.app.service import Service
+from keepgate.cascade.setup import Setup
+from keepgate.guard.forecast import time_to_detect
+from keepgate.http.dashboard.verdict import judge
+from keepgate.monitor.fold import THRESHOLDS
+
+HISTORY_POINTS = 24
+"""Each point is judged on its own labels, so more points would only mean wider bands."""
+
+
+async def overview(service: Service) -> dict[str, Any]:
+    stats, setup = await service.stats(), service.setup
+    return {
+        "time": time.time(),
+        "task": setup.config.edge.task,
+        "stats": stats,
+        "verdict": judge(stats),
+        "cloud": service.link.health(),
+        "audits": service.auditor.health(),
+        "latency": service.path.counters.latency(),
+        "ledger": {"problem": service.recorder.problem, "unrecorded": service.recorder.unrecorded},
+        "guard_history": setup.guard.history(),
+        "threshold_steps": THRESHOLDS,
+        "thresholds_by_class": bool(setup.config.policy.high_by_class),
+        **await asyncio.to_thread(_computed, setup, stats),
+    }
+
+
+def _computed(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "history": setup.monitor.history(HISTORY_POINTS),
+        "reliability": setup.monitor.reliability(),
+        "histogram": setup.monitor.histogram(),
+        "pace": _pace(setup, stats),
+    }
+
+
+def _pace(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
+    """How soon the guard would notice trouble: as labels arrive, and as `review.per_day` plans."""
+    guard, review = setup.config.guard, setup.config.review
+    figures, traffic = stats["sources"][guard.source], stats["decisions_per_day"]
+    decisions = sum(filter(None, stats["decisions"].values()))
+
+    def forecast(kept_in_window: int | None, per_day: float | None) -> dict[str, Any]:
+        daily = per_day * kept_in_window / decisions if per_day and kept_in_window else None
+        return {**time_to_detect(guard, figures["kept_error"], daily), "kept_labels_per_day": daily}
+
+    planned = None
+    if review.per_day and traffic and guard.source == "truth":
+        planned = forecast(stats["decisions"]["kept"], min(review.per_day, review.rate * traffic))
+    return {
+        "per_day": review.per_day,
+        "review_chance": setup.monitor.review_chance(review),
+        "observed": forecast(figures["outcomes"]["kept"]["labels"], traffic),
+        "planned": planned,
+    }

@@ -1,0 +1,127 @@
+"""The tools that an answer may call, and the check of calls against their JSON Schemas."""
+
+import re
+import reprlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.kinds.read import check_json
+
+MAX_REQUEST_TOOLS_BYTES = 512 * 1024
+_CPU_SECONDS = 0.5
+_TOOL_EXAMPLE = '{"name": "set_alarm", "description": "...", "parameters": {JSON Schema}}'
+# OpenAI and Needle; the Model Context Protocol; Anthropic.
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+_MEANT_AS_SCHEMA = re.compile("param|arg|input|schema|properties", re.IGNORECASE)
+_FUNCTION_KEYS = ("name", "description", "strict")
+
+
+class Catalog:
+    """A set of tools by name."""
+
+    def __init__(self, tools: Any, *, trusted: bool = False) -> None:
+        # jsonschema is slow to import, and most gateways have no tools.
+        from keepgate.kinds.schemas import BadSchema, Schema, cpu_budget
+
+        if not isinstance(tools, list):
+            raise RequestError(f"tools must be a list; write each like {_TOOL_EXAMPLE}")
+        functions = [_read_tool(tool, index) for index, tool in enumerate(tools)]
+        self.tools: list[dict[str, Any]] = [{"type": "function", "function": f} for f in functions]
+        """In OpenAI's form."""
+        self._schemas: dict[str, Schema] = {}
+        with cpu_budget(float("inf") if trusted else _CPU_SECONDS):
+            for function in functions:
+                name = function["name"]
+                if name in self._schemas:
+                    raise RequestError(f"two tools are named {name}; give each its own name")
+                try:
+                    self._schemas[name] = Schema(function.get("parameters", {}), trusted=trusted)
+                except BadSchema as error:
+                    raise RequestError(f"the schema of {name} cannot be used: {error}") from None
+
+    @staticmethod
+    def from_tools(tools: Any) -> "Catalog":
+        """The catalog for a request's `tools`. Raises RequestError."""
+        try:
+            encoded = msgspec.json.encode(tools)
+        except (TypeError, RecursionError, UnicodeError) as error:
+            raise RequestError(f"tools are not JSON ({error}); send plain JSON values") from None
+        if len(encoded) > MAX_REQUEST_TOOLS_BYTES:
+            raise RequestError(
+                f"tools take more than {MAX_REQUEST_TOOLS_BYTES} bytes; send fewer, or put them "
+                "in the file named by edge.catalog"
+            )
+        return _cached(encoded)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._schemas)
+
+    def problem(self, calls: Any) -> str | None:
+        """Why these calls, as `read_answer` gives them, must not be executed; None if they fit."""
+        from keepgate.kinds.schemas import cpu_budget
+
+        if not isinstance(calls, list):
+            return f"{reprlib.repr(calls)} is not a list of tool calls"
+        with cpu_budget(_CPU_SECONDS):
+            for call in calls:
+                schema = self._schemas.get(call["name"])
+                if schema is None:
+                    return f"{reprlib.repr(call['name'])} is not one of the tools"
+                if (problem := schema.problem(call["arguments"])) is not None:
+                    return f"{call['name']}: {problem}"
+        return None
+
+
+@lru_cache(maxsize=32)
+def _cached(encoded: bytes) -> Catalog:
+    return Catalog(msgspec.json.decode(encoded))
+
+
+def _read_tool(tool: Any, index: int) -> dict[str, Any]:
+    if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
+        tool = tool["function"]
+    if not isinstance(tool, dict) or not isinstance(tool.get("name"), str) or not tool["name"]:
+        raise RequestError(f"tool {index} has no name; write it like {_TOOL_EXAMPLE}")
+    check_json(tool, f"tool {tool['name']}")
+    function = {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) is not None}
+    schema = next((tool[key] for key in _SCHEMA_KEYS if tool.get(key) is not None), None)
+    if isinstance(schema, dict):
+        function["parameters"] = schema
+    elif schema is not None:
+        raise RequestError(
+            f"the parameters of {tool['name']} are not a JSON Schema; write the tool like "
+            f"{_TOOL_EXAMPLE}"
+        )
+    elif stray := next((key for key in tool if tool[key] and _MEANT_AS_SCHEMA.match(key)), None):
+        # Ignoring it would let any arguments through.
+        raise RequestError(f"{tool['name']} has {stray!r}; put its schema under 'parameters'")
+    return function
+
+
+def load_catalog(path: Path) -> Catalog:
+    """Read a JSON file holding a list of tools, or `{"tools": [...]}`. Raises ConfigError."""
+    try:
+        # Editors and shells on Windows write a byte-order mark, or UTF-16.
+        raw = Path(path).read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        tools = msgspec.json.decode(text)
+        if isinstance(tools, dict) and "tools" in tools:
+            tools = tools["tools"]
+        if tools == []:
+            raise RequestError(f"it lists no tools; write each like {_TOOL_EXAMPLE}")
+        return Catalog(tools, trusted=True)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read the catalog {path}: {error.strerror}; correct edge.catalog"
+        ) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConfigError(
+            f"the catalog {path} is not JSON ({error}); it must hold a list of tools"
+        ) from None
+    except RequestError as error:
+        raise ConfigError(f"the catalog {path}: {error}") from None

@@ -1,0 +1,99 @@
+"""The text of a first config. It keeps no answer until `keepgate tune` has certified some."""
+
+import json
+import os
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keepgate.offline.onboarding.discover import Discovery
+from keepgate_models.onnx_model import OnnxModel
+
+_OWN_ENGINE = """\
+edge:
+  # Each request brings its own answer: {"edge": {"prediction": "cat", "confidence": 0.93}}
+  version: "1"  # change it whenever the engine changes; calibrators and figures are tied to it
+  # task: tools  # if the answers are tool calls
+"""
+
+_IMAGE_HINT = """\
+  # To send PNG or JPEG files, give the preprocessing that the model was trained with:
+  # image: {resize: 256, size: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+"""
+
+_REST = """
+# `keepgate tune --write` sets these. While they are `never`, no edge answer is served.
+policy:
+  low: never  # at or above this, the edge answer stands in when the cloud cannot answer
+  high: never  # at or above this, the edge answer is kept
+
+# Who answers the rest. With no cloud, those requests get no answer.
+# cloud:
+#   kind: json  # or oip, or openai
+#   url: http://127.0.0.1:8001/v1/predict
+#   deadline: 2s
+
+# The share of kept answers that are also sent to the cloud, as a check.
+# audit: {rate: 0.02}
+"""
+
+_PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
+_YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
+
+
+def config_text(found: Discovery | None, folder: Path) -> str:
+    """For a config in `folder`; with nothing found, one for callers that run their own engine."""
+    edge = "".join(_edge_lines(found, folder)) if found else _OWN_ENGINE
+    return f"# keepgate config. Paths are relative to this file.\n{edge}{_REST}"
+
+
+def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
+    yield "edge:\n"
+    for key, value in found.edge.items():
+        if isinstance(value, list):
+            yield _list_lines(key, [_yaml(item, folder) for item in value])
+        elif value is not None:
+            yield f"  {key}: {_yaml(value, folder)}\n"
+    if not isinstance(model := found.model, OnnxModel):
+        return
+    labels = list(model.labels or ())
+    if labels == list(range(len(labels))) and "labels" not in found.edge:
+        yield f"  # labels: [cat, dog]  # name the {len(labels)} classes, in output order\n"
+    if len(model.inputs) == 1 and not found.edge.keys() & {"features", "text"}:
+        shape = model.inputs[0].shape
+        if len(shape) == 4:
+            yield _IMAGE_HINT
+        elif len(shape) == 2 and 1 < shape[1] <= 100:
+            yield f"  # features: [age, income]  # name the {shape[1]} columns to send objects\n"
+
+
+def _list_lines(key: str, items: list[str]) -> str:
+    lines = [f"{key}: ["]
+    for item in items:
+        if len(lines[-1]) + len(item) > 94:
+            lines[-1] = lines[-1].rstrip()
+            lines.append("  ")
+        lines[-1] += f"{item}, "
+    return textwrap.indent("\n".join(lines).removesuffix(", "), "  ") + "]\n"
+
+
+def _yaml(value: Any, folder: Path) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_yaml(v, folder)}" for key, v in value.items()) + "}"
+    if isinstance(value, Path):
+        value = _relative(value, folder)
+    if isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _YAML_WORDS:
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())
+
+
+def _relative(path: Path, folder: Path) -> str:
+    # The file itself may be a link that the user swaps, so only its folder is resolved.
+    path = path.expanduser().parent.resolve() / path.name
+    folder = folder.resolve()
+    nearby = path.is_relative_to(folder.parent) and folder.parent != Path(folder.anchor)
+    return Path(
+        os.path.relpath(path, folder) if nearby or folder in path.parents else path
+    ).as_posix()

@@ -1,0 +1,90 @@
+"""A file's predictions and labels, in the model's own class names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keepgate.core.errors import RequestError
+from keepgate.kinds.compare import class_name
+from keepgate.offline.records import cells
+from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.escape import NO_VALUE
+from keepgate.offline.records.table import Table
+from keepgate_calibrators.scores import Floats
+
+
+def _implied_predictions(logits: Floats, classes: Sequence[Any] | None) -> Coded:
+    """The class with the largest logit, or None where the logits are missing."""
+    count = logits.shape[1]
+    codes = np.where(np.isfinite(logits.max(axis=1)), logits.argmax(axis=1), count)
+    return Coded([*(classes or range(count)), None], codes)
+
+
+def name_classes(answers: Coded, classes: Sequence[Any] | None) -> Coded:
+    """Turn class ids into the model's class names, unless the answers already are names."""
+    given = [value for value in answers.values if value is not None]
+    if not classes or {class_name(value) for value in given} <= set(map(class_name, classes)):
+        return answers
+    if not all(isinstance(value, int) and 0 <= value < len(classes) for value in given):
+        return answers
+    return Coded([None if v is None else classes[v] for v in answers.values], answers.codes)
+
+
+def _require_classes(table: Table, name: str, answers: Coded, classes: Sequence[Any]) -> None:
+    """Refuse labels that no prediction could equal: they would all count as errors."""
+    names = set(map(class_name, classes))
+    foreign = answers.apply(lambda value: value is not None and class_name(value) not in names)
+    if foreign.any():
+        row = int(foreign.argmax())
+        shown = ", ".join(map(class_name, classes[:10])) + (", …" if len(classes) > 10 else "")
+        raise table.error(
+            row,
+            f"{name} is {answers.values[answers.codes[row]]!r}, but the classes are {shown}; "
+            "write the class's position, counted from 0, or add a prediction column",
+        )
+
+
+def _without_markers(predictions: Coded, confidence: Floats) -> Coded:
+    """`NA` or `-` is a class only if the model ever said it with a confidence."""
+    said = np.bincount(predictions.codes, ~np.isnan(confidence), len(predictions.values))
+    values = [
+        None if not count and isinstance(value, str) and value.lower() in NO_VALUE else value
+        for value, count in zip(predictions.values, said.tolist(), strict=True)
+    ]
+    return Coded(values, predictions.codes)
+
+
+def read_answers(
+    table: Table, confidence: Floats, logits: Floats | None, classes: Sequence[Any] | None
+) -> tuple[Coded | None, Coded | None, Coded | None]:
+    """The edge's predictions, the labels and the cloud's predictions."""
+    if classes is not None and logits is not None and len(classes) != logits.shape[1]:
+        raise RequestError(
+            f"{table.name} has scores for {logits.shape[1]} classes, but the model has "
+            f"{len(classes)}; use records of this model"
+        )
+    predictions, implied, from_ids = None, None, True
+    if "prediction" in table:
+        as_written = _without_markers(cells.answers(table, "prediction"), confidence)
+        predictions = name_classes(as_written, classes)
+        from_ids = predictions is not as_written
+    elif logits is not None:
+        predictions = _implied_predictions(logits, classes)
+        implied = predictions.values[:-1]
+    predicted = [] if predictions is None else predictions.values
+    names = {class_name(value) for value in predicted if isinstance(value, str)}
+
+    def judged(name: str) -> Coded | None:
+        if name not in table:
+            return None
+        if implied is not None and table.columns[name].shape[1:] == (len(implied),):
+            raise table.error(0, f"{name} has a number for each class; give the class itself")
+        found = cells.answers(table, name, names)
+        if from_ids:
+            found = name_classes(found, implied or classes)
+        if implied is not None:
+            _require_classes(table, name, found, implied)
+        return found
+
+    return predictions, judged("label"), judged("cloud_prediction")

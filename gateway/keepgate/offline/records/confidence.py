@@ -1,0 +1,105 @@
+"""A row's raw confidence and logits, from whichever of the three forms the file gives."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from keepgate.offline.records.cells import numbers, vectors
+from keepgate.offline.records.table import Table, column_name
+from keepgate_calibrators.scores import Floats
+from keepgate_models.scoring import RANGE_SLACK, SMALLEST_PROBABILITY, SUM_SLACK
+
+NUMBERED = {
+    "logits": re.compile(r"logits?[_.]?(\d+)"),
+    "probabilities": re.compile(r"prob(?:s|a|ability|abilities)?[_.]?(\d+)"),
+}
+
+
+def gather_vectors(table: Table, own_names: Mapping[str, str]) -> Table:
+    """Join a column for each class into one: `logit_0`, `logit_1`, … or `--column logits=a,b`."""
+    for name, pattern in NUMBERED.items():
+        if name in own_names:
+            parts = [column_name(part) for part in own_names[name].split(",")]
+            for part in parts:
+                if part not in table:
+                    raise table.missing(f"column {part!r}", f"Correct --column {name}=….")
+        else:
+            found = {int(m[1]): m[0] for m in map(pattern.fullmatch, table.columns) if m}
+            if name in table or len(found) < 2:
+                continue
+            if gaps := set(range(max(found))) - set(found):
+                raise table.missing(
+                    f"{name} for class {min(gaps)}",
+                    f"Number the classes from 0, or list them in order: --column {name}=a,b,c.",
+                )
+            parts = [found[number] for number in sorted(found)]
+        joined = table.columns[parts[0]]
+        if len(parts) > 1:
+            joined = np.column_stack([numbers(table, part) for part in parts])
+        rest = {key: column for key, column in table.columns.items() if key not in parts}
+        table = replace(table, columns=rest | {name: joined})
+    return table
+
+
+def _fractions(table: Table, name: str, values: Floats) -> Floats:
+    outside = (values < -RANGE_SLACK) | (values > 1 + RANGE_SLACK)
+    if outside.any():
+        where = np.unravel_index(outside.argmax(), values.shape)
+        remedy = "write a percentage with its % sign" if values.ndim == 1 else "are these logits?"
+        raise table.error(
+            int(where[0]), f"{name} holds {values[where]:g}, outside 0 to 1; {remedy}"
+        )
+    return np.clip(values, 0.0, 1.0)
+
+
+def _from_probabilities(table: Table) -> tuple[Floats, Floats]:
+    given = vectors(table, "probabilities").astype(np.float64)
+    probabilities = _fractions(table, "probabilities", given)
+    if probabilities.shape[1] == 1:
+        probabilities = np.hstack([1 - probabilities, probabilities])
+    total = probabilities.sum(axis=1)
+    # Rounding each class to two decimals can move the sum by half a hundredth a class.
+    slack = min(0.1, max(SUM_SLACK, 0.005 * probabilities.shape[1]))
+    if (off := np.abs(total - 1) > slack).any():
+        row = int(off.argmax())
+        raise table.error(
+            row, f"probabilities sum to {total[row]:.4g}, not 1; give every class's probability"
+        )
+    return probabilities.max(axis=1), np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
+
+
+def _from_logits(table: Table) -> tuple[Floats, Floats]:
+    logits = vectors(table, "logits").astype(np.float64, copy=False)
+    if logits.shape[1] == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+    with np.errstate(invalid="ignore"):
+        odds = logits - logits.max(axis=1, keepdims=True)
+        return 1 / np.exp(odds, out=odds).sum(axis=1), logits
+
+
+def read_confidence(table: Table) -> tuple[Floats, Floats | None]:
+    """The raw confidence (NaN where there is none), and the logits if the file has them."""
+    implied = logits = None
+    if "logits" in table:
+        implied, logits = _from_logits(table)
+    elif "probabilities" in table:
+        implied, logits = _from_probabilities(table)
+    if "confidence" in table:
+        if table.columns["confidence"].dtype == bool:
+            raise table.error(0, "confidence is true or false; give a number from 0 to 1")
+        confidence = _fractions(table, "confidence", numbers(table, "confidence"))
+    elif implied is not None:
+        confidence = implied
+    else:
+        raise table.missing(
+            "confidence, logits or probabilities", "Name yours, as in --column confidence=score."
+        )
+    if implied is not None and implied is not confidence:
+        confidence = np.where(np.isnan(confidence), implied, confidence)
+        if (lacking := np.isnan(implied) & ~np.isnan(confidence)).any():
+            if not lacking.all():
+                table.note(lacking, "have a confidence but no logits, so no row's logits are used")
+            logits = None
+    return confidence, logits

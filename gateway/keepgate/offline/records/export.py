@@ -1,0 +1,189 @@
+"""A ledger's decisions as records, with the weights that undo how their labels were sampled."""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from keepgate.core.decision import Decision
+from keepgate.kinds.compare import compare
+from keepgate.offline.records.write import Block, write_records
+
+ABOUT_THE_REQUEST = (
+    *("id", "key", "time", "slice", "label", "weight", "cloud_prediction", "cloud_weight"),
+    *("unweighted_label", "complaint_label", "review", "local_only", "stratum"),
+)
+ABOUT_THE_MODEL = (
+    *("prediction", "confidence", "calibrated_confidence", "correct", "correct_tool", "flagged"),
+    *("outcome", "reason", "margin", "novelty", "edge_version", "model_hash", "logits"),
+)
+COLUMNS = (*ABOUT_THE_REQUEST, *ABOUT_THE_MODEL, "input")
+_LOW_RESPONSE = 0.5
+_BLOCK_ROWS = 1000
+
+
+@dataclass(slots=True)
+class _Response:
+    """One outcome's decisions, and the inverse chances of those drawn and of those answered."""
+
+    decisions: int = 0
+    drawn: float = 0.0
+    answered: float = 0.0
+
+    def add(self, drawn: bool, chance: float, answer: Any) -> None:
+        self.decisions += 1
+        if drawn:
+            self.drawn += 1 / chance
+            self.answered += (answer is not None) / chance
+
+    def weight(self, chance: float) -> float:
+        """As in the live monitor, an outcome's weights add up to its number of decisions."""
+        return self.decisions / self.answered / chance
+
+
+@dataclass(slots=True)
+class Export:
+    """One pass counts who answered; the rows are then written from that same snapshot."""
+
+    model_version: str | None
+    """What the edge versions of the model's decisions start with. None takes every model's
+    decisions and leaves out their answers."""
+    model_hash: str | None = None
+    inputs: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+    _truth: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
+    _cloud: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
+    _horizon: float = 0.0
+
+    def write(self, decisions: Iterable[Decision], path: Path | None, horizon: float = 0.0) -> None:
+        """Retention has deleted unlabelled decisions up to the time `horizon`."""
+        self._horizon = horizon
+        with tempfile.TemporaryFile() as snapshot:
+            for decision in decisions:
+                if self._admit(decision):
+                    snapshot.write(msgspec.json.encode(decision) + b"\n")
+            snapshot.seek(0)
+            write_records(path, self._blocks(map(msgspec.json.Decoder(Decision).decode, snapshot)))
+
+    def _admit(self, decision: Decision) -> bool:
+        if not decision.edge_version.startswith(self.model_version or ""):
+            self.counts["other_model"] += 1
+            return False
+        if decision.time <= self._horizon:
+            # Retention spared these for their labels and deleted the rest: they are no sample.
+            self.counts["spared"] += 1
+            if self.model_version is not None:
+                return False
+        else:
+            stratum = _stratum(decision)
+            self._truth[stratum].add(decision.review, decision.review_chance, decision.label)
+            self._cloud[stratum].add(
+                decision.cloud_drawn, decision.cloud_chance, decision.cloud_prediction
+            )
+            self.counts["labelled"] += decision.review and decision.label is not None
+        if not self.inputs:
+            decision.input = None
+        self.counts["rows"] += 1
+        self.counts["inputs"] += decision.input is not None
+        self.counts["calls"] += isinstance(decision.edge_prediction, list)
+        self.counts["logits"] += decision.logits is not None
+        return True
+
+    def _names(self) -> list[str]:
+        unused = {
+            "correct_tool": not self.counts["calls"],
+            "logits": not self.counts["logits"],
+            "input": not self.inputs,
+        }
+        if self.model_version is None:
+            unused |= dict.fromkeys(ABOUT_THE_MODEL, True)
+        return [name for name in COLUMNS if not unused.get(name)]
+
+    def _blocks(self, decisions: Iterable[Decision]) -> Iterator[Block]:
+        names, rows = self._names(), map(self._row, decisions)
+        if not self.counts["rows"]:
+            yield {name: [] for name in names}
+        while block := list(islice(rows, _BLOCK_ROWS)):
+            yield {name: [row[name] for row in block] for name in names}
+
+    def _row(self, decision: Decision) -> dict[str, Any]:
+        stratum, sampled = _stratum(decision), decision.time > self._horizon
+        labelled = sampled and decision.review and decision.label is not None
+        answered = sampled and decision.cloud_drawn and decision.cloud_prediction is not None
+        result = compare(decision.edge_prediction, decision.label) if labelled else None
+        logits, stored = decision.logits, decision.input
+        return {
+            "id": decision.id,
+            "key": decision.key,
+            "time": datetime.fromtimestamp(decision.time, UTC).isoformat(timespec="milliseconds"),
+            "slice": decision.slice,
+            "label": decision.label if labelled else None,
+            "weight": self._truth[stratum].weight(decision.review_chance) if labelled else None,
+            "cloud_prediction": decision.cloud_prediction if answered else None,
+            "cloud_weight": self._cloud[stratum].weight(decision.cloud_chance)
+            if answered
+            else None,
+            "unweighted_label": None if labelled else decision.label,
+            "complaint_label": decision.complaint,
+            "review": int(decision.review),
+            "local_only": int(decision.local_only),
+            "stratum": stratum if sampled else None,
+            "prediction": decision.edge_prediction,
+            "confidence": decision.raw_confidence,
+            "calibrated_confidence": decision.confidence,
+            "correct": None if result is None else int(result.correct),
+            "correct_tool": None if result is None else int(result.correct_tool),
+            "flagged": int(decision.reason == "edge_warning"),
+            "outcome": decision.outcome,
+            "reason": decision.reason,
+            "margin": decision.margin,
+            "novelty": decision.novelty,
+            "edge_version": decision.edge_version,
+            "model_hash": self.model_hash,
+            "logits": None if logits is None else np.frombuffer(logits, "<f8").tolist(),
+            "input": None if stored is None else msgspec.json.decode(stored),
+        }
+
+    def notes(self) -> Iterator[str]:
+        counts = self.counts
+        if counts["other_model"]:
+            yield (
+                f"{counts['other_model']:,} decisions of other models are left out; --all-models "
+                "writes their stored inputs and labels, for `keepgate score`"
+            )
+        if counts["spared"]:
+            fate = "are left out" if self.model_version is not None else "have no weight"
+            yield f"{counts['spared']:,} old decisions {fate}: retention kept only labelled ones"
+        if self.inputs and counts["inputs"] < counts["rows"]:
+            yield (
+                f"{counts['rows'] - counts['inputs']:,} decisions have no stored input; "
+                "ledger.store_inputs keeps them"
+            )
+        # A calibrator's time without any label is left out whole, which biases nothing.
+        labelled = {_version(name) for name, response in self._truth.items() if response.answered}
+        for stratum, response in self._truth.items():
+            rate = response.answered / (response.drawn or 1)
+            if rate < _LOW_RESPONSE and _version(stratum) in labelled:
+                yield (
+                    f"labels came back for {rate:.0%} of the decisions drawn in {stratum}; "
+                    + (
+                        "the weights assume that these are a fair sample"
+                        if rate
+                        else "none speaks for them"
+                    )
+                )
+
+
+def _version(stratum: str) -> str:
+    return stratum.rpartition("/")[0]
+
+
+def _stratum(decision: Decision) -> str:
+    return f"{decision.edge_version}/{decision.outcome}"

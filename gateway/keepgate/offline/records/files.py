@@ -1,0 +1,255 @@
+"""Opening a CSV, JSON Lines or NPZ file as a Table. The content decides the format."""
+
+import codecs
+import gc
+import gzip
+import io
+import json
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, repeat
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+import msgspec
+import numpy as np
+
+from keepgate.core.errors import RequestError
+from keepgate.offline.records.delimited import read_delimited
+from keepgate.offline.records.escape import to_cell
+from keepgate.offline.records.table import (
+    FORMAT_COLUMN,
+    FORMAT_VERSION,
+    TEXT,
+    Column,
+    Interest,
+    Table,
+    as_text,
+    column_name,
+    stack_blocks,
+)
+
+_BLOCK_BYTES = 1 << 20
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1": "a Parquet file",
+    b"\x93NUMPY": "a single NumPy array",
+    b"SQLite format": "an SQLite database (`keepgate export` reads a ledger)",
+}
+
+
+def to_column(values: Sequence[Any]) -> Column:
+    """JSON values as a column: numbers where that loses nothing, otherwise cells of text."""
+    kinds = set(map(type, values))
+    if float in kinds and kinds <= {float, int, type(None)}:
+        with suppress(OverflowError):
+            return np.array(values, dtype=np.float64)
+    elif kinds in ({int}, {bool}, {list}):
+        with suppress(ValueError):
+            array = np.array(values)
+            if array.dtype.kind in ("if" if array.ndim > 1 else "ib") and array.size:
+                return array
+    elif kinds <= {str, type(None)}:
+        cells = {value: to_cell(value) for value in set(values)}
+        return np.array(list(map(cells.__getitem__, values)), dtype=TEXT)
+    return np.array([to_cell(value) for value in values], dtype=TEXT)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        # Python's own writer emits NaN and Infinity, which strict parsers refuse.
+        return json.loads(text)
+
+
+def _json_block(rows: list[dict[str, Any]], interest: Interest) -> tuple[int, dict[str, Column]]:
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len({column_name(key) for key in keys}) < len(keys):
+        rows = [{column_name(key): value for key, value in row.items()} for row in rows]
+        keys = dict.fromkeys(map(column_name, keys))
+    unused = interest.unused(list(map(column_name, keys)))
+    return len(rows), {
+        column_name(key): to_column(list(map(dict.get, rows, repeat(key))))
+        for key in keys
+        if column_name(key) not in unused
+    }
+
+
+def _json_objects(name: str, texts: list[str], first: int) -> tuple[list[dict[str, Any]], Column]:
+    """The object on each line that has one, and the numbers of those lines."""
+    with suppress(msgspec.MsgspecError, RecursionError):
+        return list(map(_OBJECT.decode, texts)), np.arange(first, first + len(texts))
+    rows, lines = [], []
+    for line, text in enumerate(texts, first):
+        if not (text := text.strip(" \t\r\n\ufeff\x1a,")):
+            continue
+        try:
+            row = parse_json(text)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise RequestError(
+                f"{name}, line {line}: not JSON ({cause}); write one whole object on each line"
+            ) from error
+        if not isinstance(row, dict):
+            raise RequestError(f"{name}, line {line}: each line must hold one JSON object")
+        rows.append(row)
+        lines.append(line)
+    return rows, np.array(lines)
+
+
+def _json_lines(name: str, stream: TextIO, interest: Interest) -> Table:
+    blocks, numbers, first = [], [], 1
+    while texts := stream.readlines(_BLOCK_BYTES):
+        rows, lines = _json_objects(name, texts, first)
+        first += len(texts)
+        if rows:
+            blocks.append(_json_block(rows, interest))
+            numbers.append(lines)
+    return Table(((name, "line"),), stack_blocks(blocks), np.concatenate(numbers))
+
+
+def _json_array(name: str, stream: TextIO, interest: Interest) -> Table:
+    try:
+        rows = parse_json(stream.read())
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}") from error
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        raise RequestError(f"{name} must hold one JSON object for each row")
+    return Table(((name, "row"),), _json_block(rows, interest)[1], np.arange(1, len(rows) + 1))
+
+
+def _compact(array: Column) -> Column:
+    """NPZ holds text at four bytes a character, so each array is converted before the next."""
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, errors="replace")
+    return array if array.dtype.kind in "biuf" else array.astype(str, copy=False).astype(TEXT)
+
+
+def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
+    arrays = {}
+    with np.load(stream, allow_pickle=False) as archive:
+        if not all(member.endswith(".npy") for member in archive.zip.namelist()):
+            raise RequestError(f"{name} is a workbook or a zip archive; save the rows as CSV")
+        unused = interest.unused(list(map(column_name, archive.files)))
+        for key in (key for key in archive.files if column_name(key) not in unused):
+            try:
+                arrays[column_name(key)] = _compact(archive[key])
+            except ValueError as error:
+                raise RequestError(
+                    f"{name}: cannot read {key!r} ({error}); "
+                    "save numbers, or text made with .astype(str)"
+                ) from error
+    lengths = {key: len(array) for key, array in arrays.items() if array.ndim}
+    if len(set(lengths.values())) != 1 or 0 in lengths.values():
+        found = ", ".join(f"{key} has {length}" for key, length in lengths.items()) or "no arrays"
+        raise RequestError(f"{name}: every array needs one entry for each row, but {found}")
+    rows = next(iter(lengths.values()))
+    columns = {}
+    for key, array in arrays.items():
+        if array.dtype == TEXT and array.ndim > 1:
+            array = array[:, 0] if array.shape[1:] == (1,) else to_column(array.tolist())
+        columns[key] = array if array.ndim else np.full(rows, array.item(), dtype=array.dtype)
+    return Table(((name, "row"),), columns, np.arange(1, rows + 1))
+
+
+def _encoding(stream: IO[bytes], start: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if start.count(0) > len(start) // 4:
+        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
+            decoder.decode(block)
+    except UnicodeDecodeError:
+        return "cp1252"
+    finally:
+        stream.seek(0)
+    return "utf-8"
+
+
+def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
+    start = stream.read(4096)
+    stream.seek(0)
+    if start.startswith(b"\x1f\x8b"):
+        return _read(name, io.BytesIO(gzip.decompress(stream.read())), interest)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _npz(name, stream, interest)
+    for mark, kind in _OTHER_FORMATS.items():
+        if start.startswith(mark):
+            raise RequestError(f"{name} is {kind}; save the rows as CSV, JSON Lines or NPZ")
+    encoding = _encoding(stream, start)
+    with io.TextIOWrapper(stream, encoding=encoding, newline="") as text:
+        opening = "".join(text.read(65536).split())
+        text.seek(0)
+        if not opening:
+            raise RequestError(f"{name} is empty")
+        if opening.startswith("{"):
+            table = _json_lines(name, text, interest)
+        elif opening.startswith(("[{", "[]")):
+            table = _json_array(name, text, interest)
+        else:
+            table = read_delimited(name, text, interest)
+    if encoding == "cp1252":
+        table.notes.append(f"{name} is not UTF-8, and was read as Windows-1252")
+    return table
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of short-lived rows hold no cycles, and scanning them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _check_version(table: Table) -> None:
+    if FORMAT_COLUMN in table:
+        column = table.columns[FORMAT_COLUMN]
+        changes = (column != column[0]).nonzero()[0].tolist()
+        known = {"", *(f"{v}{end}" for v in range(1, FORMAT_VERSION + 1) for end in ("", ".0"))}
+        for version in set(as_text(column[[0, *changes]]).tolist()) - known:
+            raise RequestError(
+                f"{table.name} has format {version}, and this keepgate reads up to "
+                f"{FORMAT_VERSION}; upgrade keepgate"
+            )
+
+
+def read_table(path: str | PathLike[str], interest: Interest) -> Table:
+    """Read a file, or standard input for `-`."""
+    name = "standard input" if str(path) == "-" else str(path)
+    try:
+        with _collector_paused():
+            if str(path) == "-":
+                table = _read(name, io.BytesIO(sys.stdin.buffer.read()), interest)
+            else:
+                with Path(path).open("rb") as stream:
+                    seekable = stream if stream.seekable() else io.BytesIO(stream.read())
+                    table = _read(name, seekable, interest)
+    except UnicodeError as error:
+        raise RequestError(f"{name} is not readable text ({error}); save it as UTF-8") from error
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise RequestError(f"{name} is damaged or cut short ({error}); save it again") from error
+    except OSError as error:
+        raise RequestError(f"cannot read {name}: {error.strerror or error}") from error
+    _check_version(table)
+    return table

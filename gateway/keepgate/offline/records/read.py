@@ -1,0 +1,289 @@
+"""Reading files of records."""
+
+from collections.abc import Collection, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepgate.core.errors import RequestError
+from keepgate.offline.records import cells
+from keepgate.offline.records.answers import read_answers
+from keepgate.offline.records.confidence import NUMBERED, gather_vectors, read_confidence
+from keepgate.offline.records.files import read_table
+from keepgate.offline.records.judge import (
+    UNKNOWN,
+    compare_rows,
+    is_right,
+    judge,
+)
+from keepgate.offline.records.records import Bools, Correctness, Records, Source
+from keepgate.offline.records.table import (
+    FORMAT_COLUMN,
+    OUTPUT_PREFIX,
+    Interest,
+    Table,
+    as_text,
+    column_name,
+    pool,
+)
+from keepgate_calibrators.scores import Floats, Scores
+
+COLUMNS = (
+    *("confidence", "logits", "probabilities", "correct", "correct_tool", "label", "prediction"),
+    *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features"),
+)
+_FOR_PEOPLE = (
+    "id",
+    "key",
+    "time",
+    "unweighted_label",
+    "complaint_label",
+    "review",
+    "reason",
+    "input",
+)
+_FOR_POLICIES = (
+    *("logits", "features", "calibrated_confidence", "margin", "novelty", "flagged"),
+    *("edge_version", "outcome", "local_only"),
+)
+_PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
+
+FilePath = str | PathLike[str]
+
+
+def check_column_names(own_names: Mapping[str, str], allowed: Sequence[str]) -> None:
+    for name in own_names:
+        if name not in allowed:
+            raise RequestError(
+                f"--column {name}=…: {name!r} is not one of {', '.join(allowed)}; "
+                "keepgate's name comes first, and the file's own second"
+            )
+
+
+def _load(path: FilePath, own_names: Mapping[str, str], keys: Sequence[str], lean: bool) -> Table:
+    wanted = {column_name(part) for own in (*own_names.values(), *keys) for part in own.split(",")}
+    names = {*COLUMNS, *_PLURALS, *wanted}
+
+    def known(name: str) -> bool:
+        return name in names or any(pattern.fullmatch(name) for pattern in NUMBERED.values())
+
+    def unused(found: Collection[str]) -> set[str]:
+        if not {FORMAT_COLUMN, "confidence", "prediction"} <= set(found):
+            return set()
+        spare = {*_FOR_PEOPLE} if "stratum" in found else set()
+        if lean:
+            spare |= {*_FOR_POLICIES, *(name for name in found if name.startswith(OUTPUT_PREFIX))}
+        return spare - wanted
+
+    table = read_table(path, Interest(known, unused))
+    table = gather_vectors(table, own_names)
+    table = table.renamed({name: own for name, own in own_names.items() if name not in NUMBERED})
+    return table.renamed({one: s for s, one in _PLURALS.items() if s in table and one not in table})
+
+
+def _first_of_each(table: Table, names: Sequence[str], known: Bools) -> Bools:
+    """One row for each key: the first with a label, and never one chosen by its result."""
+    key, blank = np.zeros(len(table), np.intp), np.ones(len(table), bool)
+    for name in map(column_name, names):
+        if name not in table:
+            raise table.missing(f"column {name!r}", "Correct --dedupe-by.")
+        text = as_text(table.columns[name])
+        coded = cells.factorize(text)
+        key = np.unique(key * len(coded.values) + coded.codes, return_inverse=True)[1]
+        blank &= text == ""
+    order = np.argsort(~known, kind="stable")
+    blank[order[np.unique(key[order], return_index=True)[1]]] = True
+    return blank
+
+
+def _refuse_overlap(table: Table) -> None:
+    """A row that is counted twice would pass for twice the evidence."""
+    names = [name for name, _ in table.files]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise RequestError(f"{twice[0]} is named twice; name each file once")
+    if {FORMAT_COLUMN, "stratum", "id"} <= table.columns.keys():
+        exported = as_text(table.columns["stratum"]) != ""
+        if (again := exported & ~_first_of_each(table, ["id"], exported)).any():
+            raise table.error(
+                int(again.argmax()),
+                "this decision is in an earlier export too; export once for the whole time, "
+                "or add --dedupe-by id",
+            )
+
+
+def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
+    if name not in table:
+        return None
+    weight = cells.numbers(table, name)
+    if np.isnan(weight).all() and FORMAT_COLUMN not in table:
+        return None
+    usable = np.isfinite(weight) & (weight > 0)
+    if (bad := needed & ~usable).any():
+        row = int(bad.argmax())
+        raise table.error(
+            row,
+            f"{name} is {'empty' if np.isnan(weight[row]) else weight[row]}; a labelled row's "
+            "weight is 1 over its chance of being labelled. Send labels to a gateway with "
+            "`keepgate feedback`, and export again, to have it worked out",
+        )
+    return np.where(usable, weight, np.nan)
+
+
+def _model_hash(table: Table) -> str | None:
+    if "model_hash" not in table:
+        return None
+    hashes = [value for value in cells.texts(table, "model_hash").values if value]
+    if len(hashes) > 1:
+        raise RequestError(
+            f"{table.name} mixes the answers of models {hashes[0]} and {hashes[1]}; "
+            "use one model's records at a time"
+        )
+    return hashes[0] if hashes else None
+
+
+def _strata(table: Table) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """An exported row's stratum (`edge version/outcome`), and its edge version, as numbers."""
+    if FORMAT_COLUMN not in table or "stratum" not in table:
+        return np.zeros(len(table), np.intp), np.zeros(len(table), np.intp)
+    strata = cells.texts(table, "stratum")
+    versions = cells.factorize([str(name).rpartition("/")[0] for name in strata.values])
+    return strata.codes, versions.codes[strata.codes]
+
+
+def covered_rows(table: Table, known: Bools) -> Bools:
+    """The rows that the labels speak for.
+
+    An outcome without labels leaves a hole in one part of the confidence's range. An edge version
+    without any is only a stretch of time that nobody labelled.
+    """
+    strata, versions = _strata(table)
+    return np.isin(strata, strata[known]) | ~np.isin(versions, versions[known])
+
+
+def _coverage(table: Table, known: Bools) -> float:
+    strata, versions = _strata(table)
+    return float(
+        np.isin(strata, strata[known]).sum() / (np.isin(versions, versions[known]).sum() or 1)
+    )
+
+
+def _nothing_to_judge(records: Records) -> RequestError:
+    table = records.table
+    comparable = records.predictions is not None and records.labels is not None
+    if records.source == "cloud":
+        remedy = "`keepgate export` and `keepgate score --cloud` write the cloud's answers."
+        if comparable:
+            return RequestError(f"{table.name}: no row has a cloud answer. {remedy}")
+        return table.missing("prediction and cloud_prediction to compare", remedy)
+    answered = any(answer is not None for answer in records.cloud_predictions or ())
+    or_cloud = ", or use --source cloud." if answered else "."
+    if comparable or "correct" in table:
+        return RequestError(f"{table.name}: no row has a label. Label some rows{or_cloud}")
+    return table.missing(
+        "`correct`, nor `label` with `prediction`",
+        f"Name yours, as in --column label=truth{or_cloud}",
+    )
+
+
+def require_labels(records: Records) -> None:
+    if not records.known.any():
+        raise _nothing_to_judge(records)
+
+
+def _records(
+    table: Table, source: Source, correctness: Correctness, classes: Sequence[Any] | None
+) -> Records:
+    confidence, logits = read_confidence(table)
+    predictions, labels, cloud = read_answers(table, confidence, logits, classes)
+    reference = cloud if source == "cloud" else labels
+    verdicts = judge(table, predictions, reference, stated=source == "truth")
+    if predictions is not None and "prediction" in table:
+        # A gateway's failed answers have no confidence; anything else is a slip, or a footer.
+        own = FORMAT_COLUMN in table or table.delimiter is None or "correct" in table
+        if not own and (blank := ~predictions.given & verdicts.known).any():
+            raise table.error(int(blank.argmax()), "prediction is empty; fill in or remove the row")
+    cloud_correct = None
+    if source == "truth" and cloud is not None and labels is not None:
+        results = compare_rows(cloud, labels)
+        right = is_right(results, tool_level=correctness == "tool")
+        cloud_correct = np.where(cloud.given & (results != UNKNOWN), right, np.nan)
+    weight_name = "cloud_weight" if source == "cloud" and "cloud_weight" in table else "weight"
+    slices = cells.texts(table, "slice") if "slice" in table else None
+    outputs = {
+        name.removeprefix(OUTPUT_PREFIX): cells.vectors(table, name)
+        for name in table.columns
+        if name.startswith(OUTPUT_PREFIX)
+    }
+    return Records(
+        scores=Scores(
+            confidence=confidence,
+            logits=logits,
+            predictions=None if predictions is None else predictions.tolist(),
+            slices=slices.tolist() if slices is not None and any(slices.values) else None,
+            features=cells.vectors(table, "features") if "features" in table else None,
+            outputs=outputs,
+        ),
+        known=verdicts.known,
+        correct_call=verdicts.correct,
+        correct_tool=verdicts.correct_tool,
+        results=verdicts.results,
+        labels=None if reference is None else reference.tolist(),
+        cloud_predictions=None if cloud is None else cloud.tolist(),
+        cloud_correct=cloud_correct,
+        weight=read_weight(table, weight_name, verdicts.known),
+        flagged=cells.truths(table, "flagged")[0] if "flagged" in table else None,
+        table=table,
+        source=source,
+        correctness=correctness,
+        model_hash=_model_hash(table),
+        coverage=_coverage(table, verdicts.known),
+    )
+
+
+def read_records(
+    paths: FilePath | Sequence[FilePath],
+    columns: Mapping[str, str] | None = None,
+    *,
+    dedupe_by: Sequence[str] = (),
+    source: Source = "truth",
+    correctness: Correctness = "call",
+    classes: Sequence[Any] | None = None,
+    keep_unlabelled: bool = False,
+    lean: bool = False,
+) -> Records:
+    """Read and pool files of records, or raise RequestError naming the line and the cause.
+
+    `columns` maps keepgate's names to the file's own. `classes` names the model's classes, in the
+    order of its logits. Rows without a label are left out, unless `keep_unlabelled` is set.
+    `lean` skips what only a calibrator or a policy needs, in files that keepgate wrote.
+    """
+    own_names = dict(columns or {})
+    check_column_names(own_names, COLUMNS)
+    files = [paths] if isinstance(paths, str | PathLike) else paths
+    check_overlap = len(files) > 1 and not dedupe_by
+    keys = ["id"] if check_overlap else dedupe_by
+    table = pool([_load(path, own_names, keys, lean) for path in files])
+    if check_overlap:
+        _refuse_overlap(table)
+    records = _records(table, source, correctness, classes)
+    if dedupe_by:
+        renamed = {column_name(own): name for name, own in own_names.items()}
+        names = [renamed.get(column_name(name), name) for name in dedupe_by]
+        first = _first_of_each(table, names, records.known)
+        table.note(~first, f"repeat an earlier {' and '.join(dedupe_by)}, and are left out")
+        records = records.take(first)
+    table = records.table
+    if np.isnan(records.confidence).all():
+        raise RequestError(f"{table.name}: no row has a confidence")
+    table.note(np.isnan(records.confidence), "have no confidence, so no threshold keeps them")
+    if correctness == "tool" and records.correct_tool is None:
+        table.notes.append(
+            f"{table.name} has no tool calls and no correct_tool, so whole answers are judged"
+        )
+    what = "cloud answer" if source == "cloud" else "label"
+    if not keep_unlabelled:
+        require_labels(records)
+    table.note(~records.known, f"have no {what}")
+    return records if keep_unlabelled else records.labelled()

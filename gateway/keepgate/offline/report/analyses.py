@@ -1,0 +1,165 @@
+"""The sections that put a question to the records, and the report's order."""
+
+import math
+
+from keepgate.monitor.estimator import MIN_COVERAGE
+from keepgate.offline.report import sections
+from keepgate.offline.report.build import Report
+from keepgate.offline.report.sections import Grid, Section, cell, p_cell, span
+from keepgate.offline.report.verdict import WORDS, describe_cause, describe_dip
+from keepgate_calibrators import band, transfer
+
+
+def band_config(comparison: band.BandComparison) -> str:
+    """The winner, as the policy of a config that has no calibrator."""
+    rule = comparison.band if comparison.winner == "band" else comparison.threshold
+    missed = not (comparison.target_reached and rule.kept_error <= comparison.target)
+    warning = f"  # misses the target of {comparison.target:g} on these rows" if missed else ""
+    lines = [f"policy:{warning}", f"  low: {rule.high!r}", f"  high: {rule.high!r}"]
+    if rule.raw_ceiling is not None:
+        lines.append(f"  raw_ceiling: {rule.raw_ceiling!r}")
+    return "\n".join(lines)
+
+
+def _dips(report: Report) -> Section:
+    words, title = WORDS[report.source], "Where the curve is not monotone"
+    if not report.dips:
+        return Section(title, [f"Nowhere: {words.accuracy} never falls from one bin to the next."])
+    text = [describe_dip(dip, report.causes, words) for dip in report.dips if dip.significant]
+    rows = [
+        [
+            *(span(d.start, d.end, ".3f"), f"{d.rows:,}", cell(d.accuracy)),
+            *(span(d.before, d.start, ".3f"), cell(d.accuracy_before), p_cell(d.p_value)),
+            "real" if d.significant else "may be noise",
+        ]
+        for d in report.dips
+    ]
+    header = ["dip", "rows", words.accuracy, "range before", words.accuracy, "p", ""]
+    return Section(
+        title, text or ["The curve falls, but no more than noise could."], Grid(header, rows)
+    )
+
+
+def _causes(report: Report) -> Section:
+    words, title = WORDS[report.source], "Which columns explain a dip"
+    if not report.causes:
+        return Section(title, ["Add columns such as an argument count, and each will be tested."])
+    text = []
+    if not any(dip.significant for dip in report.dips):
+        text.append("No dip is clearly more than noise, so there is none to explain.")
+    elif not any(cause.explains_dip for cause in report.causes):
+        text.append("No column explains a dip.")
+    text += [
+        f"Worse than its confidence shows: {describe_cause(cause, words)}."
+        for cause in report.causes
+        if cause.significant and cause.share_of_dip is None
+    ]
+    text.append(
+        "Each column is tested among answers of nearly equal confidence, and p allows for the "
+        "number of tests."
+    )
+    rows = [
+        [
+            cause.column,
+            "all" if cause.share_of_dip is None else span(cause.start, cause.end, ".3f"),
+            p_cell(cause.p_value),
+            cell(cause.share_of_dip or 0, ".0%")
+            if cause.significant and cause.share_of_dip is not None
+            else "-",
+            "explains the dip"
+            if cause.explains_dip
+            else "matters"
+            if cause.significant
+            else "no sign",
+        ]
+        for cause in report.causes
+    ]
+    return Section(title, text, Grid(["column", "confidence", "p", "share of dip", ""], rows))
+
+
+def _band(report: Report) -> Section | None:
+    words, title, found = WORDS[report.source], "One threshold or a band", report.band
+    if found is None:
+        if report.coverage < MIN_COVERAGE:
+            return None
+        return Section(title, [f"Unknown: this needs {band.FEWEST_ROWS} rows or more."])
+    goal = f"{found.target * 100:g}% kept {words.error}"
+    if found.winner == "band":
+        finding = f"The band wins: it has less {words.error} than a threshold that keeps as much"
+    elif found.band.raw_ceiling is None:
+        finding = "One threshold wins: the best band has no ceiling, and is that threshold"
+    else:
+        finding = "One threshold wins: a band does no better, beyond noise"
+    text = [
+        f"{finding} (p {'' if found.p_value < 0.001 else '= '}{p_cell(found.p_value)}). Both were "
+        f"chosen on half of the rows and judged on the other {found.held_out_rows:,}.",
+        f"The winner keeps as much as it could at {goal} on the first half."
+        if found.target_reached
+        else f"The winner did not meet {goal} even on the first half; it is shown for comparison.",
+        "The lines below serve it in a config without a calibrator. They carry no guarantee: "
+        "`keepgate tune` certifies `high`, with any `raw_ceiling` in place.",
+    ]
+    rows = [
+        [
+            *(name, f"{rule.high!r} to {rule.raw_ceiling or 1!r}", cell(rule.kept)),
+            *(cell(rule.kept_error), span(rule.kept_error_low, rule.kept_error_high)),
+        ]
+        for name, rule in (("threshold", found.threshold), ("band", found.band))
+    ]
+    grid = Grid(["", "keeps", "kept", f"kept {words.error}", "95% interval"], rows)
+    return Section(title, text, grid, config=band_config(found))
+
+
+def _transfer(report: Report) -> Section | None:
+    title, found = "Does calibration transfer between slices", report.transfer
+    if found is None:
+        if len(report.slices) < 2:
+            return None
+        return Section(title, [f"Unknown: this needs two slices of {transfer.FEWEST_ROWS} rows."])
+    finding = "No sign that it fails: no slice does clearly worse with another's calibration."
+    if found.failures:
+        worst = found.failures[0]
+        pairs = len(found.slices) * (len(found.slices) - 1)
+        finding = (
+            f"Not always: {len(found.failures)} of {pairs} pairs (*) do worse than the slice's own "
+            f"fit, beyond noise. The worst is fitted on {worst.fitted_on} and tested on "
+            f"{worst.tested_on}. `keepgate tune --by-slice` calibrates each slice."
+        )
+    method = (
+        "Each cell is the ECE on a slice's held-out half (columns), after beta calibration on "
+        "half of one slice (rows)."
+    )
+    failed = {(failure.fitted_on, failure.tested_on) for failure in found.failures}
+    rows = [
+        [
+            fitted,
+            *(
+                ("* " if (fitted, tested) in failed else "") + cell(ece)
+                for tested, ece in zip(found.slices, row, strict=True)
+            ),
+        ]
+        for fitted, row in zip(found.slices, found.ece, strict=True)
+    ]
+    references = {
+        "(all slices)": found.ece_pooled,
+        "(uncalibrated)": found.ece_raw,
+        "(noise floor)": found.noise_floor,
+    }
+    rows += [[name, *map(cell, row)] for name, row in references.items()]
+    return Section(title, [finding, method], Grid(["fitted on", *found.slices], rows))
+
+
+def all_sections(report: Report) -> list[Section]:
+    found = [
+        None if math.isnan(report.accuracy) else sections.summary(report),
+        sections.results(report),
+        sections.reliability(report),
+        sections.scan(report),
+        sections.histogram(report),
+        _dips(report),
+        _causes(report),
+        _band(report),
+        sections.slices(report),
+        _transfer(report),
+    ]
+    return [section for section in found if section is not None]

@@ -1,0 +1,177 @@
+"""From records to the whole report."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from keepgate.kinds.compare import Result
+from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
+from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.read import covered_rows
+from keepgate.offline.records.records import Correctness, Records, Source
+from keepgate.offline.report.figures import Answers, Figures, figures_of, kept_sums, step_of
+from keepgate.offline.report.groups import OTHER, candidate_columns, distinct_values, largest_groups
+from keepgate_calibrators.band import BandComparison, compare_band
+from keepgate_calibrators.causes import Cause, find_causes
+from keepgate_calibrators.transfer import Transfer, transfer_matrix
+
+FORMAT = 1
+_MOST_SLICES = 50
+RESULT_NAMES = {
+    Result.RIGHT: "right_call",
+    Result.WRONG_ARGUMENTS: "wrong_arguments",
+    Result.WRONG: "wrong_tool_or_needless_call",
+    Result.RIGHT_NO_TOOL: "right_no_tool",
+    Result.MISSED_CALL: "missed_call",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ResultClass:
+    rows: int
+    share: float
+    mean_confidence: float
+
+
+@dataclass(frozen=True)
+class Report(Figures):
+    """The figures of all rows, then the same for each group, then the analyses."""
+
+    format: int
+    name: str
+    bins: int
+    target: float
+    source: Source
+    correctness: Correctness
+    model_hash: str | None
+    weighted: bool
+    unlabelled_rows: int
+    unrepresented_rows: int
+    """Of those, the rows in a long stretch of confidence without any label."""
+    coverage: float
+    notes: list[str]
+    slices: dict[str, Figures]
+    levels: dict[str, Figures] | None
+    """For tool calls: `call` and `tool`."""
+    answers: dict[str, Figures] | None
+    """For tool calls: `calls` and `no_tool`, by what the edge answered."""
+    results: dict[str, ResultClass] | None
+    band: BandComparison | None
+    transfer: Transfer | None
+    causes: list[Cause]
+
+
+def _results(records: Records, answers: Answers) -> dict[str, ResultClass] | None:
+    if records.correct_tool is None or records.results is None or (records.results < 0).any():
+        return None
+    classes = {}
+    for result, name in RESULT_NAMES.items():
+        rows = answers.take(records.results == result)
+        scored = rows.take(~np.isnan(rows.confidence))
+        mean = np.average(scored.confidence, weights=scored.weight) if len(scored) else math.nan
+        share = rows.weight.sum() / answers.weight.sum()
+        classes[name] = ResultClass(len(rows), float(share), float(mean))
+    return classes
+
+
+def _by_answer_kind(records: Records, answers: Answers, bins: int) -> dict[str, Figures] | None:
+    if records.correct_tool is None or records.predictions is None:
+        return None
+    calls = distinct_values(records.predictions).apply(
+        lambda p: len(p) if isinstance(p, list) else -1, int
+    )
+    kinds = {"calls": calls > 0, "no_tool": calls == 0}
+    return {
+        k: figures_of(answers.take(rows), bins) for k, rows in kinds.items() if rows.any()
+    } or None
+
+
+def _levels(
+    records: Records, answers: Answers, own: Figures, bins: int
+) -> dict[str, Figures] | None:
+    if records.correct_tool is None:
+        return None
+    return {
+        level: own
+        if level == records.correctness
+        else figures_of(replace(answers, correct=correct, cloud_correct=None), bins)
+        for level, correct in (("call", records.correct_call), ("tool", records.correct_tool))
+    }
+
+
+def _slices(names: Coded, answers: Answers) -> dict[str, Answers]:
+    grouping = largest_groups(names, _MOST_SLICES)
+    return {name: answers.take(grouping.codes == code) for code, name in enumerate(grouping.names)}
+
+
+def _without_whole_traffic(figures: Figures, everything: Records) -> Figures:
+    """Labels on some outcomes only say nothing about the traffic as a whole."""
+    steps, covered = (
+        step_of(everything.confidence),
+        covered_rows(everything.table, everything.known),
+    )
+    kept, kept_covered = (
+        kept_sums(steps, np.ones(len(steps))),
+        kept_sums(steps, covered.astype(np.float64)),
+    )
+    scan = []
+    for point, rows, covered_count in zip(figures.scan, kept, kept_covered, strict=True):
+        point = replace(point, escalated=float(1 - rows / len(steps)), overall_accuracy=math.nan)
+        if covered_count < STRICT_COVERAGE * rows:
+            point = replace(point, **_unknown("kept_error", "kept_error_low", "kept_error_high"))
+        scan.append(point)
+    scalars = [name for name, value in vars(figures).items() if isinstance(value, float)]
+    return replace(figures, scan=scan, modes=None, **_unknown(*scalars))
+
+
+def _unknown(*names: str) -> dict[str, Any]:
+    return dict.fromkeys(names, math.nan)
+
+
+def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> Report:
+    """`everything` may hold unlabelled rows, and must hold a labelled one."""
+    records = everything.labelled()
+    weight = np.ones(len(records)) if records.weight is None else records.weight
+    answers = Answers(records.confidence, records.correct, weight, records.cloud_correct)
+    figures = figures_of(answers, bins)
+    partial = records.coverage < MIN_COVERAGE
+    names = None if records.slices is None else distinct_values(records.slices)
+    slices = {} if partial or names is None else _slices(names, answers)
+
+    scored = ~np.isnan(answers.confidence)
+    columns = {
+        name: replace(grouping, codes=grouping.codes[scored])
+        for name, grouping in (candidate_columns(records, names) if scored.any() else {}).items()
+    }
+    return Report(
+        **vars(_without_whole_traffic(figures, everything) if partial else figures),
+        format=FORMAT,
+        name=records.table.name,
+        bins=bins,
+        target=target,
+        source=records.source,
+        correctness=records.correctness,
+        model_hash=records.model_hash,
+        weighted=bool(np.ptp(weight) > 0),
+        unlabelled_rows=len(records.unlabelled),
+        unrepresented_rows=int(everything.in_unlabelled_stretch().sum()),
+        coverage=records.coverage,
+        notes=records.notes,
+        slices={name: figures_of(rows, bins) for name, rows in slices.items()},
+        levels=None if partial else _levels(records, answers, figures, bins),
+        answers=None if partial else _by_answer_kind(records, answers, bins),
+        results=None if partial else _results(records, answers),
+        band=None if partial else compare_band(answers.confidence, answers.correct, weight, target),
+        transfer=transfer_matrix(
+            {n: (a.confidence, a.correct, a.weight) for n, a in slices.items() if n != OTHER}, bins
+        ),
+        causes=find_causes(
+            answers.confidence[scored],
+            answers.correct[scored],
+            weight[scored],
+            columns,
+            figures.dips,
+        ),
+    )

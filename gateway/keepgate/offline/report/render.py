@@ -1,0 +1,138 @@
+"""The report for a terminal, for a program, and as one self-contained page."""
+
+import base64
+import hashlib
+import re
+import textwrap
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from keepgate.offline.report.analyses import all_sections, band_config
+from keepgate.offline.report.build import Report
+from keepgate.offline.report.sections import Grid, Section
+from keepgate.offline.report.verdict import WORDS, verdict
+
+_WIDTH = 100
+
+
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def grid_lines(grid: Grid) -> list[str]:
+    """A table too wide for the terminal continues below, repeating its first column."""
+    columns = [
+        [printable(c) for c in column] for column in zip(grid.header, *grid.rows, strict=True)
+    ]
+    first = [text.ljust(max(map(len, columns[0]))) for text in columns[0]]
+    blocks = [first]
+    for column in columns[1:]:
+        width = max(map(len, column)) + 2
+        if blocks[-1] is not first and len(blocks[-1][0]) + width > _WIDTH:
+            blocks.append(first)
+        blocks[-1] = [
+            line + text.rjust(width) for line, text in zip(blocks[-1], column, strict=True)
+        ]
+    return [line.rstrip() for block in blocks for line in (*block, "")][:-1]
+
+
+def _wrapped(sentences: list[str]) -> list[str]:
+    return [line for text in sentences for line in textwrap.wrap(printable(text), _WIDTH)]
+
+
+def as_text(report: Report) -> str:
+    lines = _wrapped(verdict(report))
+    for section in all_sections(report):
+        lines += ["", section.title, "-" * len(section.title)]
+        lines += _wrapped(section.text)
+        if section.grid is not None:
+            lines += ["", *grid_lines(section.grid)]
+        if section.config is not None:
+            lines += ["", section.config]
+    return "\n".join(lines)
+
+
+def _document(report: Report) -> dict[str, Any]:
+    document = {"verdict": " ".join(verdict(report)), **msgspec.to_builtins(report)}
+    if report.band is not None:
+        document["band"]["config"] = band_config(report.band)
+    return document
+
+
+def as_json(report: Report) -> str:
+    """Unknown figures are null."""
+    return msgspec.json.format(msgspec.json.encode(_document(report))).decode()
+
+
+def _paragraph(text: str) -> str:
+    return "<p>" + re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)) + "</p>"
+
+
+def _table(grid: Grid) -> str:
+    head = "".join(f'<th scope="col">{escape(text)}</th>' for text in grid.header)
+    body = "".join(
+        f'<tr><th scope="row">{escape(row[0])}</th>'
+        + "".join(f"<td>{escape(text)}</td>" for text in row[1:])
+        + "</tr>"
+        for row in grid.rows
+    )
+    return f'<div class="scroll" tabindex="0"><table><tr>{head}</tr>{body}</table></div>'
+
+
+def _section(section: Section) -> str:
+    parts = [f"<h2>{escape(section.title)}</h2>", *map(_paragraph, section.text)]
+    if section.charts:
+        canvases = "".join(
+            f'<div class="chart"><canvas id="{name}" role="img" '
+            f'aria-label="{escape(section.title)}; the table below has the numbers"></canvas></div>'
+            for name in section.charts
+        )
+        parts.append(f'<div class="charts">{canvases}</div>')
+    if section.grid is not None:
+        table = _table(section.grid)
+        folded = f"<details><summary>The numbers, for all rows</summary>{table}</details>"
+        parts.append(folded if section.charts else table)
+    if section.config is not None:
+        parts.append(f"<pre>{escape(section.config)}</pre>")
+    return f"<section>{''.join(parts)}</section>"
+
+
+def _asset(path: str) -> str:
+    return files("keepgate").joinpath(path).read_text(encoding="utf-8")
+
+
+def as_html(report: Report) -> str:
+    scripts = [_asset("static/chart.umd.min.js"), _asset("report/page.js")]
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in hashes)
+    data = msgspec.json.encode({"report": report, "words": WORDS[report.source]}).decode()
+    # No text from the records can then close the element that holds it.
+    data = data.replace("<", "\\u003c")
+    notes = [_section(Section("Notes on the file", report.notes))] if report.notes else []
+    body = "\n".join([*map(_section, all_sections(report)), *notes])
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src {allowed}">
+<title>keepgate report: {escape(report.name)}</title>
+<style>{_asset("report/page.css")}</style>
+</head>
+<body>
+<header><h1>How honest is this confidence?</h1><p>{escape(report.name)}</p></header>
+<main>
+<section class="verdict">{"".join(map(_paragraph, verdict(report)))}</section>
+<label id="choice" hidden>Plots show <select></select></label>
+{body}
+</main>
+<script type="application/json" id="data">{data}</script>
+{"".join(f"<script>{script}</script>" for script in scripts)}
+</body>
+</html>
+"""

@@ -1,0 +1,169 @@
+"""The report as titled sections of text and tables, for the terminal and the page alike."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from keepgate.offline.report.build import Report
+from keepgate.offline.report.figures import Figures
+from keepgate.offline.report.verdict import WORDS, Words, describe_shape, percent
+
+_GLOSSES = {
+    "ECE": ": a bin's mean gap",
+    "MCE": ": the largest gap",
+    "NLL": ": log loss",
+    "Brier": ": squared loss",
+    "AUROC": ": ranking, best at 1",
+    "AURC": ": ranking, best at 0",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    text: list[str] = field(default_factory=list)
+    grid: Grid | None = None
+    charts: tuple[str, ...] = ()
+    config: str | None = None
+
+
+def cell(value: float, form: str = ".2%") -> str:
+    return "-" if math.isnan(value) else format(value, form)
+
+
+def span(low: float, high: float, form: str = ".1%") -> str:
+    return "-" if math.isnan(low) else f"{low:{form}} to {high:{form}}"
+
+
+def p_cell(p_value: float) -> str:
+    return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
+def _scalars(figures: Figures, words: Words) -> dict[str, str]:
+    return {
+        "rows": f"{figures.rows:,}",
+        words.accuracy: cell(figures.accuracy),
+        "mean confidence": cell(figures.mean_confidence),
+        "ECE": cell(figures.ece),
+        "noise floor": cell(figures.ece_noise_floor),
+        "ECE, equal mass": cell(figures.ece_equal_mass),
+        "its floor": cell(figures.ece_equal_mass_noise_floor),
+        "MCE": cell(figures.mce),
+        "NLL": cell(figures.nll, ".4f"),
+        "Brier": cell(figures.brier, ".4f"),
+        "AUROC": cell(figures.auroc, ".4f"),
+        "AURC": cell(figures.aurc, ".4f"),
+    }
+
+
+def summary(report: Report) -> Section:
+    words = WORDS[report.source]
+    groups: dict[str, Figures] = {"all rows": report}
+    if report.levels is not None:
+        groups = {"full call": report.levels["call"], "tool level": report.levels["tool"]}
+    groups |= {name.replace("_", " "): group for name, group in (report.answers or {}).items()}
+    columns = [_scalars(group, words) for group in groups.values()]
+    text = [
+        f"ECE uses {report.bins} bins. Its noise floor is what a perfectly calibrated model would "
+        "show on as many rows."
+    ]
+    if report.answers is not None:
+        level = "full-call" if report.correctness == "call" else "tool"
+        text.append(f'Calls and "no tool" split the rows by the edge\'s answer, at {level} level.')
+    rows = [[name + _GLOSSES.get(name, ""), *(c[name] for c in columns)] for name in columns[0]]
+    return Section("Figures", text, Grid(["", *groups], rows))
+
+
+def results(report: Report) -> Section | None:
+    if report.results is None:
+        return None
+    rows = [
+        [name.replace("_", " "), f"{r.rows:,}", cell(r.share), cell(r.mean_confidence)]
+        for name, r in report.results.items()
+    ]
+    text = ["The cloud's answer stands in for the label."] if report.source == "cloud" else []
+    return Section("Tool-call results", text, Grid(["", "rows", "share", "mean confidence"], rows))
+
+
+def reliability(report: Report) -> Section:
+    words = WORDS[report.source]
+    rows = [
+        [
+            *(span(b.start, b.end, ".3f"), f"{b.rows:,}", cell(b.confidence), cell(b.accuracy)),
+            span(b.accuracy_low, b.accuracy_high),
+        ]
+        for b in report.reliability
+        if b.rows
+    ]
+    header = ["bin", "rows", "confidence", words.accuracy, "95% interval"]
+    text = [f"An honest confidence equals the {words.accuracy} in every bin."]
+    return Section("Reliability", text, Grid(header, rows), ("reliability",))
+
+
+def scan(report: Report) -> Section:
+    words = WORDS[report.source]
+    columns = {
+        "threshold": [f"{p.threshold:.2f}" for p in report.scan],
+        "escalated": [cell(p.escalated) for p in report.scan],
+        f"kept {words.error}": [cell(p.kept_error) for p in report.scan],
+        "95% interval": [span(p.kept_error_low, p.kept_error_high) for p in report.scan],
+    }
+    text = ["Answers at or above a threshold are kept. The confidence is as given, uncalibrated."]
+    if report.levels is not None:
+        other, name = (
+            ("tool", "tool level") if report.correctness == "call" else ("call", "full call")
+        )
+        columns[f"{words.error}, {name}"] = [cell(p.kept_error) for p in report.levels[other].scan]
+    charts = ("scan",)
+    if report.cloud_rows:
+        columns["overall accuracy"] = [cell(p.overall_accuracy) for p in report.scan]
+        text.append("Overall accuracy has the cloud answer what is escalated.")
+        if report.cloud_rows < report.rows:
+            text.append(
+                f"The cloud answered {report.cloud_rows:,} of the rows; they stand for the others "
+                "of like confidence, and the figure is left out where they are too few."
+            )
+    grid = Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    return Section(
+        "Threshold scan", text, grid, (*charts, "cloud") if report.cloud_rows else charts
+    )
+
+
+def histogram(report: Report) -> Section:
+    words = WORDS[report.source]
+    text = describe_shape(report, words)
+    if report.modes is None and not math.isnan(report.accuracy):
+        text.insert(0, "The confidence shows no second peak beyond noise.")
+    if not report.at_zero.rows:
+        text.append("No answer sits on a floor of exactly 0.")
+    rows = [
+        [span(b.start, b.end, ".2f"), f"{b.rows:,}", cell(b.share), cell(b.accuracy)]
+        for b in report.histogram
+    ]
+    grid = Grid(["confidence", "rows", "share", words.accuracy], rows)
+    return Section("Histogram", text, grid, ("histogram",))
+
+
+def slices(report: Report) -> Section | None:
+    if not report.slices:
+        return None
+    words = WORDS[report.source]
+    scalars: Mapping[str, dict[str, str]] = {
+        name: _scalars(figures, words) for name, figures in report.slices.items()
+    }
+    header = ["slice", *next(iter(scalars.values()))]
+    text = [
+        f"{name}: {words.accuracy} drops from {percent(dip.accuracy_before)} to "
+        f"{percent(dip.accuracy)} between {dip.start:.3g} and {dip.end:.3g}."
+        for name, figures in report.slices.items()
+        for dip in figures.dips
+        if dip.p_value * len(report.slices) < 0.05
+    ]
+    rows = [[name, *values.values()] for name, values in scalars.items()]
+    return Section("By slice", text, Grid(header, rows))

@@ -1,0 +1,109 @@
+"""What the user should know about the records before trusting the thresholds."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from keepgate.core.errors import RequestError
+from keepgate.core.policy import Policy
+from keepgate.kinds.compare import answer_names
+from keepgate.offline.records.records import Records
+from keepgate.offline.tuning.fit import Recipe, class_columns
+from keepgate.offline.tuning.goal import Goal
+from keepgate.offline.tuning.sample import Sample
+from keepgate_calibrators import Calibration
+from keepgate_calibrators.parametric import Temperature
+from keepgate_calibrators.refined import Refined
+from keepgate_calibrators.sliced import Sliced
+
+_MOST_NAMES = 8
+
+
+def check_watched(records: Records, goal: Goal, served: Policy) -> None:
+    """Refuse records that cannot show what the goal or the policy depends on."""
+    file = records.table.name
+    if records.predictions is None and (served.always_escalate or served.high_by_class):
+        raise RequestError(
+            f"the policy treats some classes differently, but {file} has no predictions to apply "
+            "that to; add a `prediction` column"
+        )
+    if not goal.max_miss:
+        return
+    source = "a miss goal (--max-miss, or monitor.max_miss in the config)"
+    if records.labels is None or records.predictions is None:
+        raise RequestError(f"{source} needs each row's label and prediction; add them to {file}")
+    # A row that has only `correct` does not show which class was missed.
+    if unjudged := sum(label is None for label in records.labels):
+        lacks = "cloud answer" if records.source == "cloud" else "label"
+        raise RequestError(
+            f"{source} cannot be certified while {unjudged:,} rows have no {lacks} and no "
+            f"weighted row stands for them; get the {lacks}s of a random share of every outcome"
+        )
+    labelled = {name for label in records.labels for name in answer_names(label)}
+    for name in goal.max_miss:
+        if name not in labelled:
+            raise RequestError(
+                f"{source} names {name!r}, but no row of {file} is of that class; "
+                f"its classes are {_some(sorted(labelled))}"
+            )
+
+
+def cautions(
+    sample: Sample, goal: Goal, recipe: Recipe, served: Policy, calibration: Calibration
+) -> Iterator[str]:
+    records = sample.records
+    if not records.known.all():
+        lacks = "cloud answer" if records.source == "cloud" else "label"
+        counted = "disagreements" if records.source == "cloud" else "wrong"
+        yield (
+            f"{(~records.known).sum():,} rows have no {lacks}, and no weight says that other rows "
+            f"stand for them, so they count as {counted}. If the rest were drawn at random, remove "
+            "these rows or add a `weight` column: 1 over each row's chance of being drawn."
+        )
+    yield from _about_classes(sample, goal, recipe)
+
+    fitted = calibration.calibrator
+    calibrator = fitted.base if isinstance(fitted, Refined) else fitted
+    base = calibrator.base if isinstance(calibrator, Sliced) else calibrator
+    if isinstance(base, Temperature) and base.at_bound:
+        yield (
+            f"The temperature hit its bound of {base.temperature:g}, so the calibrated confidence "
+            "is only roughly right; --calibrator beta has no such bound."
+        )
+    if isinstance(calibrator, Sliced):
+        yield "The calibration is by slice: the promise holds only if requests name their slice."
+    if served.high_by_class and goal.max_miss:
+        yield "The config's policy.high_by_class is replaced by what the miss goals need."
+    elif served.high_by_class and recipe.calibrator != "none":
+        yield "The config's policy.high_by_class stays, and now applies to the new calibration."
+
+
+def _about_classes(sample: Sample, goal: Goal, recipe: Recipe) -> Iterator[str]:
+    records = sample.records
+    if records.labels is None:
+        return
+    mass: Counter[tuple[str, ...]] = Counter()
+    for label, weight in zip(records.labels, sample.weight.tolist(), strict=True):
+        if label is not None:
+            mass[answer_names(label)] += weight
+    if not mass:
+        return
+    [(majority, most)] = mass.most_common(1)
+    rest = 1 - most / mass.total()
+    if rest <= goal.target and not goal.max_miss:
+        rare = next((names[0] for names, _ in mass.most_common()[1:] if names), "CLASS")
+        yield (
+            f"The majority answer alone meets this target: always saying "
+            f"{', '.join(majority) or 'no tool'} would be off on only {rest:.1%} of the rows. If "
+            f"the rare cases are the ones that matter, bound them too: --max-miss {rare}=0.05."
+        )
+    labelled = set().union(*mass)
+    if absent := [name for name in class_columns(records, recipe.classes) if name not in labelled]:
+        yield (
+            f"No row is of class {_some(absent)}. The promise is for traffic like these rows, so "
+            "it says nothing about that."
+        )
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
