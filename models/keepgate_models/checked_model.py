@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.protocol import Model, ModelError, ModelOutput
 from keepgate_models.scoring import is_fraction
 
 MEMBERS = ("fingerprint", "labels", "prepare", "run")
+_OPTIONAL = ("inputs", "outputs", "batched", "steady", "takes_text", "scores_output", "example")
 
 
-class CheckedModel:
+class CheckedModel(LoadedModel):
     """A miscounted batch would give one caller another's answer, and a confidence of 30 (per cent)
     would pass every threshold. Here each is a failure of the model, which the cloud can cover.
     """
@@ -28,9 +30,12 @@ class CheckedModel:
         self.fingerprint = str(model.fingerprint)
         self.labels = None if model.labels is None else [plain(name) for name in model.labels]
         self.files = (*files, *map(Path, getattr(model, "files", ())))
+        # A wrapper round an ONNX model may pass on its `head` alone.
+        self.scores_output = getattr(getattr(model, "head", None), "output", None)
+        vars(self).update({key: getattr(model, key) for key in _OPTIONAL if hasattr(model, key)})
 
     def __getattr__(self, name: str) -> Any:
-        """The optional members, such as `example` and `inputs`."""
+        """Whatever else the user's model has."""
         return getattr(self._model, name)
 
     def prepare(self, example: Any) -> Any:
@@ -38,7 +43,7 @@ class CheckedModel:
 
     def run(self, prepared: Sequence[Any]) -> ModelOutput:
         output, count = self._model.run(prepared), len(prepared)
-        predictions = [_answer(plain(prediction)) for prediction in output.predictions]
+        predictions = [plain(prediction) for prediction in output.predictions]
         confidence = np.array(output.confidence, np.float64).ravel()
         logits = None if output.logits is None else np.asarray(output.logits, np.float64)
         columns = [predictions, confidence, logits, output.features, *output.outputs.values()]
@@ -61,16 +66,11 @@ class CheckedModel:
 
 
 def plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _answer(prediction: Any) -> Any:
-    calls = isinstance(prediction, list) and all(
-        isinstance(call, dict) and isinstance(call.get("name"), str) for call in prediction
-    )
-    if not (calls or prediction is None or isinstance(prediction, str | int | float)):
-        raise ModelError(
-            f"run gave a {type(prediction).__name__} as a prediction; give one class (text or a "
-            'number), a list of calls such as [{"name": "stop", "arguments": {}}], or None'
-        )
-    return prediction
+    """With numpy's numbers and arrays, at any depth, as Python's own."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return plain(value.tolist())
+    if isinstance(value, dict):
+        return {plain(key): plain(member) for key, member in value.items()}
+    return [plain(member) for member in value] if isinstance(value, list) else value

@@ -11,6 +11,7 @@ from keepgate_models.inputs.choose import choose_input
 from keepgate_models.inputs.numeric import Feed
 from keepgate_models.inspection import Inspection
 from keepgate_models.isolation import answer_safely
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.protocol import ModelError, ModelOutput
 from keepgate_models.runner import Runner, shapes, stack
 from keepgate_models.settings import ModelSettings
@@ -33,7 +34,7 @@ class ToolCallerModel(ModelError):
     """A tool caller was loaded as a classifier."""
 
 
-class OnnxModel:
+class OnnxModel(LoadedModel):
     """Safe to use from several threads."""
 
     def __init__(self, path: Path, settings: ModelSettings) -> None:
@@ -53,7 +54,7 @@ class OnnxModel:
             raise
         self.inputs, self.outputs = self._runner.inputs, self._runner.outputs
         self.batched = self._runner.batched
-        self.labels = self.head.labels
+        self.labels, self.scores_output = self.head.labels, self.head.output
         self.files = tuple(files.paths)
         self.fingerprint = files.fingerprint(self._keys_that_shape_scores(settings))
         readers = self._input.tensors
@@ -66,7 +67,6 @@ class OnnxModel:
             and all(reader.kind != "O" for reader in readers.values())
             and (settings.threads, list(settings.providers)) == (1, ["CPUExecutionProvider"])
         )
-        """Whether every example takes about the same time, all of it on the calling thread."""
         self._no_rows = self._empty_answer(trial)
 
     def _empty_answer(self, trial: Mapping[str, Array]) -> ModelOutput:
@@ -87,7 +87,6 @@ class OnnxModel:
         return keys if self.head.output == first else {**keys, "output": self.head.output}
 
     def example(self) -> Any:
-        """A made-up JSON input of the right form. The model may still fail on its values."""
         return self._input.example()
 
     def prepare(self, example: Any) -> Feed:

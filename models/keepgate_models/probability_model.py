@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keepgate_models.checked_model import plain
 from keepgate_models.isolation import answer_safely
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.protocol import InputError, ModelError, ModelOutput
 from keepgate_models.scoring import Head
 from keepgate_models.tensors import TensorReader
@@ -16,7 +16,7 @@ from keepgate_models.tensors import TensorReader
 _OUTPUT = "probabilities"
 
 
-class ProbabilityModel:
+class ProbabilityModel(LoadedModel):
     """Wraps a classifier whose `predict_proba(examples)` gives a row of probabilities for each.
 
     `fingerprint` is any text that changes whenever the classifier does: calibrators and live
@@ -30,7 +30,6 @@ class ProbabilityModel:
             raise ModelError(f"{type(classifier).__name__} has no predict_proba method")
         self._classifier = classifier
         self.fingerprint = fingerprint
-        self.files: tuple[Path, ...] = ()
         classes = getattr(classifier, "classes_", None)
         if labels is not None and classes is not None and len(labels) != len(classes):
             raise ModelError(f"{len(labels)} labels for {len(classes)} classes; name each once")

@@ -1,5 +1,6 @@
 """The keys of the config's `edge` section that describe the model."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,11 +16,18 @@ from pydantic import (
     model_validator,
 )
 
+from keepgate_models.loader import FACTORY_NAME, beside_config, path_beside_config
+
 ScoreKind = Literal["logits", "probabilities"]
 
 
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", ".")) / path.expanduser()
+def _task(name: str, info: ValidationInfo) -> str:
+    if name not in ("classification", "tools") and not re.match(FACTORY_NAME, name):
+        raise ValueError(
+            f"{name!r} is not a task; use 'classification', 'tools', or your own kind of answer "
+            "as package.module:factory or file.py:factory"
+        )
+    return beside_config(name, info)
 
 
 def _label(value: Any) -> Any:
@@ -35,7 +43,7 @@ def distinct(names: list[Any]) -> list[Any]:
     return names
 
 
-_File = Annotated[Path, AfterValidator(_beside_config)]
+_File = Annotated[Path, AfterValidator(path_beside_config)]
 _Count = Annotated[int, Field(gt=0, strict=True)]
 _Label = Annotated[
     Any, PlainValidator(_label), WithJsonSchema({"type": ["string", "integer", "boolean"]})
@@ -85,9 +93,9 @@ class ModelSettings(_Settings):
 
     model: _File | None = None
     """An ONNX file. Without it (or `plugin`), each request carries its own engine's answer."""
-    task: Literal["classification", "tools"] = "classification"
-    """Whether an answer is a class or a list of tool calls."""
-    plugin: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = None
+    task: Annotated[str, AfterValidator(_task)] = "classification"
+    """What an answer is: `classification`, `tools`, or your own kind, named as `plugin` is."""
+    plugin: Annotated[str, Field(pattern=FACTORY_NAME), AfterValidator(beside_config)] | None = None
     """`package.module:factory` or `file.py:factory`: your own model, built from these settings."""
     scores: ScoreKind | None = None
     """What the model's output holds. Default: settled once, at start, if the model shows it."""
@@ -123,11 +131,3 @@ class ModelSettings(_Settings):
         if self.labels_file and not (self.model or self.plugin):
             raise ValueError("labels_file needs a model; list the classes under labels instead")
         return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _plugin_beside_config(cls, data: Any, info: ValidationInfo) -> Any:
-        if isinstance(data, dict) and ".py:" in str(data.get("plugin")):
-            file, _, factory = str(data["plugin"]).rpartition(":")
-            return {**data, "plugin": f"{_beside_config(Path(file), info)}:{factory}"}
-        return data

@@ -19,6 +19,10 @@ class Whole:
     def __init__(self, settings): pass
     def prepare(self, example): return example
     def run(self, prepared): return ModelOutput(list(prepared), [0.5] * len(prepared))
+
+class Talker(Whole):
+    takes_text, voice = True, "low"
+    def example(self): return "hello"
 """
 
 
@@ -90,3 +94,28 @@ def test_a_broken_plugin_is_refused_by_name(tmp_path, name, cause):
 
 def test_a_whole_models_file_is_watched(tmp_path):
     assert plugin(tmp_path, "own_model.py:Whole").files == (tmp_path / "own_model.py",)
+
+
+def test_optional_members_have_defaults_and_a_users_own_win(tmp_path):
+    bare = plugin(tmp_path, "own_model.py:Whole")
+    assert (bare.inputs, bare.batched, bare.steady, bare.takes_text) == ((), True, False, False)
+    assert (bare.example(), bare.scores_output) == (None, None)
+    assert plugin(tmp_path, "own_model.py:Whole", task="tools").takes_text
+    own = plugin(tmp_path, "own_model.py:Talker")
+    assert (own.takes_text, own.example(), own.voice) == (True, "hello", "low")
+
+
+def test_numpy_values_in_any_answer_become_plain(tmp_path):
+    spans = [{"start": np.int64(3), "tags": np.array(["a", "b"])}]
+    predictions = answer(plugin(tmp_path, "own_model.py:Whole"), spans).predictions
+    assert repr(predictions) == "[[{'start': 3, 'tags': ['a', 'b']}]]"
+
+
+def test_a_task_is_built_in_or_names_a_factory(tmp_path):
+    def task(name):
+        return ModelSettings.model_validate({"task": name}, context={"folder": tmp_path}).task
+
+    assert task("spans.py:Spans") == f"{tmp_path / 'spans.py'}:Spans"
+    assert task("my.kinds:spans") == "my.kinds:spans"
+    with pytest.raises(ValueError, match="'tool' is not a task; use 'classification'"):
+        task("tool")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate_models.files import ModelFiles, open_onnx
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.protocol import InputError, ModelError, ModelOutput
 from keepgate_models.runtime import brief
 from keepgate_models.settings import ModelSettings
@@ -28,13 +29,13 @@ _KEYS_THAT_APPLY = {"model", "task", "plugin", "providers", "threads"}
 ReadWords = Callable[[Sequence[Word]], NDArray[Any]]
 
 
-class ToolCaller:
+class ToolCaller(LoadedModel):
     """Text in; one call or "no tool" out, with the probability of the tool and its arguments.
 
     A file without a vocabulary is a head on another model, which `word_vectors` must run.
     """
 
-    labels = None
+    takes_text = True
 
     def __init__(
         self,

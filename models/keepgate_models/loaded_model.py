@@ -1,0 +1,44 @@
+"""What keepgate may ask of a model beyond the Model protocol, each with its default."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from keepgate_models.protocol import ModelOutput
+from keepgate_models.settings import ModelSettings
+from keepgate_models.signature import TensorInfo
+
+
+class LoadedModel(ABC):
+    fingerprint: str
+    labels: Sequence[Any] | None = None
+    files: Sequence[Path] = ()
+    """It is loaded again when one of these changes."""
+    inputs: Sequence[TensorInfo] = ()
+    outputs: Sequence[TensorInfo] = ()
+    batched: bool = True
+    """Whether the shapes of `inputs` and `outputs` start with a batch dimension."""
+    steady: bool = False
+    """Whether every example takes about the same time, all of it on the calling thread."""
+    scores_output: str | None = None
+    """The output that holds the class scores."""
+    loaded_with: ModelSettings = ModelSettings()
+
+    @cached_property
+    def takes_text(self) -> bool:
+        """Whether a cell such as `12` or `[1, 2]` is to reach the model as text."""
+        settings = self.loaded_with
+        one_string = [info.datatype for info in self.inputs] == ["BYTES"] and not settings.features
+        return bool(settings.text) or settings.task == "tools" or one_string
+
+    def example(self) -> Any:
+        """A made-up JSON input of the right form, or None. The model may fail on its values."""
+        return None
+
+    @abstractmethod
+    def prepare(self, example: Any) -> Any: ...
+
+    @abstractmethod
+    def run(self, prepared: Sequence[Any]) -> ModelOutput: ...

@@ -1,0 +1,60 @@
+"""Find the user's own code: a model, a cloud backend or a kind of answer."""
+
+import sys
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationInfo
+
+from keepgate_models.protocol import ModelError
+
+if TYPE_CHECKING:
+    from keepgate_models.files import ModelFiles
+
+FACTORY_NAME = r"^.+:[\w.]+$"
+"""`package.module:factory` or `file.py:factory`."""
+
+
+def path_beside_config(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", ".")) / path.expanduser()
+
+
+def beside_config(name: str, info: ValidationInfo) -> str:
+    """`file.py:factory` with the file found from the config's folder; any other name as it is."""
+    source, _, factory = name.rpartition(":")
+    if not source.endswith(".py"):
+        return name
+    return f"{path_beside_config(Path(source), info)}:{factory}"
+
+
+def load_factory(name: str, key: str, files: "ModelFiles") -> Any:
+    """What `name` points to, not yet called. `key` is the config key, for messages."""
+    source, _, factory = name.rpartition(":")
+    try:
+        is_file = source.endswith(".py")
+        module = _run_file(Path(source), key, files) if is_file else import_module(source)
+        return reduce(getattr, factory.split("."), module)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise factory_failed(name, key, error) from error
+
+
+def factory_failed(name: str, key: str, error: Exception) -> ModelError:
+    return ModelError(
+        f"{key} {name} failed: {type(error).__name__}: {error}; it must name an "
+        "installed module or a .py file, and in it a function that takes the settings"
+    )
+
+
+def _run_file(path: Path, key: str, files: "ModelFiles") -> ModuleType:
+    """Runs the bytes that were hashed; an import could take stale ones from a cache."""
+    module = ModuleType(f"keepgate_plugin_{path.stem}")
+    module.__file__ = str(path)
+    # Dataclasses and pickle look a class's module up by name.
+    sys.modules[module.__name__] = module
+    exec(compile(files.read(path, key), path, "exec"), module.__dict__)
+    return module
