@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from keepgate.core.judgement import Judgement
+
 Outcome = Literal["kept", "escalated", "fallback", "abstained"]
 OUTCOMES: tuple[Outcome, ...] = ("kept", "escalated", "fallback", "abstained")
 
@@ -53,12 +55,53 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     complaint: Any = None
     """The last label sent as a complaint. It enters no estimate."""
     local_only: bool = False
+    cascade: str = ""
+    """Its name under `cascades:`. Empty for the one cascade of a flat config."""
+    origin: str = ""
+    """The machine that made the decision."""
+    judgement: Judgement | None = None
+    """Of the edge answer, by the last feedback that was not a complaint."""
+    agreement: Judgement | None = None
+    """Of the edge answer, with the cloud's answer as its label."""
+    cloud_judgement: Judgement | None = None
+    """Of the cloud's answer, by the same feedback as `judgement`."""
+
+
+class Scope(msgspec.Struct, frozen=True):
+    """The decisions behind one set of figures: one cascade's, by one model and calibrator."""
+
+    edge_version: str
+    cascade: str = ""
+    """What the cascade stores its decisions and its state under."""
+    inherits: str | None = None
+    """Another name that it takes for its own, from before the config changed its shape."""
+
+    @property
+    def cascades(self) -> tuple[str, ...]:
+        return (self.cascade,) if self.inherits is None else (self.cascade, self.inherits)
+
+    def holds(self, decision: Decision) -> bool:
+        return decision.edge_version == self.edge_version and (
+            decision.cascade == self.cascade or decision.cascade == self.inherits
+        )
+
+    def state_name(self, name: str) -> str:
+        """Keeps cascades' stored states apart, and a flat config's names as they always were."""
+        return f"{name}@{self.cascade}" if self.cascade else name
 
 
 class Label(msgspec.Struct, kw_only=True, frozen=True):
-    """A true answer for the decision with this id, or for the latest one with this key."""
+    """Feedback on the decision with this id, or on the latest one with this key."""
 
-    label: Any
+    label: Any = None
+    correct: bool | None = None
+    """In place of a label: whether the answer was right."""
+    correct_tool: bool = False
+    """Where `correct` is false: whether it was right at the looser level."""
+    about_edge: bool = False
+    """`correct` speaks of the edge's answer even where the cloud's was served."""
     id: str | None = None
     key: str | None = None
+    cascades: tuple[str, ...] = ("",)
+    """Where a key is looked up."""
     complaint: bool = False
