@@ -2,7 +2,7 @@
 
 import pytest
 
-from keepgate.core.decision import Label
+from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
@@ -25,8 +25,8 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
     rows = [decision(**common, **audited, cloud_prediction=answer) for answer in answers]
     version = decision().edge_version
     settings = GuardSettings(**{"limit": 0.05, **guarding})
-    guard = Guard(ledger, settings, Policy(high=0.5), version)
-    monitor = Monitor(ledger, MonitorSettings(), version)
+    guard = Guard(ledger, settings, Policy(high=0.5), Scope(version))
+    monitor = Monitor(ledger, MonitorSettings(), Scope(version))
     guard.step(START)
     if rows:
         ledger.append(rows)

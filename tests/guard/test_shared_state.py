@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from keepgate.core.decision import Scope
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.core.policy import NEVER, Policy
 from keepgate.guard.guard import Guard
@@ -24,7 +25,9 @@ def stored_name(bench):
 
 
 def test_a_restart_keeps_the_thresholds_from_its_first_request(adapted):
-    restarted = Guard(adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, "v1")
+    restarted = Guard(
+        adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, Scope("v1")
+    )
     assert restarted.policy == adapted.guard.policy
     assert restarted.history() == adapted.guard.history()
     adapted.step(restarted)
@@ -193,7 +196,7 @@ def test_a_guard_starts_without_its_ledger_and_resumes_when_it_is_back(adapted, 
         raise Unavailable("the database is down")
 
     monkeypatch.setattr(adapted.ledger, "load_state", down)
-    guard = Guard(adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, "v1")
+    guard = Guard(adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, Scope("v1"))
     with pytest.raises(Unavailable):
         adapted.step(guard)
     assert guard.policy == adapted.policy

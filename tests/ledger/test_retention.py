@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from keepgate.core.decision import Label
+from keepgate.core.decision import Label, Scope
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.monitor import Monitor
@@ -87,14 +87,14 @@ def test_retention_biases_no_figure(ledger):
         kept = [decision(time=NOW - age, label="cat" if n < 9 else None) for n in range(90)]
         wrong = [decision(time=NOW - age, label="dog", outcome="escalated") for _ in range(10)]
         ledger.append(kept + wrong)
-    running = Monitor(ledger, MonitorSettings(), "v1")
+    running = Monitor(ledger, MonitorSettings(), Scope("v1"))
     assert truth(running) == (pytest.approx(0.1), 200)
     running.save()
     prune_fully(ledger, max_age="2d")
     assert len(list(ledger.scan())) == 119
 
-    restarted = Monitor(ledger, MonitorSettings(), "v1")
+    restarted = Monitor(ledger, MonitorSettings(), Scope("v1"))
     assert truth(running) == truth(restarted) == (pytest.approx(0.1), 200)
-    rebuilt = Monitor(ledger, MonitorSettings(bins=10), "v1")
+    rebuilt = Monitor(ledger, MonitorSettings(bins=10), Scope("v1"))
     assert truth(rebuilt) == (pytest.approx(0.1), 100)
     assert rebuilt.stats()["window"]["since"] == NOW - 3 * DAY

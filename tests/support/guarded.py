@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from keepgate.core.decision import Label
+from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
@@ -25,7 +25,9 @@ class Bench:
 
     def replica(self, policy=None, version="v1", **settings):
         settings = GuardSettings(**self.settings | settings)
-        guard = Guard(self.ledger, settings, policy or self.policy, version)
+        guard = Guard(
+            self.ledger, settings, policy or self.policy, Scope(version), lambda answer: [answer]
+        )
         guard.step(self.now)
         return guard
 

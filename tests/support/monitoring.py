@@ -1,6 +1,6 @@
 """A ledger and a monitor on a clock that the test moves."""
 
-from keepgate.core.decision import Label
+from keepgate.core.decision import Label, Scope
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import decision, sqlite_ledger
@@ -23,7 +23,9 @@ class Watched:
         self.monitor = self.new_monitor()
 
     def new_monitor(self, version="v1", level="call", **changes):
-        return Monitor(self.ledger, MonitorSettings(**self.settings | changes), version, level)
+        return Monitor(
+            self.ledger, MonitorSettings(**self.settings | changes), Scope(version), level
+        )
 
     def decide(self, count=1, right=0, wrong=0, **fields):
         """Record "cat" decisions, then label the first few as right and the next few as wrong."""

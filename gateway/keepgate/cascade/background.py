@@ -11,6 +11,7 @@ from keepgate.cascade.setup import Setup
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.retention import prune
+from keepgate.monitor.follower import follow
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class Upkeep:
         await asyncio.wait([asyncio.wrap_future(waiting)], timeout=PATIENCE_SECONDS)
 
     def follow(self, setup: Setup) -> None:
-        self._attempt("the monitor", setup.monitor.refresh, time.time())
-        self._attempt("the guard", setup.guard.step, time.time())
+        consumers = [setup.monitor, setup.guard]
+        self._attempt("following the ledger", follow, self._ledger, consumers, time.time())
 
     def _follow_and_prune(self) -> None:
         setup = self._current()
@@ -56,7 +57,7 @@ class Upkeep:
         self._attempt("retention", prune, self._ledger, setup.config.ledger, time.time())
 
     def save(self, setup: Setup) -> None:
-        self._attempt("the monitor", setup.monitor.refresh, time.time())
+        self._attempt("following the ledger", follow, self._ledger, [setup.monitor], time.time())
         self._attempt("saving the figures", setup.monitor.save)
 
     def _attempt(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 from keepgate.cascade.edge import Edge, load_edge, scores_of
 from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import Config
+from keepgate.core.decision import Scope
 from keepgate.core.errors import ConfigError
 from keepgate.guard.guard import Guard
 from keepgate.kinds.catalog import Catalog, load_catalog
-from keepgate.kinds.compare import class_name
+from keepgate.kinds.compare import answer_names, class_name
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.monitor import Monitor
 from keepgate_calibrators import CalibrationError
@@ -119,11 +120,11 @@ def attach(loaded: Loaded, ledger: Ledger, previous: Setup | None = None) -> Set
     if previous and unchanged("monitor") and previous.config.guard.correctness == level:
         monitor = previous.monitor
     else:
-        monitor = Monitor(ledger, config.monitor, version, level=level)
+        monitor = Monitor(ledger, config.monitor, Scope(version), level=level)
     if previous and unchanged("guard", "policy"):
         guard = previous.guard
     else:
-        guard = Guard(ledger, config.guard, config.policy, version)
+        guard = Guard(ledger, config.guard, config.policy, Scope(version), names=answer_names)
     return Setup(
         config,
         loaded.config_version,

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from prometheus_client import Metric
 
+from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.core.policy import Policy
 from keepgate.guard.edits import yield_to_edit
@@ -34,11 +35,17 @@ class Guard:
     """The policy in force."""
 
     def __init__(
-        self, ledger: Ledger, settings: GuardSettings, policy: Policy, edge_version: str
+        self,
+        ledger: Ledger,
+        settings: GuardSettings,
+        policy: Policy,
+        scope: Scope,
+        names: Callable[[Any], Sequence[str]] = lambda answer: (),
     ) -> None:
         self._ledger, self._settings, self._configured = ledger, settings, policy
-        self._reader = Reader(ledger, settings, edge_version)
-        self._store = Store(ledger, settings, policy, edge_version)
+        self._reader = Reader(ledger, settings, scope)
+        self._store = Store(ledger, settings, policy, scope)
+        self._names = names
         self._started = False
         self._unsaved_entries = 0
         self.policy = policy

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from keepgate.core.decision import Decision
+from keepgate.core.decision import Decision, Scope
 from keepgate.guard.rows import label_of
 from keepgate.guard.settings import GuardSettings
 from keepgate.ledger.protocol import Ledger
@@ -46,8 +46,8 @@ class News:
 
 
 class Reader:
-    def __init__(self, ledger: Ledger, settings: GuardSettings, edge_version: str) -> None:
-        self._ledger, self._settings, self._edge_version = ledger, settings, edge_version
+    def __init__(self, ledger: Ledger, settings: GuardSettings, scope: Scope) -> None:
+        self._ledger, self._settings, self._scope = ledger, settings, scope
         self._next_due = (-1, -math.inf)
 
     def read(self, cursors: Cursors, now: float) -> News:
@@ -71,9 +71,9 @@ class Reader:
         return news
 
     def _note_labelled(self, news: News, decisions: list[Decision]) -> None:
-        source, version = self._settings.source, self._edge_version
+        source = self._settings.source
         for each in decisions:
-            if each.edge_version == version and label_of(each, source) is not None:
+            if self._scope.holds(each) and label_of(each, source) is not None:
                 news.labelled[each.id] = each
 
     def _sample(self, after: int, end: int) -> list[Decision]:
@@ -87,7 +87,7 @@ class Reader:
             decision
             for start, length in sorted(runs)
             for sequence, decision in self._ledger.decisions_after(start, length)
-            if sequence <= min(start + length, end) and decision.edge_version == self._edge_version
+            if sequence <= min(start + length, end) and self._scope.holds(decision)
         ]
 
     def _read_revisions(self, news: News, end: int) -> int:
@@ -96,7 +96,7 @@ class Reader:
         revisions = self._ledger.revisions_after(news.cursors.revisions, _REVISIONS_PER_STEP)
         for revision in revisions:
             after = revision.after
-            if after.edge_version != self._edge_version or revision.decision_sequence > last_due:
+            if not self._scope.holds(after) or revision.decision_sequence > last_due:
                 continue
             label, earlier = label_of(after, source), label_of(revision.before, source)
             # By repr, because Python holds True equal to 1.

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
+from keepgate.core.decision import Scope
 from keepgate.core.errors import ConfigError
 from keepgate.core.fields import Section
 from keepgate.core.policy import Policy
@@ -143,11 +144,11 @@ class Store:
     _SIDE_BY_SIDE, _ABANDONED = 60.0, 1800.0
 
     def __init__(
-        self, ledger: Ledger, settings: GuardSettings, policy: Policy, edge_version: str
+        self, ledger: Ledger, settings: GuardSettings, policy: Policy, scope: Scope
     ) -> None:
         self._ledger = ledger
         self._config = digest(settings, policy)
-        self._newest_name = f"guard/{edge_version}"
+        self._newest_name = scope.state_name(f"guard/{scope.edge_version}")
         self._name = f"{self._newest_name}/{self._config}"
         self._revision = self._signal = 0
         self._announce = False

@@ -6,6 +6,7 @@ import zlib
 import msgspec
 import numpy as np
 
+from keepgate.core.decision import Scope
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import Blocks, Key
 
@@ -28,10 +29,10 @@ class Position(msgspec.Struct):
     slices: dict[str, tuple[int, int]]
 
 
-def checkpoint_name(settings: MonitorSettings, edge_version: str) -> str:
+def checkpoint_name(settings: MonitorSettings, scope: Scope) -> str:
     shape = (settings.window, settings.bins, settings.max_slices, sorted(settings.max_miss))
-    digest = hashlib.sha256(msgspec.json.encode([edge_version, shape])).hexdigest()
-    return f"monitor/{_FORMAT}/{digest[:16]}"
+    digest = hashlib.sha256(msgspec.json.encode([scope.edge_version, shape])).hexdigest()
+    return scope.state_name(f"monitor/{_FORMAT}/{digest[:16]}")
 
 
 def pack_position(position: Position) -> bytes:

@@ -2,11 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 
+from keepgate.core.decision import Scope
 from keepgate.ledger.protocol import HEAD, CheckpointChange, Horizon, Ledger, Revision
 from keepgate.monitor import checkpoint
 from keepgate.monitor.checkpoint import Position
@@ -16,6 +18,22 @@ from keepgate.monitor.slices import SliceRegistry
 from keepgate.monitor.tallies import EVERY_SLICE, Blocks, Tallies, first_bucket
 
 _ROWS_PER_READ = 2000
+
+
+class Consumer(Protocol):
+    def step(self, now: float) -> None: ...
+
+
+def follow(ledger: Ledger, consumers: Sequence[Consumer], now: float) -> None:
+    """Feed each consumer what is new. A failure is raised once the others have had their turn."""
+    failures = []
+    for consumer in consumers:
+        try:
+            consumer.step(now)
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 class Overtaken(Exception):
@@ -29,24 +47,24 @@ class Follower:
         self,
         ledger: Ledger,
         settings: MonitorSettings,
-        edge_version: str,
+        scope: Scope,
         position: Position,
         buckets: dict[int, Blocks] | None = None,
     ) -> None:
-        self._ledger, self._settings, self._edge_version = ledger, settings, edge_version
+        self._ledger, self._settings, self._scope = ledger, settings, scope
         self.ledger_name = ledger.name
         self.position = position
         self.tallies = Tallies(settings.window, position.first_bucket, buckets)
         self.rows_unsaved = 0
         self._slices = SliceRegistry(settings.max_slices, position.slices)
-        self._name = checkpoint.checkpoint_name(settings, edge_version)
+        self._name = checkpoint.checkpoint_name(settings, scope)
 
     @classmethod
     def resume(
-        cls, ledger: Ledger, settings: MonitorSettings, edge_version: str, now: float
+        cls, ledger: Ledger, settings: MonitorSettings, scope: Scope, now: float
     ) -> Self | None:
         """From the stored checkpoint, if there is one that can still be followed on from."""
-        parts = ledger.load_checkpoint(checkpoint.checkpoint_name(settings, edge_version))
+        parts = ledger.load_checkpoint(checkpoint.checkpoint_name(settings, scope))
         position = checkpoint.unpack_position(parts.pop(HEAD, None))
         if position is None or not _usable(position, ledger, first_bucket(now, settings.window)):
             return None
@@ -55,16 +73,14 @@ class Follower:
             if (blocks := checkpoint.unpack_blocks(part)) is None:
                 return None
             buckets[number] = blocks
-        return cls(ledger, settings, edge_version, position, buckets)
+        return cls(ledger, settings, scope, position, buckets)
 
     @classmethod
-    def rebuild(
-        cls, ledger: Ledger, settings: MonitorSettings, edge_version: str, now: float
-    ) -> Self:
+    def rebuild(cls, ledger: Ledger, settings: MonitorSettings, scope: Scope, now: float) -> Self:
         """From the window's start, or from the horizon: before it, only labelled rows are left."""
         floor, revisions = ledger.log_ends()
         horizon = ledger.horizon()
-        first = ledger.first_sequence(edge_version, now - settings.window)
+        first = ledger.first_sequence(scope.edge_version, now - settings.window)
         if first is not None:
             floor, revisions = max(first - 1, horizon.decisions), horizon.revisions
         position = Position(
@@ -76,7 +92,7 @@ class Follower:
             first_bucket=first_bucket(now, settings.window),
             slices={},
         )
-        return cls(ledger, settings, edge_version, position)
+        return cls(ledger, settings, scope, position)
 
     def advance(self, now: float, deadline: float) -> bool:
         """Read on until the logs' present ends (True) or a monotonic deadline. Raises Overtaken."""
@@ -118,7 +134,7 @@ class Follower:
             if each.slice
             else (each, EVERY_SLICE, 1)
             for number, each in decisions
-            if each.edge_version == self._edge_version
+            if self._scope.holds(each)
         ]
         fold.traffic(entries)
         fold.labels(entries)
@@ -136,7 +152,7 @@ class Follower:
         late: list[Entry] = []
         for revision in revisions:
             before, after = revision.before, revision.after
-            if after.edge_version != self._edge_version:
+            if not self._scope.holds(after):
                 continue
             name = self._slices.find(after.slice, revision.decision_sequence)
             if revision.time - after.time > self._settings.window:
@@ -162,7 +178,7 @@ class Follower:
             return self
         whole = stored is None or stored.lineage != position.lineage
         if stored is not None and whole:
-            if adopted := self.resume(self._ledger, self._settings, self._edge_version, now):
+            if adopted := self.resume(self._ledger, self._settings, self._scope, now):
                 return adopted
         elif stored is not None and (
             stored.decisions > position.decisions or stored.revisions > position.revisions

@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from keepgate.core.decision import OUTCOMES
+from keepgate.core.decision import OUTCOMES, Scope
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor import metrics, views
@@ -32,9 +32,9 @@ class Monitor:
     """`refresh` and `save` block on the ledger. All else is quick, and safe from any thread."""
 
     def __init__(
-        self, ledger: Ledger, settings: MonitorSettings, edge_version: str, level: Level = "call"
+        self, ledger: Ledger, settings: MonitorSettings, scope: Scope, level: Level = "call"
     ) -> None:
-        self._ledger, self._settings, self._edge_version = ledger, settings, edge_version
+        self._ledger, self._settings, self._scope = ledger, settings, scope
         self._level = level
         self._lock = threading.Lock()
         self._follower: Follower | None = None
@@ -56,6 +56,8 @@ class Monitor:
                 self._problem = str(error)
             self._publish()
             self._pace = self._snapshot.pace(self._now)
+
+    step = refresh
 
     def save(self) -> None:
         """Store the tallies now, so that the next start has nothing to read again."""
@@ -83,7 +85,7 @@ class Monitor:
                 "status": status,
                 "seconds": self._settings.window,
                 "since": self._since if snapshot.whole else None,
-                "edge_version": self._edge_version,
+                "edge_version": self._scope.edge_version,
                 "level": self._level,
                 "ledger": self._ledger.name or None,
             },
@@ -121,11 +123,11 @@ class Monitor:
         # Partial or stale sums would be averaged with those of the replicas that are current.
         if snapshot.whole and self._problem is None:
             yield from metrics.fleet_metrics(
-                snapshot.population, self._level, snapshot.ledger, self._edge_version
+                snapshot.population, self._level, snapshot.ledger, self._scope.edge_version
             )
 
     def _follow(self) -> None:
-        start = (self._ledger, self._settings, self._edge_version, self._now)
+        start = (self._ledger, self._settings, self._scope, self._now)
         for _ in range(3):
             if self._follower is None:
                 self._caught_up = False

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.core.decision import Decision, Outcome
+from keepgate.core.decision import Decision, Outcome, Scope
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
@@ -98,7 +98,7 @@ class Simulation:
 
     def __init__(self, policy: Policy, settings: GuardSettings, rate: float, seed: Any) -> None:
         self._logs = _Logs()
-        self.guard = Guard(cast(Ledger, self._logs), settings, policy, "edge")
+        self.guard = Guard(cast(Ledger, self._logs), settings, policy, Scope("edge"))
         self.total = Tally()
         self._by_cloud, self._rate = settings.source == "cloud", rate
         self._rng = np.random.default_rng(seed)
