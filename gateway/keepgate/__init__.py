@@ -15,8 +15,10 @@ if TYPE_CHECKING:
         UnknownDecision,
     )
     from keepgate.core.messages import DecisionReply, FeedbackReply, Reply
+    from keepgate.kinds.base import AnswerKind
 
 __all__ = [
+    "AnswerKind",
     "AsyncCascade",
     "AsyncClient",
     "Cascade",
@@ -49,6 +51,7 @@ _HOMES = {
         "UnknownDecision",
     ),
     "core.messages": ("DecisionReply", "FeedbackReply", "Reply"),
+    "kinds.base": ("AnswerKind",),
 }
 
 

@@ -22,6 +22,8 @@ class LoadedModel(ABC):
     """Whether the shapes of `inputs` and `outputs` start with a batch dimension."""
     steady: bool = False
     """Whether every example takes about the same time, all of it on the calling thread."""
+    gives_classes: bool = False
+    """Whether every prediction is one of its classes, and so needs no checking."""
     scores_output: str | None = None
     """The output that holds the class scores."""
     loaded_with: ModelSettings = ModelSettings()

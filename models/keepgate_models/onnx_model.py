@@ -37,6 +37,8 @@ class ToolCallerModel(ModelError):
 class OnnxModel(LoadedModel):
     """Safe to use from several threads."""
 
+    gives_classes = True
+
     def __init__(self, path: Path, settings: ModelSettings) -> None:
         files = ModelFiles()
         session, graph = open_onnx(path, settings, files)

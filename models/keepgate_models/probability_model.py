@@ -23,6 +23,8 @@ class ProbabilityModel(LoadedModel):
     figures are tied to it. `labels` default to the classifier's `classes_`, or to 0, 1, 2, ...
     """
 
+    gives_classes = True
+
     def __init__(
         self, classifier: Any, fingerprint: str, labels: Sequence[Any] | None = None
     ) -> None:

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from keepgate.core.policy import Evidence, Policy, Reason, decide, top_two_gap
+from keepgate.kinds.class_or_calls import ClassOrCalls
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 fractions = st.floats(0, 1)
@@ -13,9 +14,8 @@ fractions = st.floats(0, 1)
 def reasons(policy, confidence, raw=None, **evidence):
     confidence = np.array(confidence, dtype=float)
     raw = confidence if raw is None else np.array(raw, dtype=float)
-    return [
-        Reason(code) for code in decide(Policy(**policy), Evidence(confidence, raw, **evidence))
-    ]
+    known = Evidence(confidence, raw, names=ClassOrCalls().names, **evidence)
+    return [Reason(code) for code in decide(Policy(**policy), known)]
 
 
 def test_each_threshold_belongs_to_the_band_above_it():

@@ -10,8 +10,16 @@ from hypothesis import strategies as st
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Evidence, Policy, Reason, decide
 from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.engines import read_edge_answer
-from support.toolcalls import START, TOOLS, call, completion, logprobs, needle_reply
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from support.toolcalls import (
+    START,
+    TOOLS,
+    call,
+    completion,
+    logprobs,
+    needle_reply,
+    read_edge_answer,
+)
 
 CALL_TOKENS = [
     ("<tool_call>", 1),
@@ -27,7 +35,11 @@ def reason(edge, catalog=None, **policy):
     answer = read_edge_answer(edge, catalog)
     confidence = np.array([answer.confidence], dtype=float)
     evidence = Evidence(
-        confidence, confidence, [answer.prediction], flagged=np.array([answer.flagged])
+        confidence,
+        confidence,
+        [answer.prediction],
+        flagged=np.array([answer.flagged]),
+        names=ClassOrCalls().names,
     )
     return Reason(decide(Policy(low=0.5, high=0.8, **policy), evidence)[0])
 

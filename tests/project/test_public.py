@@ -17,7 +17,7 @@ from support.gateway import write_config
 
 NAMES = {
     keepgate: """
-        AsyncCascade AsyncClient Cascade Client CloudAnswer CloudBackend CloudFailure
+        AnswerKind AsyncCascade AsyncClient Cascade Client CloudAnswer CloudBackend CloudFailure
         CloudRequest ConfigError DecisionReply FeedbackReply GatewayError KeepgateError Reply
         RequestError Unavailable UnknownDecision
     """,

@@ -3,6 +3,11 @@
 import json
 import math
 
+from keepgate.kinds import engines
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.classes import Classes
+from keepgate.kinds.tool_calls import ToolCalls
+
 TOOLS = [
     {
         "name": "control_vacuum",
@@ -86,3 +91,8 @@ def completion(calls=(), *, content=None, logprobs=None, finish_reason=None, **m
         ],
         "usage": {"prompt_tokens": 31, "completion_tokens": 7, "total_tokens": 38},
     }
+
+
+def read_edge_answer(edge, catalog=None, tools=False, labels=None):
+    kind = ClassOrCalls(Classes(labels), ToolCalls(catalog), expects_calls=tools)
+    return engines.read_edge_answer(edge, kind)

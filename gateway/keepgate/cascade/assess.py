@@ -16,10 +16,10 @@ from keepgate.core.logs import Throttle
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import check_nesting, input_of
 from keepgate.core.policy import Reason, decide
-from keepgate.kinds.catalog import Catalog
 from keepgate.kinds.engines import read_edge_answer
 from keepgate_calibrators import CalibrationError, Scores
-from keepgate_models import InputError, Model
+from keepgate_models import InputError
+from keepgate_models.loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
 _fault_logs = Throttle()
@@ -38,11 +38,7 @@ class Assessment(msgspec.Struct, gc=False):
     outputs: dict[str, NDArray[Any]] | None = None
 
 
-def catalog_for(setup: Setup, request: PredictRequest) -> Catalog | None:
-    return setup.catalog if request.tools is None else Catalog.from_tools(request.tools)
-
-
-def prepare(setup: Setup, model: Model, request: PredictRequest) -> Any:
+def prepare(setup: Setup, model: LoadedModel, request: PredictRequest) -> Any:
     """Check one request for the model, before it joins a batch that it could harm."""
     if request.edge is not None:
         raise RequestError(
@@ -53,7 +49,7 @@ def prepare(setup: Setup, model: Model, request: PredictRequest) -> Any:
         raise RequestError('`input` is missing; send {"input": <one example>}')
     if request.messages is not None or request.tools is not None:
         check_nesting(request.messages, request.tools)
-        catalog_for(setup, request)
+        setup.edge.kind.with_tools(request.tools)
     example = input_of(request)
     try:
         return model.prepare(example)
@@ -67,25 +63,20 @@ def prepare(setup: Setup, model: Model, request: PredictRequest) -> Any:
 
 def run_model(
     setup: Setup,
-    model: Model,
+    model: LoadedModel,
     requests: Sequence[PredictRequest],
     prepared: Sequence[Any],
     keep_outputs: bool,
 ) -> list[Assessment]:
     """Assess a batch. A row that breaks the model fails alone, and is escalated."""
     try:
-        output = model.run(prepared)
+        output = setup.edge.read_output(model.run(prepared))
         if output.fault and _fault_logs.allows():
             log.warning("the edge model failed: %s", output.fault)
         flagged = None
-        if setup.catalog is not None or any(request.tools is not None for request in requests):
-            flagged = np.array(
-                [
-                    _breaks_catalog(setup, *row)
-                    for row in zip(requests, output.predictions, strict=True)
-                ]
-            )
-        rows = _judge(
+        if setup.edge.needs_reading:
+            flagged = _problems(setup, requests, output.predictions)
+        rows = _weigh(
             setup, scores_of(output, [request.slice_name for request in requests]), flagged
         )
         if len(rows) != len(requests):
@@ -105,11 +96,12 @@ def run_model(
     return rows
 
 
-def _breaks_catalog(setup: Setup, request: PredictRequest, prediction: Any) -> bool:
-    catalog = catalog_for(setup, request)
-    return (
-        catalog is not None and isinstance(prediction, list) and bool(catalog.problem(prediction))
-    )
+def _problems(
+    setup: Setup, requests: Sequence[PredictRequest], answers: Sequence[Any]
+) -> NDArray[np.bool_]:
+    kinds = [setup.edge.kind.with_tools(request.tools) for request in requests]
+    pairs = zip(kinds, answers, strict=True)
+    return np.array([answer is not None and bool(kind.problem(answer)) for kind, answer in pairs])
 
 
 def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
@@ -120,12 +112,7 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
             'add "edge": {"prediction": …, "confidence": 0.93}'
         )
     check_nesting(input_of(request), request.edge, request.messages, request.tools)
-    answer = read_edge_answer(
-        request.edge,
-        catalog_for(setup, request),
-        tools=setup.config.edge.task == "tools",
-        labels=setup.labels,
-    )
+    answer = read_edge_answer(request.edge, setup.edge.kind.with_tools(request.tools))
     scores = Scores(
         np.array([np.nan if answer.confidence is None else answer.confidence]),
         None if answer.logits is None else np.array([answer.logits], dtype=np.float64),
@@ -133,12 +120,12 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
         [request.slice_name],
     )
     try:
-        return _judge(setup, scores, np.array([answer.flagged]))[0]
+        return _weigh(setup, scores, np.array([answer.flagged]))[0]
     except CalibrationError as error:
         raise RequestError(str(error)) from None
 
 
-def _judge(setup: Setup, scores: Scores, flagged: NDArray[np.bool_] | None) -> list[Assessment]:
+def _weigh(setup: Setup, scores: Scores, flagged: NDArray[np.bool_] | None) -> list[Assessment]:
     policy, stored = setup.guard.policy, None
     if scores.logits is not None and setup.config.ledger.stores_logits(scores.logits.shape[1]):
         stored = [row.tobytes() for row in scores.logits.astype("<f8", copy=False)]

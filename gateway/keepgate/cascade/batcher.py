@@ -86,7 +86,7 @@ class Batcher:
         _run(jobs)
         # Refused rows never reach the model, so they say nothing about its speed.
         rows = sum(len(job.requests) for job in jobs if job.error is None)
-        if rows and getattr(setup.edge.model, "steady", False):
+        if rows and setup.edge.model is not None and setup.edge.model.steady:
             seconds = time.thread_time() - started
             least = self._pace.least_for_a_row if self._pace.setup is setup else math.inf
             self._pace = _Pace(setup, seconds, min(least, seconds / rows))

@@ -1,31 +1,66 @@
 """The edge model with its calibrator: from an input to the evidence that the policy weighs."""
 
 import hashlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.config.schema import Config
-from keepgate.core.errors import ConfigError
+from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.parsing import to_json
 from keepgate.core.policy import Evidence, top_two_gap
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.load import load_kind
 from keepgate_calibrators import Calibration, CalibrationError, Scores, load_calibration
-from keepgate_models import Model, ModelError, ModelOutput, load_model
+from keepgate_models import ModelError, ModelOutput, load_model
+from keepgate_models.files import ModelFiles
+from keepgate_models.loaded_model import LoadedModel
 
 UNVERSIONED = "unversioned"
 
 
 @dataclass(frozen=True, slots=True)
 class Edge:
-    model: Model | None
+    model: LoadedModel | None
     """None where requests carry their own engine's answer."""
+    kind: AnswerKind
     calibration: Calibration | None
     fingerprint: str
     """The model's hash, or `edge.version`."""
     version: str
     """Names the model, then a dash and the calibrator. Ledgers store it: never derive it anew."""
+    kind_files: Sequence[Path] = ()
+
+    @property
+    def labels(self) -> Sequence[Any] | None:
+        return self.kind.classes
+
+    @property
+    def needs_reading(self) -> bool:
+        """A built-in classifier's answers are sound as they are."""
+        return self.model is None or not self.model.gives_classes or bool(self.kind.identity)
+
+    def read_output(self, output: ModelOutput) -> ModelOutput:
+        """The model's answers as the kind spells them. One that is no answer becomes None."""
+        if not self.needs_reading:
+            return output
+        answers, confidence, fault = [], output.confidence.copy(), output.fault
+        for row, value in enumerate(output.predictions):
+            answer = None
+            try:
+                if value is not None:
+                    if math.isnan(confidence[row]):
+                        confidence[row] = self.kind.confidence(value)
+                    answer = self.kind.read(value)
+            except RequestError as error:
+                confidence[row], fault = math.nan, f"its prediction cannot be used: {error}"
+            answers.append(answer)
+        return replace(output, predictions=answers, confidence=confidence, fault=fault)
 
     def evidence(
         self, scores: Scores, flagged: NDArray[np.bool_] | None = None, margin: bool = True
@@ -45,6 +80,7 @@ class Edge:
             novelty=novelty,
             novel=novel,
             flagged=flagged,
+            names=self.kind.names,
         )
 
 
@@ -59,7 +95,16 @@ def scores_of(output: ModelOutput, slices: Sequence[str | None] | None = None) -
     )
 
 
-def load_edge(config: Config, calibrated: bool = True, model: Model | None = None) -> Edge:
+def kind_of(
+    config: Config, model: LoadedModel | None = None, files: ModelFiles | None = None
+) -> AnswerKind:
+    """Without its model, the kind knows only the classes that the config itself names."""
+    edge = config.edge
+    classes = edge.labels if model is None else model.labels
+    return load_kind(edge, classes, edge.catalog, runs_model=model is not None, files=files)
+
+
+def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None = None) -> Edge:
     """Load what the config names. A `model` given here is used in place of `edge.model`."""
     settings = config.edge
     if model is None and (settings.model is not None or settings.plugin is not None):
@@ -68,9 +113,12 @@ def load_edge(config: Config, calibrated: bool = True, model: Model | None = Non
         except ModelError as error:
             raise ConfigError(str(error)) from error
     fingerprint = model.fingerprint if model else settings.version or UNVERSIONED
+    files = ModelFiles()
+    kind = kind_of(config, model, files)
 
     # These change what a confidence or a prediction means without changing the model's file.
-    version = _digest(to_json([fingerprint, _reading(config, model)]))
+    reading = [] if model is None else [settings.scores, list(model.labels or ())]
+    version = _digest(to_json([fingerprint, reading, *filter(None, [kind.identity])]))
     calibration = None
     if calibrated and (path := config.calibrator) is not None:
         try:
@@ -85,12 +133,8 @@ def load_edge(config: Config, calibrated: bool = True, model: Model | None = Non
                 "for this model, or restore the old one"
             )
         version += f"-{calibration.digest[:8]}"
-    return Edge(model, calibration, fingerprint, version)
+    return Edge(model, kind, calibration, fingerprint, version, tuple(files.paths))
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
-
-
-def _reading(config: Config, model: Model | None) -> list[object]:
-    return [] if model is None else [config.edge.scores, list(model.labels or ())]

@@ -18,7 +18,7 @@ from keepgate.kinds.compare import answer_names, class_name
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.monitor import Monitor
 from keepgate_calibrators import CalibrationError
-from keepgate_models import Model
+from keepgate_models.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Setup(Loaded):
 
 
 def load(
-    config: Config, content: bytes, previous: Loaded | None = None, model: Model | None = None
+    config: Config, content: bytes, previous: Loaded | None = None, model: LoadedModel | None = None
 ) -> Loaded:
     """Read the files that a config names, keeping `previous`'s model if it is unchanged."""
     # Taken before loading, so that a swap during the load is noticed afterwards.
@@ -56,7 +56,7 @@ def load(
     if model is None and previous is not None and _same_model(config, previous):
         model = previous.edge.model
     edge = load_edge(config, model=model)
-    read = [*named, *getattr(edge.model, "files", ())]
+    read = [*named, *edge.kind_files, *(edge.model.files if edge.model else ())]
     files = {path: before.get(path) or signature(path) for path in read}
     _try_together(edge, config)
     catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
@@ -84,9 +84,9 @@ def _check_class_names(loaded: Loaded) -> None:
             )
 
 
-def example_input(model: Model | None) -> Any:
+def example_input(model: LoadedModel | None) -> Any:
     """A valid input, from models that can make one up."""
-    return model.example() if model is not None and hasattr(model, "example") else None
+    return None if model is None else model.example()
 
 
 def _try_together(edge: Edge, config: Config) -> None:

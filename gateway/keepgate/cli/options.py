@@ -15,6 +15,13 @@ def add_config_argument(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the config (keepgate.yaml)",
     )
+    add_model_argument(parser)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", dest="cascade", metavar="NAME", help="which cascade, where there are several"
+    )
 
 
 def duration(text: str) -> float:

@@ -3,24 +3,61 @@
 import codecs
 import difflib
 import os
+import re
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from keepgate.config.schema import CONFIG_FORMAT, Config
+from keepgate.config.schema import (
+    CONFIG_FORMAT,
+    NAME_PATTERN,
+    CascadeSettings,
+    Config,
+    Place,
+    SharedSettings,
+)
 from keepgate.core.errors import ConfigError
+from keepgate.core.names import class_name
 
 _SMALLEST = "policy: {low: 0.5, high: 0.8}"
 
 
-def load_config(path: str | os.PathLike[str]) -> Config:
-    return parse_config(read_config(Path(path)), Path(path))
+MAX_CASCADES = 100
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigFile:
+    """A whole config. One cascade's mistakes leave the others usable."""
+
+    shared: SharedSettings
+    cascades: Mapping[str, Config | ConfigError]
+    named: bool
+    """It uses `cascades:`."""
+
+    def choose(self, name: str | None = None) -> Config:
+        names = ", ".join(self.cascades)
+        if name is None and len(self.cascades) > 1:
+            raise ConfigError(f"the config has several cascades; choose with --model: {names}")
+        found = self.cascades.get(next(iter(self.cascades)) if name is None else name)
+        if found is None:
+            raise ConfigError(f"the config has no cascade named {name!r:.70}; it has {names}")
+        if isinstance(found, ConfigError):
+            raise found
+        return found
+
+
+def load_config(path: str | os.PathLike[str], name: str | None = None) -> Config:
+    """One cascade's settings, with the shared ones. `name` is needed if there are several."""
+    return parse_config(read_config(Path(path)), Path(path), name)
 
 
 def read_config(path: Path) -> bytes:
@@ -40,27 +77,89 @@ def decode_config(content: bytes, path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_config(content: bytes, path: Path) -> Config:
+def parse_config(content: bytes, path: Path, name: str | None = None) -> Config:
+    return parse_file(content, path).choose(name)
+
+
+def parse_file(content: bytes, path: Path) -> ConfigFile:
     values = _parse_yaml(decode_config(content, path), path)
     if values is None:
         raise ConfigError(f"{path} is empty; it needs at least `{_SMALLEST}`")
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold sections, such as `{_SMALLEST}`")
-    return validate_config(values, path.absolute().parent, origin=str(path))
+    return validate_file(values, path.absolute().parent, str(path), content)
 
 
 def validate_config(values: Mapping[str, Any], folder: Path, origin: str = "the config") -> Config:
+    return validate_file(values, folder, origin).choose()
+
+
+def validate_file(
+    values: Mapping[str, Any], folder: Path, origin: str = "the config", content: bytes = b""
+) -> ConfigFile:
     version = values.get("version", CONFIG_FORMAT)
     if isinstance(version, int) and version > CONFIG_FORMAT:
         raise ConfigError(
             f"{origin} has version {version}, and this keepgate reads up to {CONFIG_FORMAT}; "
             "upgrade keepgate"
         )
+    if "cascades" in values:
+        return _named_file(values, folder, origin)
+    config = _validated(Config, values, folder, origin)
+    config.at(Place(source=content or repr(values).encode()))
+    return ConfigFile(config, {config.name: config}, named=False)
+
+
+def _named_file(values: Mapping[str, Any], folder: Path, origin: str) -> ConfigFile:
+    rest = {key: value for key, value in values.items() if key != "cascades"}
+    if strays := [key for key in rest if key in CascadeSettings.model_fields]:
+        raise ConfigError(
+            f"{origin}: {strays[0]} stands beside `cascades`; move it into each cascade that "
+            "needs it"
+        )
+    shared, listed = _validated(SharedSettings, rest, folder, origin), values["cascades"]
+    if not isinstance(listed, Mapping) or not 0 < len(listed) <= MAX_CASCADES:
+        raise ConfigError(
+            f"{origin}: cascades must hold from 1 to {MAX_CASCADES} names, each with its "
+            f"sections, such as `cascades: {{doors: {{{_SMALLEST}}}}}`"
+        )
+    cascades: dict[str, Config | ConfigError] = {}
+    models = set()
+    for key, sections in listed.items():
+        name = class_name(key)
+        if not re.fullmatch(NAME_PATTERN, name) or not name.strip(".") or len(name) > 64:
+            raise ConfigError(
+                f"{origin}: {name!r:.70} cannot name a cascade; use up to 64 letters, digits, "
+                "dots, dashes and underscores"
+            )
+        try:
+            own = _validated(CascadeSettings, sections, folder, origin, ("cascades", name))
+            if "name" in own.edge.model_fields_set and own.edge.name != name:
+                raise ConfigError(
+                    f"{origin}: cascades.{name}.edge.name differs from the cascade's own name; "
+                    "remove it"
+                )
+        except ConfigError as error:
+            cascades[name] = error
+            continue
+        edge = own.edge.model_copy(update={"name": name})
+        model = (edge.model, edge.plugin, edge.version, edge.task)
+        place = Place(name, model not in models, repr((rest, sections)).encode())
+        models.add(model)
+        cascades[name] = Config.model_construct(**dict(shared) | dict(own) | {"edge": edge}).at(
+            place
+        )
+    return ConfigFile(shared, cascades, named=True)
+
+
+def _validated(
+    section: type[Settings], values: Any, folder: Path, origin: str, where: tuple[str, ...] = ()
+) -> Settings:
     try:
-        return Config.model_validate(values, context={"folder": folder})
+        return section.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         problems = [
-            _explain(problem)
+            _explain(problem, section, where)
             for problem in error.errors(include_input=False)
             if problem["type"] != "default_factory_not_called"
         ]
@@ -84,11 +183,13 @@ def _parse_yaml(text: str, path: Path) -> Any:
         raise ConfigError(f"{path} is not valid YAML; save it as plain text") from None
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any], section: type[BaseModel], where: tuple[str, ...]) -> str:
     location = problem["loc"]
-    name = ".".join(str(part) for part in location)
+    name = ".".join(str(part) for part in (*where, *location))
     if problem["type"] == "extra_forbidden":
-        known = _keys_beside(location)
+        if where and location[0] in SharedSettings.model_fields:
+            return f"{name} is shared by all cascades; move it to the top of the file"
+        known = _keys_beside(section, location)
         close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
         return f"{name} is not a known key ({remedy})"
@@ -107,9 +208,8 @@ def section_class(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(section_class, typing.get_args(annotation))), None)
 
 
-def _keys_beside(location: tuple[str | int, ...]) -> list[str]:
-    section: type[BaseModel] = Config
+def _keys_beside(section: type[BaseModel], location: tuple[str | int, ...]) -> list[str]:
     for part in location[:-1]:
         if isinstance(part, str) and part in section.model_fields:
             section = section_class(section.model_fields[part].annotation) or section
-    return list(section.model_fields)
+    return [*section.model_fields, *(["cascades"] if issubclass(section, SharedSettings) else [])]

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from keepgate.config.load import section_class
-from keepgate.config.schema import Config
+from keepgate.config.schema import Config, NamedConfig
 from keepgate.core.fields import parse_duration, parse_size
 
 _UNITS: dict[Any, Mapping[str, float]] = {
@@ -32,8 +32,16 @@ class _Schema(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
-    schema = Config.model_json_schema(schema_generator=_Schema)
-    return {"$schema": _Schema.schema_dialect, **schema, "title": "keepgate.yaml"}
+    flat = Config.model_json_schema(schema_generator=_Schema)
+    named = NamedConfig.model_json_schema(schema_generator=_Schema)
+    return flat | {
+        "$schema": _Schema.schema_dialect,
+        "$defs": flat["$defs"] | named["$defs"],
+        "title": "keepgate.yaml",
+        "properties": flat["properties"] | named["properties"],
+        "required": [],
+        "oneOf": [{"required": flat["required"]}, {"required": named["required"]}],
+    }
 
 
 def _default(field: FieldInfo) -> str:
@@ -78,6 +86,7 @@ def tables() -> str:
         else:
             header = ["| Key | Default | Meaning |", "|---|---|---|"]
             parts += [_summary(inspect.getdoc(section)), "\n".join([*header, *_rows(section)])]
+    parts += ["### `cascades`", _summary(NamedConfig.model_fields["cascades"].description)]
     return "\n\n".join(parts)
 
 

@@ -1,11 +1,13 @@
 """The whole of `keepgate.yaml`."""
 
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, WithJsonSchema
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, WithJsonSchema
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
 from keepgate.config.server import ServerSettings
+from keepgate.core.decision import Scope
 from keepgate.core.fields import RelativePath, Section
 from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
@@ -14,6 +16,7 @@ from keepgate.monitor.settings import MonitorSettings, ReviewSettings
 from keepgate_models import ModelSettings
 
 CONFIG_FORMAT = 1
+NAME_PATTERN = r"^[\w.-]+$"
 
 _VersionText = Annotated[
     str,
@@ -27,8 +30,8 @@ class EdgeSettings(ModelSettings):
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
-    name: str = Field(default="edge", pattern=r"^[\w.-]+$")
-    """The model's name in the Open Inference Protocol."""
+    name: str = Field(default="edge", pattern=NAME_PATTERN)
+    """The name by which requests choose it. Under `cascades:`, its key there is the name."""
     version: _VersionText | None = None
     """Stands in for the model's hash when requests carry their own answer."""
     catalog: RelativePath | None = None
@@ -37,11 +40,9 @@ class EdgeSettings(ModelSettings):
     """The most waiting examples that the model is given at once."""
 
 
-class Config(Section):
-    """A keepgate config. Paths are relative to the file."""
+class CascadeSettings(Section):
+    """One edge model with its calibrator, policy, cloud, figures and guard."""
 
-    version: Literal[1] = 1
-    """The format of this file."""
     edge: EdgeSettings = EdgeSettings()
     calibrator: RelativePath | None = None
     """A file written by `keepgate tune`. Without it, confidence passes through."""
@@ -51,6 +52,65 @@ class Config(Section):
     review: ReviewSettings = ReviewSettings()
     monitor: MonitorSettings = MonitorSettings()
     guard: GuardSettings = GuardSettings()
+
+
+class SharedSettings(Section):
+    """What all the cascades of one gateway share."""
+
+    version: Literal[1] = 1
+    """The format of this file."""
     # Validated even when absent, so that the default file lands beside the config.
     ledger: LedgerSettings = Field(default={}, validate_default=True)
     server: ServerSettings = ServerSettings()
+
+
+class NamedConfig(SharedSettings):
+    """A keepgate config for several models. Paths are relative to the file."""
+
+    cascades: dict[str, CascadeSettings]
+    """Several models in one gateway, by name. Each takes the sections from `edge` to `guard`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a cascade stands in its file."""
+
+    key: str = ""
+    """Under `cascades:`; empty in a flat file."""
+    inherits_flat: bool = False
+    """Decisions that its model made under a flat config are its own."""
+    source: bytes = b""
+    """All that was written for it, which `config_version` stands for."""
+
+
+class Config(SharedSettings, CascadeSettings):
+    """A keepgate config. Paths are relative to the file."""
+
+    # One of these also stands for each cascade of a file that has several.
+    _place: Place = PrivateAttr(Place())
+
+    def at(self, place: Place) -> Self:
+        self._place = place
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.edge.name
+
+    @property
+    def stored_as(self) -> str:
+        return self._place.key
+
+    @property
+    def source(self) -> bytes:
+        return self._place.source
+
+    @property
+    def where(self) -> tuple[str, ...]:
+        """The keys that lead to this cascade's sections."""
+        return ("cascades", self.stored_as) if self.stored_as else ()
+
+    def scope(self, edge_version: str = "") -> Scope:
+        if not self.stored_as:
+            return Scope(edge_version, "", self.name)
+        return Scope(edge_version, self.stored_as, "" if self._place.inherits_flat else None)

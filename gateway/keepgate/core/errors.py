@@ -20,6 +20,10 @@ class UnknownDecision(KeepgateError):
     """No decision has this id or key."""
 
 
+class UnknownModel(RequestError):
+    """No cascade has this name."""
+
+
 class Unavailable(KeepgateError):
     """The gateway is overloaded or cannot store anything now; the same call may work later."""
 

@@ -1,6 +1,6 @@
 """What callers send and receive, over HTTP and in process."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,12 +16,14 @@ Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 SliceName = Annotated[
     str, Meta(min_length=1, max_length=MAX_SLICE_LENGTH, pattern=_NO_CONTROL_CHARACTERS)
 ]
+ModelName = Annotated[str | None, Meta(description="The cascade, where there are several.")]
 
 
 class PredictRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
     """One example to answer."""
 
     input: Annotated[Any, Meta(description="One example, without the batch dimension.")] = None
+    model: ModelName = None
     key: Annotated[Key | Number | None, Meta(description="Your own id, for feedback.")] = None
     slice: Annotated[
         SliceName | Number | None, Meta(description="A group with its own figures.")
@@ -47,14 +49,25 @@ class BatchRequest(Struct, forbid_unknown_fields=True):
     """Several examples, answered in order or refused whole."""
 
     items: list[PredictRequest]
+    model: ModelName = None
 
 
 class FeedbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The true answer for one decision, named by `id` or by `key`."""
+    """The true answer for one decision, or whether it was right. Name it by `id` or by `key`."""
 
-    label: Any
+    label: Any = None
+    correct: Annotated[
+        bool | None, Meta(description="In place of `label`: whether the answer was right.")
+    ] = None
+    correct_tool: Annotated[
+        bool, Meta(description="With `correct: false`: only the arguments were wrong.")
+    ] = False
+    about: Annotated[
+        Literal["served", "edge"], Meta(description="The answer that `correct` speaks of.")
+    ] = "served"
     id: Key | None = None
     key: Key | Number | None = None
+    model: ModelName = None
     complaint: Annotated[
         bool, Meta(description="Sent because the answer was wrong; enters no estimate.")
     ] = False
@@ -106,6 +119,10 @@ class DecisionReply(Reply, kw_only=True, omit_defaults=True):
     label: Any
     complaint: Any
     cloud: CloudReply | None
+    correct: Annotated[
+        bool | None, Meta(description="Whether the edge's answer was right, once that is known.")
+    ] = None
+    model: Annotated[str | None, Meta(description="Its name under `cascades:`.")] = None
 
 
 class FeedbackReply(Struct, omit_defaults=True):
@@ -153,4 +170,6 @@ def describe(decision: Decision) -> DecisionReply:
         label=decision.label,
         complaint=decision.complaint,
         cloud=cloud,
+        correct=None if decision.judgement is None else decision.judgement.grade.correct,
+        model=decision.cascade or None,
     )

@@ -1,7 +1,7 @@
 """The two-threshold policy: one pure function, shared by serving, tuning and replay."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Any, Self
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from keepgate.core.fields import Fraction, Section, parse_fraction
-from keepgate.kinds.compare import answer_names, class_name
+from keepgate.core.names import class_name
 
 NEVER = math.inf
 """A threshold that no confidence reaches."""
@@ -93,6 +93,8 @@ class Evidence:
     novel: NDArray[np.bool_] | None = None
     flagged: NDArray[np.bool_] | None = None
     """The edge engine warned about its own answer."""
+    names: Callable[[Any], Sequence[str]] | None = None
+    """The classes, tools or other names in a prediction. Rules by name need it."""
 
 
 def top_two_gap(logits: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -110,7 +112,9 @@ def decide(policy: Policy, evidence: Evidence) -> NDArray[np.int8]:
     predictions = evidence.predictions
     names = None
     if predictions is not None and (policy.high_by_class or policy.always_escalate):
-        names = [answer_names(prediction) for prediction in predictions]
+        if evidence.names is None:
+            raise TypeError("this policy has rules by name, so the evidence needs `names`")
+        names = [() if each is None else evidence.names(each) for each in predictions]
 
     high: Any = policy.high
     if names is not None and policy.high_by_class:

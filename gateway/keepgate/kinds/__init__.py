@@ -1,0 +1,1 @@
+"""Answer kinds. Nothing outside this folder asks which form of answer it holds."""

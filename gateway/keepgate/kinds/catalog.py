@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from keepgate.core.errors import ConfigError, RequestError
-from keepgate.kinds.read import check_json
+from keepgate.kinds.values import check_json
 
 MAX_REQUEST_TOOLS_BYTES = 512 * 1024
 _CPU_SECONDS = 0.5

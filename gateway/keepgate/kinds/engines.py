@@ -2,14 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
-from keepgate.kinds.read import read_answer
 
 _PLAIN_KEYS = ("prediction", "confidence", "logits", "warning")
 _FORMS = 'send {"prediction": ..., "confidence": 0.93}, Needle\'s reply, or a whole chat completion'
@@ -29,34 +27,28 @@ class EdgeAnswer:
         return self.warning is not None
 
 
-def read_edge_answer(
-    edge: Any,
-    catalog: Catalog | None = None,
-    *,
-    tools: bool = False,
-    labels: Sequence[Any] | None = None,
-) -> EdgeAnswer:
+def read_edge_answer(edge: Any, kind: AnswerKind) -> EdgeAnswer:
     """Read a plain answer, Needle's reply or a chat completion.
 
     A value of none of these shapes raises RequestError. An engine that failed is no fault of the
-    caller's: it gives an answer without a prediction, which escalates. A completion's text means
-    "no tool" if `tools` is set or there is a catalog; otherwise it names one of `labels`.
+    caller's: it gives an answer without a prediction, which escalates.
     """
     if not isinstance(edge, dict):
         raise RequestError(f"edge is {reprlib.repr(edge)}; {_FORMS}")
     if "prediction" in edge:
-        answer = _plain(edge)
+        answer = _plain(edge, kind)
     elif "function_calls" in edge or "success" in edge:
-        answer = _needle(edge)
+        answer = _needle(edge, kind)
     elif "choices" in edge:
-        answer = _completion(edge, tools or catalog is not None, labels)
+        answer = _completion(edge, kind)
     elif edge.get("error"):
         answer = EdgeAnswer(None, warning=f"the engine failed: {edge['error']!s:.200}")
     else:
         raise RequestError(f"edge has no prediction, function_calls or choices; {_FORMS}")
-    if catalog is None or answer.prediction is None or answer.flagged:
+    if answer.prediction is None or answer.flagged:
         return answer
-    return replace(answer, warning=catalog.problem(answer.prediction))
+    problem = kind.problem(answer.prediction)
+    return answer if problem is None else replace(answer, warning=problem)
 
 
 def _confidence(value: Any) -> float | None:
@@ -80,7 +72,7 @@ def _logits(value: Any) -> list[float]:
     return [float(x) for x in value]
 
 
-def _plain(edge: dict[str, Any]) -> EdgeAnswer:
+def _plain(edge: dict[str, Any], kind: AnswerKind) -> EdgeAnswer:
     if unknown := edge.keys() - _PLAIN_KEYS:
         raise RequestError(
             f"edge has the unknown key {reprlib.repr(min(map(str, unknown)))}; "
@@ -90,18 +82,20 @@ def _plain(edge: dict[str, Any]) -> EdgeAnswer:
     if edge["prediction"] is None:
         return EdgeAnswer(None, warning="the engine gave no prediction")
     try:
-        prediction = read_answer(edge["prediction"])
+        prediction = kind.read(edge["prediction"])
     except RequestError as error:
         raise RequestError(f"edge.prediction: {error}") from None
     logits = None if edge.get("logits") is None else _logits(edge["logits"])
     if logits is not None and "confidence" not in edge:
         top = max(logits)
         confidence = 1 / math.fsum(math.exp(logit - top) for logit in logits)
+    elif "confidence" not in edge:
+        confidence = kind.confidence(edge["prediction"])
     warning = f"{edge['warning']!s:.200}" if edge.get("warning") else None
     return EdgeAnswer(prediction, confidence, warning, logits)
 
 
-def _needle(reply: dict[str, Any]) -> EdgeAnswer:
+def _needle(reply: dict[str, Any], kind: AnswerKind) -> EdgeAnswer:
     calls = reply.get("function_calls")
     if reply.get("success") is False or reply.get("error") or calls is None:
         return EdgeAnswer(None, warning=f"the engine failed: {reply.get('error')!s:.200}")
@@ -113,20 +107,19 @@ def _needle(reply: dict[str, Any]) -> EdgeAnswer:
         )
     confidence = _confidence(reply.get("confidence"))
     try:
-        prediction = read_answer(calls)
+        prediction = kind.read(calls)
     except RequestError as error:
         raise RequestError(f"edge.function_calls: {error}") from None
     flags = [flag for flag in ("negation", "ungrounded") if validation.get(flag)]
     return EdgeAnswer(prediction, confidence, f"flagged: {', '.join(flags)}" if flags else None)
 
 
-def _completion(body: dict[str, Any], tools: bool, labels: Sequence[Any] | None) -> EdgeAnswer:
+def _completion(body: dict[str, Any], kind: AnswerKind) -> EdgeAnswer:
     try:
-        completion = read_completion(body, tools=tools, labels=labels)
+        return EdgeAnswer(*kind.from_completion(read_completion(body)))
     except NotACompletion as error:
         raise RequestError(
             f"edge is not a chat completion: {error}; send the whole reply, not a streamed chunk"
         ) from None
     except UnusableAnswer as error:
         return EdgeAnswer(None, warning=str(error))
-    return EdgeAnswer(completion.prediction, completion.confidence)

@@ -16,7 +16,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, v
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 from referencing import Registry
 
-from keepgate.kinds.compare import parsed_value
+from keepgate.kinds.values import parsed_value
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # jsonschema evaluates these in helpers of its own, where the budget cannot reach.

@@ -1,0 +1,121 @@
+"""All that is particular to one form of answer."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from keepgate.core.errors import RequestError
+from keepgate.core.judgement import Grade
+from keepgate.core.parsing import to_json
+from keepgate.kinds.completion import Completion, UnusableAnswer, joint_probability
+from keepgate.kinds.values import parsed_value
+
+
+class Prompt(NamedTuple):
+    """What the config wants said to a chat model."""
+
+    text: str
+    descriptions: Mapping[str, str]
+    structured: bool
+
+
+class Question(NamedTuple):
+    """How a chat model is asked for an answer."""
+
+    system_prompt: str
+    fields: dict[str, Any]
+    """More fields for the request, such as `tools`."""
+
+
+class AnswerKind:
+    """Subclass this to gate your own form of answer. Only `read` is required.
+
+    Answers and labels are JSON values. Methods may be called from any thread.
+    """
+
+    version = "1"
+    """Change it whenever `read` or `judge` changes its mind: the live figures then start anew."""
+    form = "a JSON value"
+    """How an answer is written. It appears in errors, and in the prompt for a chat cloud."""
+    example: Any = None
+    """A label, for the API's documentation page."""
+
+    def read(self, value: Any) -> Any:
+        """One spelling for an answer or a label, from a model, a cloud, a caller or a file.
+
+        Raise ValueError, with the remedy, if the value is not an answer. Reading the result again
+        must change nothing.
+        """
+        raise NotImplementedError
+
+    def judge(self, answer: Any, label: Any) -> bool | Grade:
+        """Whether the answer is right. Both have been read."""
+        return parsed_value(answer) == parsed_value(label)
+
+    def names(self, answer: Any) -> Sequence[str]:
+        """The names in it, for `always_escalate`, `high_by_class` and miss goals."""
+        return ()
+
+    def confidence(self, value: Any) -> float | None:
+        """The raw confidence, where the model gave none. It gets the value before `read`."""
+        return None
+
+    def problem(self, answer: Any) -> str | None:
+        """Why a model's answer must not be served, however confident."""
+        return None
+
+    def describe(self, answer: Any) -> str:
+        """The answer as a reviewer reads it."""
+        return to_json(answer).decode()
+
+    # The rest is for the built-in kinds, and is not public.
+
+    name = ""
+    """Stored with each judgement."""
+    identity = ""
+    """What the kind adds to the edge version."""
+    classes: Sequence[Any] | None = None
+    """Every answer that the model can give, if they are few."""
+
+    def with_tools(self, tools: list[Any] | None) -> "AnswerKind":
+        """The kind for one request, given its `tools`."""
+        return self
+
+    def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
+        """Raise RequestError for a likely slip, or warn. `current`: this model gave the answer."""
+        return None
+
+    def question(self, prompt: Prompt) -> Question | None:
+        """None if there is nothing to choose from."""
+        instruction = f"Reply with JSON and nothing else: {self.form}."
+        return Question("\n".join(filter(None, [prompt.text, instruction])), {})
+
+    def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
+        """The answer and its confidence. Raises UnusableAnswer."""
+        text = completion.text.removeprefix("```json").strip("`").strip()
+        try:
+            value = msgspec.json.decode(text)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise UnusableAnswer(f"{reprlib.repr(text)} is not JSON") from None
+        return self.read_from_model(value), joint_probability(completion.tokens)
+
+    def review(self, answer: Any) -> dict[str, Any]:
+        """What the review page needs: the `form` to draw, and what may be shown of the answer.
+
+        Labels travel as JSON text, because a browser would round a long number.
+        """
+        if answer is None:
+            return {"form": "json", "answer": None, "text": None}
+        return {"form": "json", "answer": to_json(answer).decode(), "text": self.describe(answer)}
+
+    def read_from_model(self, value: Any) -> Any:
+        try:
+            return self.read(value)
+        except RequestError as error:
+            raise UnusableAnswer(str(error).partition("; ")[0]) from None
+
+    def not_an_answer(self, value: Any) -> RequestError:
+        shown = "null" if value is None else reprlib.repr(value)
+        return RequestError(f"{shown} is not an answer; give {self.form}")

@@ -1,0 +1,78 @@
+"""The tasks `classification` and `tools`, where each answer's own shape says which it is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keepgate.core.errors import RequestError
+from keepgate.core.judgement import Grade
+from keepgate.kinds.base import AnswerKind, Prompt, Question
+from keepgate.kinds.classes import Classes
+from keepgate.kinds.completion import Completion
+from keepgate.kinds.tool_calls import ToolCalls
+
+
+class ClassOrCalls(AnswerKind):
+    """A config need not name its task, and any request may bring `tools`, so both are read."""
+
+    name = "class-or-calls"
+    form = f"a class (a string or a number), {ToolCalls.form}"
+
+    def __init__(
+        self,
+        classes: Classes | None = None,
+        calls: ToolCalls | None = None,
+        *,
+        expects_calls: bool = False,
+        classifier: bool = False,
+    ) -> None:
+        """`classifier`: the gateway runs one, so a class is a sound answer even beside tools."""
+        self._classes, self._calls = classes or Classes(), calls or ToolCalls()
+        self._classifier = classifier
+        expects_calls = expects_calls or self._calls.catalog is not None
+        self._expected = self._calls if expects_calls else self._classes
+        self.classes, self.example = self._classes.classes, self._expected.example
+
+    def _kind_of(self, value: Any) -> AnswerKind:
+        return self._calls if isinstance(value, list | dict) else self._classes
+
+    def read(self, value: Any) -> Any:
+        if type(value) is str:
+            return value
+        if not isinstance(value, str | int | float | list | dict):
+            raise self.not_an_answer(value)
+        return self._kind_of(value).read(value)
+
+    def judge(self, answer: Any, label: Any) -> bool | Grade:
+        kind = self._kind_of(label)
+        if kind is not self._kind_of(answer):
+            return Grade.WRONG if kind is self._calls else False
+        return kind.judge(answer, label)
+
+    def names(self, answer: Any) -> Sequence[str]:
+        return self._kind_of(answer).names(answer)
+
+    def problem(self, answer: Any) -> str | None:
+        if self._classifier and self._kind_of(answer) is self._classes:
+            return None
+        return self._calls.problem(answer)
+
+    def with_tools(self, tools: list[Any] | None) -> AnswerKind:
+        if tools is None:
+            return self
+        calls = self._calls.with_tools(tools)
+        return ClassOrCalls(self._classes, calls, classifier=self._classifier)
+
+    def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
+        kind = self._kind_of(label if answer is None else answer)
+        if kind is not self._kind_of(label):
+            raise RequestError(f"the label does not fit this decision's answer; send {kind.form}")
+        return kind.check_label(label, answer, current)
+
+    def question(self, prompt: Prompt) -> Question | None:
+        return self._calls.question(prompt) or self._classes.question(prompt)
+
+    def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
+        return (self._calls if completion.calls else self._expected).from_completion(completion)
+
+    def review(self, answer: Any) -> dict[str, Any]:
+        return (self._expected if answer is None else self._kind_of(answer)).review(answer)

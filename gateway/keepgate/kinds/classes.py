@@ -1,0 +1,129 @@
+"""Answers that are one class: a string, a number or a truth value."""
+
+import contextlib
+import math
+import re
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.names import class_name
+from keepgate.core.parsing import to_json
+from keepgate.kinds.base import AnswerKind, Prompt, Question
+from keepgate.kinds.completion import Completion, UnusableAnswer, joint_probability
+
+MAX_CLASS_LENGTH = 4096
+
+_WRAPPING = " \t\r\n\"'`*."
+_SAME_BIT = {"true": "1", "false": "0", "1": "true", "0": "false"}
+
+
+class _StructuredLabel(msgspec.Struct):
+    label: str | int | bool
+
+
+class Classes(AnswerKind):
+    form = "one class (a string or a number)"
+
+    def __init__(self, classes: Sequence[Any] | None = None) -> None:
+        self.classes = classes
+        self.example = (classes or ["cat"])[0]
+        self._names = dict.fromkeys(map(class_name, classes or ()))
+
+    def read(self, value: Any) -> Any:
+        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        raise self.not_an_answer(value)
+
+    def judge(self, answer: Any, label: Any) -> bool:
+        return class_name(answer) == class_name(label)
+
+    def names(self, answer: Any) -> Sequence[str]:
+        return (class_name(answer),)
+
+    def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
+        """A misspelt label would count as a wrong answer."""
+        name, known = class_name(label), list(self._names)
+        if len(name) > MAX_CLASS_LENGTH:
+            raise RequestError(f"`label` is over {MAX_CLASS_LENGTH} characters; send one class")
+        if not (known and current) or name in self._names:
+            return None
+        loose = _loose(name)
+        meant = [each for each in known if _loose(each) == loose]
+        if len(known) == 2:
+            meant += [each for each in known if _loose(each) == _SAME_BIT.get(loose)]
+        named = not any(each.isdecimal() for each in known)
+        if named and name.isdecimal() and len(name) < 9 and int(name) < len(known):
+            meant.append(known[int(name)])
+        if meant:
+            raise RequestError(
+                f"{name!r} is not one of the model's labels; did you mean {meant[0]!r}?"
+            )
+        return f"the model has no class {name[:40]!r}, so its answer counts as wrong"
+
+    def question(self, prompt: Prompt) -> Question | None:
+        names, described = list(self._names), prompt.descriptions
+        if unknown := described.keys() - self._names:
+            raise ConfigError(
+                f"cloud.openai.labels describes {min(unknown)!r}, which the edge cannot predict; "
+                f"use its labels ({', '.join(names):.200}), or name them in edge.labels"
+            )
+        if not names:
+            return None
+        form = 'as {"label": ...}' if prompt.structured else "and nothing else"
+        lines = [
+            prompt.text or "Classify the user's input.",
+            f"Reply with exactly one of these labels, {form}:",
+            *(
+                f"- {name}: {described[name]}" if name in described else f"- {name}"
+                for name in names
+            ),
+        ]
+        fields = {"response_format": _label_format(names)} if prompt.structured else {}
+        return Question("\n".join(lines), fields)
+
+    def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
+        return self._named_by(completion.text), joint_probability(completion.tokens)
+
+    def _named_by(self, text: str) -> Any:
+        """Quotes, a full stop and letter case are forgiven. Looking for a label in prose is not."""
+        if not text:
+            raise UnusableAnswer("the reply is empty")
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            text = class_name(msgspec.json.decode(text, type=_StructuredLabel).label)
+        if not self.classes:
+            return text
+        for spell in (str, lambda n: n.strip(_WRAPPING), lambda n: n.strip(_WRAPPING).casefold()):
+            found = [each for each in self.classes if spell(class_name(each)) == spell(text)]
+            if len(found) == 1:
+                return found[0]
+        raise UnusableAnswer(f"{reprlib.repr(text)} is not one of the labels")
+
+    def review(self, answer: Any) -> dict[str, Any]:
+        choices = [
+            {"name": class_name(each), "json": to_json(each).decode()}
+            for each in self.classes or ()
+        ]
+        # Seeing an answer sways a label toward it, so it is shown only if there are no choices.
+        return super().review(None if choices else answer) | {"form": "class", "classes": choices}
+
+
+def _loose(name: str) -> str:
+    """Without case, outer spaces, or the zeros that a spreadsheet adds to a whole number."""
+    return re.sub(r"^0*(\d+)(?:\.0+)?$", r"\1", name.strip().casefold())
+
+
+def _label_format(names: Sequence[str]) -> dict[str, Any]:
+    schema = {
+        "type": "object",
+        "properties": {"label": {"type": "string", "enum": names}},
+        "required": ["label"],
+        "additionalProperties": False,
+    }
+    return {
+        "type": "json_schema",
+        "json_schema": {"name": "label", "strict": True, "schema": schema},
+    }

@@ -1,0 +1,106 @@
+"""The one place where answers are judged: when a label or a cloud answer arrives."""
+
+from typing import Any
+
+from msgspec import structs
+
+from keepgate.core.decision import Decision, Label
+from keepgate.core.judgement import Grade, Judgement
+from keepgate.kinds.base import AnswerKind
+
+FEEDBACK = "feedback"
+"""The judge, where a person said right or wrong."""
+
+
+def judge(kind: AnswerKind, answer: Any, label: Any) -> Judgement:
+    """No answer at all is wrong. Raises RequestError if a user's kind fails."""
+    found = kind.judge(label if answer is None else answer, label)
+    grade = found if isinstance(found, Grade) else Grade.RIGHT if found else Grade.WRONG
+    return Judgement(
+        Grade.WRONG if answer is None else grade,
+        f"{kind.name}/{kind.version}",
+        isinstance(found, Grade),
+        tuple(kind.names(label)),
+        () if answer is None else tuple(kind.names(answer)),
+    )
+
+
+def _as_stated(kind: AnswerKind, answer: Any, correct: bool, correct_tool: bool) -> Judgement:
+    if answer is None:
+        return Judgement(Grade.WRONG, FEEDBACK, names=None)
+    own = structs.replace(judge(kind, answer, answer), judge=FEEDBACK)
+    if correct:
+        return own if own.grade.correct else structs.replace(own, grade=Grade.RIGHT)
+    if own.grade is Grade.RIGHT_NO_TOOL:
+        return structs.replace(own, grade=Grade.MISSED_CALL, names=None)
+    if correct_tool and own.detailed:
+        return structs.replace(own, grade=Grade.WRONG_ARGUMENTS)
+    return structs.replace(own, grade=Grade.WRONG, names=None)
+
+
+def add_cloud_answer(
+    kind: AnswerKind, decision: Decision, prediction: Any, confidence: float | None
+) -> None:
+    """Changes nothing if judging raises RequestError."""
+    edge, said = decision.edge_prediction, decision.judgement
+    agreement, of_cloud = judge(kind, edge, prediction), None
+    if decision.label is not None:
+        of_cloud = judge(kind, prediction, decision.label)
+    elif said is not None:
+        of_cloud = _implied(kind, prediction, edge, said, agreement)
+    decision.cloud_prediction, decision.cloud_confidence = prediction, confidence
+    decision.agreement, decision.cloud_judgement = agreement, of_cloud
+
+
+def add_feedback(kind: AnswerKind, decision: Decision, feedback: Label, now: float) -> None:
+    """The last feedback wins. Its label must have been read by this kind."""
+    if feedback.complaint:
+        decision.complaint = {"correct": False} if feedback.label is None else feedback.label
+        return
+    edge, cloud, label = decision.edge_prediction, decision.cloud_prediction, feedback.label
+    of_edge: Judgement | None
+    of_cloud: Judgement | None
+    stated = (bool(feedback.correct), feedback.correct_tool)
+    if label is not None:
+        # By repr, since Python holds True equal to 1.
+        if decision.judgement is not None and repr(decision.label) == repr(label):
+            return
+        of_edge = judge(kind, edge, label)
+        of_cloud = None if cloud is None else judge(kind, cloud, label)
+    elif decision.outcome == "escalated" and not feedback.about_edge:
+        of_cloud = _as_stated(kind, cloud, *stated)
+        of_edge = _implied(kind, edge, cloud, of_cloud, decision.agreement)
+    else:
+        of_edge = _as_stated(kind, edge, *stated)
+        of_cloud = (
+            None if cloud is None else _implied(kind, cloud, edge, of_edge, decision.agreement)
+        )
+    if label is None and _adds_nothing(decision, of_edge, of_cloud):
+        return
+    decision.label, decision.label_time = label, now
+    decision.judgement, decision.cloud_judgement = of_edge, of_cloud
+
+
+def _implied(
+    kind: AnswerKind, answer: Any, other: Any, of_other: Judgement, agreement: Judgement | None
+) -> Judgement | None:
+    """What a person's word on the other answer says of this one. Two wrong answers may differ."""
+    if of_other.grade.correct:
+        return judge(kind, answer, other)
+    if answer is None:
+        return Judgement(Grade.WRONG, FEEDBACK, of_other.detailed, None)
+    return of_other if agreement is not None and agreement.grade.correct else None
+
+
+def _adds_nothing(decision: Decision, *implied: Judgement | None) -> bool:
+    """A label says more than "right" or "wrong" does, so it stays unless it is contradicted."""
+    held = (decision.judgement, decision.cloud_judgement)
+    return all(
+        new is None
+        or (
+            old is not None
+            and old.grade.correct == new.grade.correct
+            and (decision.label is not None or old.grade == new.grade)
+        )
+        for old, new in zip(held, implied, strict=True)
+    )

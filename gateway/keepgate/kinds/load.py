@@ -1,0 +1,47 @@
+"""From `edge.task` to an answer kind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from keepgate.core.errors import ConfigError
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.catalog import load_catalog
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.classes import Classes
+from keepgate.kinds.tool_calls import ToolCalls
+from keepgate.kinds.user_kind import UserKind
+from keepgate_models import ModelError, ModelSettings
+from keepgate_models.files import ModelFiles
+from keepgate_models.loader import load_factory
+
+
+def load_kind(
+    settings: ModelSettings,
+    classes: Sequence[Any] | None = None,
+    catalog: Path | None = None,
+    *,
+    runs_model: bool = False,
+    files: ModelFiles | None = None,
+) -> AnswerKind:
+    """Raises ConfigError. `files` is told of the user's file, if the kind comes from one."""
+    task = settings.task
+    if task in ("classification", "tools"):
+        return ClassOrCalls(
+            Classes(classes),
+            ToolCalls(load_catalog(catalog) if catalog else None),
+            expects_calls=task == "tools",
+            classifier=runs_model and task != "tools",
+        )
+    try:
+        factory = load_factory(task, "edge.task", files or ModelFiles())
+    except ModelError as error:
+        raise ConfigError(str(error)) from error
+    try:
+        kind = factory(settings)
+    except Exception as error:
+        raise ConfigError(
+            f"edge.task {task} failed: {type(error).__name__}: {error}; it must name a function "
+            "that takes the edge settings and returns an AnswerKind"
+        ) from error
+    return UserKind(kind, task)
