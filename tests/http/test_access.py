@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import ConfigError
 from keepgate.http.access import Access
+from keepgate.http.routes import ROUTES
 from support.gateway import Gateway, eventually, own
 
 KEYS = {right: f"{right}-0123456789abcdef" for right in ("predict", "feedback", "admin")}
@@ -52,6 +55,17 @@ def test_each_route_needs_its_own_right(locked, method, path, right):
     assert status(bearer(KEYS[right])) != 401
 
 
+def test_only_the_probes_are_open_and_no_other_address_answers_without_a_key(locked):
+    probes = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
+    assert {route.path for route in ROUTES if not route.rights} == probes
+    for route in ROUTES:
+        path = re.sub(r"[][{}]", "", route.path)
+        status = locked.http.request(route.method, path).status_code
+        assert status == (200 if path in probes else 401), path
+    assert locked.http.get("/nothing").status_code == locked.http.put("/").status_code == 401
+    assert locked.http.head("/readyz").status_code == 200
+
+
 def test_probes_need_no_key_and_browsers_can_give_one(locked):
     assert locked.http.get("/healthz").status_code == locked.http.get("/readyz").status_code == 200
     assert locked.http.get("/").headers["www-authenticate"].startswith("Basic")
@@ -95,7 +109,7 @@ def test_other_sites_cannot_use_a_keyless_gateway(keyless, headers, status):
 def test_leaving_loopback_needs_a_key_or_an_opt_out(host):
     with pytest.raises(ConfigError, match="--allow-unauthenticated"):
         Access(ServerSettings(), host)
-    Access(ServerSettings(allow_unauthenticated=True), host).check("/v1/stats", {})
+    Access(ServerSettings(allow_unauthenticated=True), host).check(["admin"], {})
 
 
 @pytest.mark.parametrize(("env", "quoted"), [("UNSET_APP_KEY", True), ("ab12" * 12, False)])

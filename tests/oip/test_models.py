@@ -13,8 +13,8 @@ from keepgate.app.service import Service
 from keepgate.cascade.setup import load
 from keepgate.config.load import validate_config
 from keepgate.core.parsing import to_json
-from keepgate.http.calls import Call, Refusal
 from keepgate.http.oip.infer import infer
+from keepgate.http.wire.calls import Call, Refusal
 from support.clouds import StubBackend
 from support.onnx_models import echo_model, flatten_model, node, save_model, tensor, word_model
 
@@ -40,8 +40,9 @@ def sent(name, datatype, data):
 
 async def ask(service, *inputs, binary=b""):
     head = json.dumps({"inputs": inputs}).encode()
-    call = Call(head + binary, {b"inference-header-content-length": b"%d" % len(head)})
-    reply = json.loads((await infer(service, "edge", call)).body)
+    headers = {b"inference-header-content-length": b"%d" % len(head)}
+    call = Call(head + binary, headers, {"name": "edge"})
+    reply = json.loads((await infer(service, call)).body)
     return {output["name"]: output["data"] for output in reply["outputs"]}
 
 

@@ -6,21 +6,15 @@ import hashlib
 import hmac
 import ipaddress
 import os
+from collections.abc import Collection
 from functools import lru_cache
 
 from keepgate.config.server import ApiKey, Right, ServerSettings
 from keepgate.core.errors import ConfigError
-from keepgate.http.calls import Refusal
+from keepgate.http.wire.calls import Refusal
 
 MIN_KEY_LENGTH = 16
 
-_OPEN_PATHS = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
-_ANY_RIGHT: frozenset[Right] = frozenset({"predict", "feedback", "admin"})
-_RIGHTS_BY_PREFIX: tuple[tuple[tuple[str, ...], frozenset[Right]], ...] = (
-    (("/v1/predict", "/v2"), frozenset({"predict"})),
-    (("/v1/feedback",), frozenset({"feedback"})),
-    (("/v1/decisions/", "/docs", "/openapi.json", "/static/"), _ANY_RIGHT),
-)
 _CHALLENGE = [(b"www-authenticate", b'Basic realm="keepgate", charset="UTF-8"')]
 
 
@@ -41,15 +35,15 @@ class Access:
         self._keys = [(_digest(_read_key(key)), key.rights) for key in settings.keys]
         self._allowed_hosts = frozenset(host.lower() for host in settings.allowed_hosts)
 
-    def check(self, path: str, headers: dict[bytes, bytes]) -> None:
-        """Raise unless this caller may use this path."""
-        if path in _OPEN_PATHS:
+    def check(self, needed: Collection[Right], headers: dict[bytes, bytes]) -> None:
+        """Raise unless this caller may use a route that needs one of these rights."""
+        if not needed:
             return
         host = headers.get(b"host", b"")
         if (origin := headers.get(b"origin")) is not None:
             self._check_origin(origin, host)
         if self._keys:
-            self._check_key(path, headers.get(b"authorization", b""))
+            self._check_key(needed, headers.get(b"authorization", b""))
         elif (name := _public_name(host)) and name not in self._allowed_hosts:
             # A page on any site can point its own domain at this address (DNS rebinding).
             raise Refusal(
@@ -67,7 +61,7 @@ class Access:
                 "or add your proxy's name to server.allowed_hosts",
             )
 
-    def _check_key(self, path: str, authorization: bytes) -> None:
+    def _check_key(self, needed: Collection[Right], authorization: bytes) -> None:
         offered = _digest(_offered_key(authorization))
         granted: set[Right] = set()
         for digest, rights in self._keys:
@@ -75,11 +69,7 @@ class Access:
                 granted |= rights
         if not granted:
             raise Refusal(401, "send a valid API key as `Authorization: Bearer KEY`", _CHALLENGE)
-        needed = next(
-            (rights for prefixes, rights in _RIGHTS_BY_PREFIX if path.startswith(prefixes)),
-            frozenset({"admin"}),
-        )
-        if needed.isdisjoint(granted):
+        if granted.isdisjoint(needed):
             raise Refusal(403, f"this key lacks the {min(needed)} right; see server.keys")
 
 

@@ -1,21 +1,17 @@
-"""The front of the server: checks every request, and answers the POST routes itself.
+"""The ASGI application: finds each request's route, checks the caller, and runs the handler.
 
-FastAPI's routing and dependency layers cost more than a small model does, so the routes that carry
-traffic are plain functions called from here. FastAPI documents them and serves everything else.
+There is no web framework, because its routing and dependency layers cost more than a small model.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
-
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from collections.abc import Callable, Iterable
 
 from keepgate.app.service import Service
 from keepgate.config.schema import Config
 from keepgate.core.logs import set_log_level
 from keepgate.http.access import Access
-from keepgate.http.body import BodyReader
-from keepgate.http.calls import Answer, Call, Refusal, error_answer
-from keepgate.http.handlers import find_handler
+from keepgate.http.router import Route, Router
+from keepgate.http.wire.body import BodyReader
+from keepgate.http.wire.calls import Call, Message, Receive, Refusal, Send, error_answer
 
 MAX_HOPS = 8
 
@@ -28,12 +24,13 @@ _PAGE_HEADERS = [
 
 
 class Dispatcher:
-    def __init__(self, service: Service, app: ASGIApp, access: Callable[[Config], Access]) -> None:
+    def __init__(
+        self, service: Service, routes: Iterable[Route], access: Callable[[Config], Access]
+    ) -> None:
         self._service = service
-        self._app = app
+        self._router = Router(routes)
         self._make_access = access
         self._bodies = BodyReader()
-        self._find_handler = lru_cache(maxsize=16)(partial(find_handler, service))
         self._prepare_reload(service.setup.config)()
         service.reload_hook = self._prepare_reload
 
@@ -46,24 +43,26 @@ class Dispatcher:
 
         return apply
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = dict(scope["headers"]), scope["path"]
-        body = b""
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        route, path = self._router.find(scope["method"], scope["path"])
+        headers, body, posted = dict(scope["headers"]), b"", route.method == "POST"
         try:
-            self._access.check(path, headers)
-            handler = self._find_handler(path) if scope["method"] == "POST" else None
-            if handler is None:
-                await self._app(scope, receive, partial(_send_page, send))
-                return
+            self._access.check(route.rights, headers)
             via = self._hops(headers[b"x-keepgate-via"]) if b"x-keepgate-via" in headers else ()
-            limit = self._service.setup.config.server.max_body
-            body = await self._bodies.read(receive, headers, limit)
-            answer = await handler(Call(body, headers, via))
+            if posted:
+                limit = self._service.setup.config.server.max_body
+                body = await self._bodies.read(receive, headers, limit)
+            call = Call(body, headers, path, scope["query_string"], via)
+            answer = await route.handler(self._service, call)
         except Exception as error:
             answer = error_answer(error)
         finally:
             self._bodies.release(body)
-        await _send_answer(send, answer)
+        sent = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
+        if not posted:
+            sent += _PAGE_HEADERS
+        await send({"type": "http.response.start", "status": answer.status, "headers": sent})
+        await send({"type": "http.response.body", "body": answer.body})
 
     def _hops(self, header: bytes) -> tuple[str, ...]:
         via = tuple(name.strip() for name in header.decode("latin-1").split(","))
@@ -74,15 +73,3 @@ class Dispatcher:
         if not all(name.isascii() and name.isalnum() and len(name) <= 64 for name in via):
             raise Refusal(400, "X-Keepgate-Via is set by gateways; leave it out")
         return via
-
-
-async def _send_answer(send: Send, answer: Answer) -> None:
-    headers = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
-    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": answer.body})
-
-
-async def _send_page(send: Send, message: Message) -> None:
-    if message["type"] == "http.response.start":
-        message["headers"] = [*message.get("headers", ()), *_PAGE_HEADERS]
-    await send(message)

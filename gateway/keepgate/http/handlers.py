@@ -1,14 +1,20 @@
-"""The routes that take a body."""
+"""The routes of keepgate's own API."""
 
-import re
-from functools import partial
+import asyncio
+from importlib.resources import files
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from keepgate.app.service import Service
 from keepgate.core.errors import BadItem, RequestError, single_item
 from keepgate.core.messages import BatchReply, reply_to
 from keepgate.core.parsing import BATCH, FEEDBACK, PREDICT
-from keepgate.http.calls import Answer, Call, Handler, json_answer
-from keepgate.http.oip.infer import infer
+from keepgate.http.wire.calls import Answer, Call, json_answer
+from keepgate.http.wire.files import file_answer
+
+_STATIC = files("keepgate.http") / "static"
+_PROCESS = ProcessCollector(registry=None)
 
 
 async def predict(service: Service, call: Call) -> Answer:
@@ -32,13 +38,31 @@ async def feedback(service: Service, call: Call) -> Answer:
         return json_answer(await service.feedback([items]))
 
 
-_ROUTES = {"/v1/predict": predict, "/v1/predict/batch": predict_batch, "/v1/feedback": feedback}
-_INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/[^/]+)?/infer")
+async def decision(service: Service, call: Call) -> Answer:
+    return json_answer(await service.decision(call.path["id"]))
 
 
-def find_handler(service: Service, path: str) -> Handler | None:
-    if route := _ROUTES.get(path):
-        return partial(route, service)
-    if match := _INFER.fullmatch(path):
-        return partial(infer, service, match[1])
-    return None
+async def stats(service: Service, call: Call) -> Answer:
+    return json_answer(await service.stats())
+
+
+async def metrics(service: Service, call: Call) -> Answer:
+    await service.catch_up()
+    registry = CollectorRegistry()
+    registry.register(service)
+    registry.register(_PROCESS)
+    text = await asyncio.to_thread(generate_latest, registry)
+    return Answer(200, text, [(b"content-type", CONTENT_TYPE_PLAIN_0_0_4.encode())])
+
+
+async def health(service: Service, call: Call) -> Answer:
+    return json_answer({"status": "ok"})
+
+
+async def readiness(service: Service, call: Call) -> Answer:
+    """The cloud and the ledger may be down: answers go on without them."""
+    return json_answer({"status": "ready"})
+
+
+async def static_file(service: Service, call: Call) -> Answer:
+    return await asyncio.to_thread(file_answer, _STATIC, call.path.get("file", "docs.html"), call)

@@ -1,9 +1,13 @@
-"""The OpenAPI description of /v1, built from the same types that parse the requests."""
+"""The OpenAPI description, built from the route table and the types that parse the requests."""
 
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
+from keepgate.app.service import Service
+from keepgate.cascade.setup import example_input
 from keepgate.core.messages import (
     BatchReply,
     BatchRequest,
@@ -14,13 +18,20 @@ from keepgate.core.messages import (
     PredictRequest,
     Reply,
 )
+from keepgate.core.oip.messages import MAX_RANK
+from keepgate.core.oip.tensors import DTYPES
+from keepgate.http.router import OPTIONAL_PART, PARAMETER, Route
+
+Json = dict[str, Any]
 
 _MESSAGES = (
     *(PredictRequest, BatchRequest, FeedbackRequest),
     *(Reply, BatchReply, DecisionReply, FeedbackReply, ErrorReply),
 )
 _REFERENCE = "#/components/schemas/{name}"
+_TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
 _ID = "19b5f0c2a417c1e09a3d52f8be64"
+_KEY = "ticket-4711"
 _REPLY = {
     "id": _ID,
     "prediction": "dog",
@@ -33,67 +44,121 @@ _REPLY = {
 }
 
 
-def _schema(message: type) -> dict[str, Any]:
+def document(routes: Iterable[Route], service: Service) -> Json:
+    paths: dict[str, Json] = {}
+    for route in routes:
+        if route.doc is None:
+            continue
+        operation, template = route.doc(service), OPTIONAL_PART.sub("", route.path)
+        if template.startswith("/v2"):
+            operation["tags"] = ["Open Inference Protocol"]
+        if not route.rights:
+            operation["security"] = []
+        # What takes a body is listed for each model, ready to be tried.
+        names = [service.setup.config.edge.name] if route.method == "POST" else ["{name}"]
+        for path in (template.replace("{name}", name) for name in names):
+            parameters = [
+                {"name": name, "in": "path", "required": True, "schema": _TEXT}
+                for name in PARAMETER.findall(path)
+            ]
+            paths.setdefault(path, {"parameters": parameters})[route.method.lower()] = operation
+    summary = "Keeps an on-device answer or escalates it, within an error budget."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "keepgate", "summary": summary, "version": version("keepgate")},
+        "paths": paths,
+        "components": {
+            "schemas": msgspec.json.schema_components(_MESSAGES, ref_template=_REFERENCE)[1],
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{}, {"apiKey": []}],
+    }
+
+
+def _schema(message: type) -> Json:
     return {"$ref": _REFERENCE.format(name=message.__name__)}
 
 
-def _content(schema: dict[str, Any], **examples: Any) -> dict[str, Any]:
-    named = {name.replace("_", " "): {"value": value} for name, value in examples.items()}
+def _object(*required: str, **properties: Any) -> Json:
+    return {"type": "object", "required": list(required), "properties": properties}
+
+
+def _list_of(items: Json) -> Json:
+    return {"type": "array", "items": items}
+
+
+def _content(schema: Json, examples: Mapping[str, Any] | None = None) -> Json:
+    named = {name: {"value": value} for name, value in (examples or {}).items()}
     return {"application/json": {"schema": schema, **({"examples": named} if named else {})}}
 
 
-def responses(reply: type, **examples: Any) -> dict[str | int, Any]:
-    error = _content(_schema(ErrorReply), error={"error": "what is wrong, and what to do"})
-    return {
-        "200": {"description": "Done.", "content": _content(_schema(reply), **examples)},
+def _operation(summary: str, reply: Json, request: Json | None = None) -> Json:
+    error = _content(_schema(ErrorReply), {"error": {"error": "what is wrong, and what to do"}})
+    responses = {
+        "200": {"description": "Done.", "content": reply},
         "4XX": {"description": "Refused; nothing was stored.", "content": error},
-        "503": {"description": "Overloaded, or the ledger is down. Retry.", "content": error},
+        "503": {"description": "Not possible now. Retry.", "content": error},
     }
+    body = {"requestBody": {"required": True, "content": request}} if request else {}
+    return {"summary": summary, **body, "responses": responses}
 
 
-def _post(summary: str, body: dict[str, Any], answers: dict[str | int, Any]) -> dict[str, Any]:
-    request = {"required": True, "content": body}
-    return {"post": {"summary": summary, "requestBody": request, "responses": answers}}
+def brief(summary: str) -> Callable[[Service], Json]:
+    return lambda service: _operation(summary, {})
 
 
-def _posts(example_input: Any, example_label: Any) -> dict[str, Any]:
-    request: dict[str, Any] = {"input": example_input, "key": "ticket-4711", "slice": "camera-3"}
+def _example_request(service: Service) -> Json:
+    example = example_input(service.setup.edge.model) or [0.1, 0.9]
+    return {"input": example, "key": _KEY, "slice": "camera-3"}
+
+
+def predict(service: Service) -> Json:
     own = {"input": "a photo", "edge": {"prediction": "dog", "confidence": 0.93}}
-    label = _schema(FeedbackRequest)
-    return {
-        "/v1/predict": _post(
-            "Answer one example",
-            _content(_schema(PredictRequest), for_the_edge_model=request, with_your_own_engine=own),
-            responses(Reply, kept=_REPLY),
-        ),
-        "/v1/predict/batch": _post(
-            "Answer several examples, in order",
-            _content(_schema(BatchRequest), one_item={"items": [request]}),
-            responses(BatchReply, kept={"items": [_REPLY]}),
-        ),
-        "/v1/feedback": _post(
-            "Send true labels; the last one wins",
-            _content(
-                {"oneOf": [label, {"type": "array", "items": label}]},
-                by_key={"key": "ticket-4711", "label": example_label},
-                several_by_id=[{"id": _ID, "label": example_label}],
-            ),
-            responses(FeedbackReply, stored={"accepted": 1}),
-        ),
+    examples = {"for the edge model": _example_request(service), "with your own engine": own}
+    reply = _content(_schema(Reply), {"kept": _REPLY})
+    return _operation("Answer one example", reply, _content(_schema(PredictRequest), examples))
+
+
+def predict_batch(service: Service) -> Json:
+    request = _content(_schema(BatchRequest), {"one item": {"items": [_example_request(service)]}})
+    reply = _content(_schema(BatchReply), {"kept": {"items": [_REPLY]}})
+    return _operation("Answer several examples, in order", reply, request)
+
+
+def feedback(service: Service) -> Json:
+    setup, item = service.setup, _schema(FeedbackRequest)
+    label = [] if setup.config.edge.task == "tools" else (setup.labels or ["cat"])[0]
+    examples = {
+        "by key": {"key": _KEY, "label": label},
+        "several by id": [{"id": _ID, "label": label}],
     }
+    request = _content({"oneOf": [item, _list_of(item)]}, examples)
+    reply = _content(_schema(FeedbackReply), {"stored": {"accepted": 1}})
+    return _operation("Send true labels; the last one wins", reply, request)
 
 
-def complete(document: dict[str, Any], example_input: Any, example_label: Any) -> dict[str, Any]:
-    """Add to FastAPI's document the routes that the door answers, and the message schemas."""
-    _, schemas = msgspec.json.schema_components(_MESSAGES, ref_template=_REFERENCE)
-    components = document.setdefault("components", {})
-    # FastAPI describes a 422 of its own for every path parameter; the gateway never sends one.
-    for item in document["paths"].values():
-        for operation in item.values():
-            operation["responses"].pop("422", None)
-    inherited = components.get("schemas", {}).items()
-    components["schemas"] = {n: s for n, s in inherited if "ValidationError" not in n} | schemas
-    components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-    document["security"] = [{}, {"apiKey": []}]
-    document["paths"] = _posts(example_input, example_label) | document["paths"]
-    return document
+def decision(service: Service) -> Json:
+    summary = "A past reply, with its label and the cloud's answer once they exist"
+    return _operation(summary, _content(_schema(DecisionReply)))
+
+
+def stats(service: Service) -> Json:
+    return _operation("Live figures, by source; null means unknown", _content(_OBJECT))
+
+
+def infer(service: Service) -> Json:
+    tensor = _object(
+        *("name", "datatype", "shape", "data"),
+        name=_TEXT,
+        datatype={"enum": list(DTYPES)},
+        shape=_list_of({"type": "integer", "minimum": 0}) | {"maxItems": MAX_RANK},
+        data=_list_of({}),
+    )
+    tensors, outputs = _list_of(tensor), _list_of(_object("name", name=_TEXT, parameters=_OBJECT))
+    request = _object("inputs", inputs=tensors, id=_TEXT, parameters=_OBJECT, outputs=outputs)
+    reply = _object("model_name", "outputs", model_name=_TEXT, id=_TEXT, outputs=tensors)
+    return _operation(
+        "Answer a batch of tensors, JSON or binary, with one decision for each row",
+        _content(reply) | {"application/octet-stream": {}},
+        _content(request),
+    )

@@ -6,19 +6,19 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import uvicorn
-from fastapi import FastAPI
 
 from keepgate.app.service import Service
 from keepgate.config.schema import Config
 from keepgate.core.errors import KeepgateError
 from keepgate.http.access import Access
-from keepgate.http.app import create_app
 from keepgate.http.dispatcher import Dispatcher
+from keepgate.http.router import Route
+from keepgate.http.routes import ROUTES
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +51,16 @@ def run_loop(work: Coroutine[Any, Any, Value]) -> Value:
 
 @asynccontextmanager
 async def open_server(
-    service: Service, access: Callable[[Config], Access] = lambda config: Access(config.server)
-) -> AsyncIterator[tuple[uvicorn.Server, FastAPI]]:
+    service: Service,
+    access: Callable[[Config], Access] = lambda config: Access(config.server),
+    routes: Iterable[Route] = ROUTES,
+) -> AsyncIterator[uvicorn.Server]:
     """Starts the service, and closes it once the server has drained."""
     await service.start()
     try:
-        app = create_app(service)
         server = uvicorn.Server(
             uvicorn.Config(
-                Dispatcher(service, app, access),
+                Dispatcher(service, routes, access),
                 interface="asgi3",
                 http="httptools",
                 ws="none",
@@ -79,7 +80,7 @@ async def open_server(
         gc.freeze()
         # At the default of 700, each pass walks the inputs of the requests in flight, to no end.
         gc.set_threshold(50_000)
-        yield server, app
+        yield server
     finally:
         await service.aclose()
 
@@ -87,7 +88,7 @@ async def open_server(
 async def serve(
     service: Service, listener: socket.socket, access: Callable[[Config], Access]
 ) -> None:
-    async with open_server(service, access) as (server, _):
+    async with open_server(service, access) as server:
         host, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         await server.serve([listener])

@@ -4,19 +4,21 @@ import asyncio
 import json
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter
 
 import keepgate
 from keepgate.app.service import Service
 from keepgate.client import AsyncClient
 from keepgate.core.errors import KeepgateError
-from keepgate.http.calls import Refusal
+from keepgate.http.dashboard.handlers import show_overview
+from keepgate.http.router import ADMIN, Route
 from keepgate.http.server import run_loop
+from keepgate.http.wire.calls import Answer, Call, Refusal, json_answer
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
 from keepgate_loadtest.drift import SCENARIOS
@@ -67,8 +69,7 @@ class Traffic:
         self._random = np.random.default_rng()
         self._scenario = "clean"
 
-    def controls(self) -> APIRouter:
-        router = APIRouter(include_in_schema=False)
+    def controls(self) -> list[Route]:
         choices = [
             {"name": name, "description": scenario.description, "synthetic": scenario.synthetic}
             for name, scenario in SCENARIOS.items()
@@ -76,19 +77,22 @@ class Traffic:
         outage = "Clean images, with the cloud's process stopped"
         choices.append({"name": CLOUD_DOWN, "description": outage, "synthetic": False})
 
-        @router.get("/demo/traffic")
-        async def show() -> dict[str, Any]:
-            return {"current": self._scenario, "scenarios": choices}
+        async def show(service: Service, call: Call) -> Answer:
+            return json_answer({"current": self._scenario, "scenarios": choices})
 
-        @router.put("/demo/traffic/{name}")
-        async def switch(name: str) -> dict[str, Any]:
+        async def switch(service: Service, call: Call) -> Answer:
+            name = call.path["name"]
             if name not in (*SCENARIOS, CLOUD_DOWN):
                 raise Refusal(404, f"choose one of {', '.join((*SCENARIOS, CLOUD_DOWN))}")
             self._scenario = name
             print(f"Traffic is now: {name}", flush=True)
-            return await show()
+            return await show(service, call)
 
-        return router
+        return [
+            Route("GET", "/demo/traffic", ADMIN, show),
+            Route("PUT", "/demo/traffic/{name}", ADMIN, switch),
+            Route("GET", "/dashboard/overview", ADMIN, partial(show_overview, demo=True)),
+        ]
 
     async def run(self, service: Service) -> None:
         end = time.monotonic() + self._seconds

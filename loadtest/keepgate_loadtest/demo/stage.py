@@ -4,17 +4,18 @@ import asyncio
 import shlex
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter
 from ruamel.yaml import YAML
 
 from keepgate.app.service import Service
 from keepgate.cascade.setup import load
 from keepgate.config.load import parse_config
 from keepgate.core.errors import KeepgateError
+from keepgate.http.router import Route
+from keepgate.http.routes import ROUTES
 from keepgate.http.server import listen, open_server
 
 DEFAULT_PORT = 8000
@@ -83,17 +84,14 @@ async def perform(
     config: Path,
     listener: socket.socket,
     traffic: Callable[[Service], Awaitable[None]],
-    controls: APIRouter | None = None,
+    controls: Sequence[Route] = (),
 ) -> None:
     """Serve until Ctrl-C, or until the traffic ends."""
     content = config.read_bytes()
     service = Service(load(parse_config(content, config), content), (config, content))
-    async with open_server(service) as (server, app):
+    async with open_server(service, routes=[*controls, *ROUTES]) as server:
         if hasattr(signal, "SIGHUP"):
             signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))
-        if controls is not None:
-            app.include_router(controls)
-            app.state.demo = True
         serving = asyncio.create_task(server.serve([listener]))
         sending = asyncio.ensure_future(traffic(service))
         while not (server.should_exit or sending.done() or serving.done()):

@@ -23,8 +23,8 @@ from keepgate.core.oip.tensors import (
     write_values,
 )
 from keepgate.core.parsing import Parser
-from keepgate.http.calls import Answer, Call
 from keepgate.http.oip import served
+from keepgate.http.wire.calls import Answer, Call
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.encode()
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")
@@ -47,9 +47,8 @@ class _Output(NamedTuple):
     """Its place among the gateway's outputs; None for one of the model's own."""
 
 
-async def infer(service: Service, name: str, call: Call) -> Answer:
-    setup = service.setup
-    served.require_model(setup, name)
+async def infer(service: Service, call: Call) -> Answer:
+    setup = served.find_model(service, name := call.path["name"])
     request, arrays = _read(setup, call)
     wanted, any_own = _wanted_outputs(request, setup)
     rows = _rows(arrays, request.parameters, setup.config.server.max_batch)

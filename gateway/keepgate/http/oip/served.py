@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
 from keepgate.core.messages import Reply
 from keepgate.core.oip.messages import TensorMetadata
 from keepgate.core.parsing import to_json
-from keepgate.http.calls import Refusal
+from keepgate.http.wire.calls import Refusal
 from keepgate.kinds.compare import class_name
 
 PREFIX = "keepgate_"
@@ -37,7 +38,8 @@ def gateway_values(reply: Reply) -> tuple[Any, ...]:
     return _text(reply.prediction), confidence, reply.outcome, reply.reason, reply.id, reply.review
 
 
-def require_model(setup: Setup, name: str) -> None:
+def find_model(service: Service, name: str) -> Setup:
+    setup = service.setup
     if setup.edge.model is None:
         raise Refusal(404, "this gateway has no edge.model to serve; use /v1/predict")
     if name != setup.config.edge.name:
@@ -45,6 +47,7 @@ def require_model(setup: Setup, name: str) -> None:
             404,
             f"there is no model {name[:100]!r}; use {setup.config.edge.name!r}, or set edge.name",
         )
+    return setup
 
 
 def model_outputs(setup: Setup) -> Sequence[Any]:

@@ -3,10 +3,8 @@
 import asyncio
 import zlib
 
-from starlette.types import Message, Receive
-
 from keepgate.core.errors import RequestError, Unavailable
-from keepgate.http.calls import Refusal
+from keepgate.http.wire.calls import Message, Receive, Refusal
 
 READ_SECONDS = 30.0
 BUFFERED_BODIES = 8

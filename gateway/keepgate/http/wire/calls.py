@@ -1,8 +1,9 @@
-"""A request and its answer, without a web framework: what the busy routes are written against."""
+"""A request and its answer."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -10,6 +11,11 @@ from keepgate.core.errors import KeepgateError, Unavailable, UnknownDecision
 from keepgate.core.parsing import to_json
 
 log = logging.getLogger(__name__)
+
+Message = dict[str, Any]
+"""An ASGI event or scope."""
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
@@ -20,17 +26,20 @@ class Call(msgspec.Struct, gc=False):
     """Already decompressed, and within the size limit."""
     headers: dict[bytes, bytes]
     """Names are in lower case."""
+    path: Mapping[str, str]
+    """The parameters in the route's path."""
+    query: bytes = b""
     via: tuple[str, ...] = ()
     """The gateways that the request has already passed."""
+
+    def query_value(self, name: str) -> str | None:
+        return dict(parse_qsl(self.query.decode("latin-1"))).get(name)
 
 
 class Answer(msgspec.Struct, gc=False):
     status: int
     body: bytes
     headers: Headers = JSON_HEADERS
-
-
-Handler = Callable[[Call], Awaitable[Answer]]
 
 
 class Refusal(KeepgateError):

@@ -1,0 +1,1 @@
+"""Requests and answers as bytes: what every handler is written against."""
