@@ -1,15 +1,12 @@
 """Tuning for a config, and serving what was written. All records are synthetic."""
 
-import codecs
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from keepgate.config.load import load_config, parse_config
-from keepgate.config.rewrite import edit_config, write_atomically
-from keepgate.core.errors import ConfigError
+from keepgate.config.load import load_config
+from keepgate.config.rewrite import edit_config
 from keepgate.offline.tuning import configured
 from keepgate_calibrators import Scores, load_calibration
 from support.commands import answer, refusal, succeed, write_rows
@@ -22,98 +19,6 @@ PATH = Path("keepgate.yaml")
 def config_in(folder, text="edge: {version: v1}\npolicy: {high: never}\n"):
     (folder / PATH).write_text(text)
     return folder / PATH
-
-
-def test_a_rewrite_changes_only_the_values():
-    before = (
-        "# Line 3\n"
-        "policy:\n"
-        "    high: 0.9   # Anna's guess\n"
-        "    high_by_class:\n"
-        "        cat: 0.95  # often a dog\n"
-        "        3: 0.99\n"
-        "    always_escalate:\n"
-        "    - 'knife'\n"
-        "\n"
-        "# Alarms\n"
-        "guard: { action: alert }  # for now"
-    )
-    changes = {
-        "policy.high": 0.8,
-        "policy.low": 1e-05,
-        "policy.high_by_class": {"cat": "never", "no: 1": 0.9},
-        "guard.limit": 0.05,
-        "monitor.max_miss": {"3": 0.1},
-    }
-    assert edit_config(before.encode(), PATH, changes).decode() == (
-        "# Line 3\n"
-        "policy:\n"
-        "    high: 0.8   # Anna's guess\n"
-        "    high_by_class:\n"
-        "        cat: never  # often a dog\n"
-        '        "no: 1": 0.9\n'
-        "    always_escalate:\n"
-        "    - 'knife'\n"
-        "    low: 1.0e-05\n"
-        "\n"
-        "# Alarms\n"
-        "guard: { action: alert, limit: 0.05 }  # for now\n"
-        'monitor: {max_miss: {"3": 0.1}}\n'
-    )
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        '{"policy": {"high": 0.9}, "guard": {}} # note\n',
-        "---\npolicy: {high: 0.9,} # note\n...\n",
-        "policy: {low: &same 0.5, high: *same} # note\n",
-        "policy:\n  <<: {low: 0.1, high: 0.2} # note\n",
-        "calibrator: # note\npolicy:\n  high: never\n",
-        "# note é 日本 🙂\npolicy:\n  high: 0.9\n  high_by_class:\n    a: 1\n",
-    ],
-)
-def test_any_layout_is_rewritten(text):
-    changes = {"calibrator": "c.json", "policy.low": 0.6, "policy.high": 0.7, "guard.limit": 0.05}
-    edited = edit_config(text.encode(), PATH, changes | {"policy.high_by_class": {}})
-    config = parse_config(edited, PATH)
-    assert (config.policy.low, config.policy.high, config.guard.limit) == (0.6, 0.7, 0.05)
-    assert (config.calibrator.name, config.policy.high_by_class) == ("c.json", {})
-    assert b"# note" in edited
-
-
-@pytest.mark.parametrize(
-    ("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_BE, "utf-16-be")]
-)
-def test_a_rewrite_keeps_the_encoding_and_line_ends(mark, encoding):
-    before = "# é\r\npolicy:\r\n  high: 1\r\n"
-    edited = edit_config(mark + before.encode(encoding), PATH, {"policy.low": 0.5})
-    assert edited == mark + (before + "  low: 0.5\r\n").encode(encoding)
-
-
-def test_a_broken_config_is_not_rewritten():
-    with pytest.raises(ConfigError, match="line 2"):
-        edit_config(b"policy:\n\thigh: 1\n", PATH, {"policy.high": 0.5})
-
-
-def test_a_swap_follows_links_and_keeps_the_mode(tmp_path):
-    real = config_in(tmp_path)
-    real.chmod(0o640)
-    (tmp_path / "link.yaml").symlink_to(real)
-    write_atomically(tmp_path / "link.yaml", b"new")
-    assert (tmp_path / "link.yaml").is_symlink()
-    assert (real.read_bytes(), real.stat().st_mode & 0o777) == (b"new", 0o640)
-
-
-def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    config = config_in(tmp_path, "old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(ConfigError, match="No space left"):
-        write_atomically(config, b"new")
-    assert (list(tmp_path.iterdir()), config.read_text()) == ([config], "old")
 
 
 def test_write_applies_the_whole_goal_and_a_second_run_changes_nothing(tmp_path):

@@ -1,86 +1,63 @@
 """Changing values in a config file while its comments, layout and encoding stay as they are."""
 
-import codecs
+import copy
 import io
-import json
-import os
 import re
-import shutil
-import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode
+from ruamel.yaml.comments import Comment, CommentedMap, Format, LineCol
+from ruamel.yaml.util import load_yaml_guess_indent
 
-from keepgate.config.load import decode_config, parse_config
+from keepgate.config.load import parse_config
 from keepgate.core.errors import ConfigError
-from keepgate.kinds.compare import class_name
-
-_ENCODINGS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    b"": "utf-8",
-}
+from keepgate.core.names import class_name
+from keepgate_models.text import match_text
 
 
-def edit_config(content: bytes, path: Path, changes: Mapping[str, Any]) -> bytes:
-    """The config with these values, named like `policy.high`. The result is a valid config."""
+def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], Any]) -> bytes:
+    """The config with these values, keyed like `("policy", "high")`. The result is valid."""
     parse_config(content, path)
-    original = decode_config(content, path)
-    text = original.replace("\r\n", "\n")
-    wanted = _load(text)
-    for name, value in changes.items():
-        keys = name.split(".")
-        _assign(wanted, keys, value)
-        edited = _splice(text, keys, value)
-        # Anchors and merge keys defeat editing in place; the library keeps comments, if not layout.
-        text = edited if _says(edited, wanted) else _round_trip(text, keys, value)
-        if not _says(text, wanted):
-            raise ConfigError(f"{path} uses YAML anchors that tie {name} to others; write it out")
-    if "\r\n" in original:
-        text = text.replace("\n", "\r\n")
-    mark = next(mark for mark in _ENCODINGS if content.startswith(mark))
-    result = mark + text.encode(_ENCODINGS[mark])
+    found = match_text(content)
+    text = str(found).replace("\r\n", "\n")
+    yaml, values = _open(text)
+    wanted = _meaning(text)
+    for keys, value in changes.items():
+        section, expected = values, wanted
+        for key in keys[:-1]:
+            section, expected = _unshared(section, key), expected.setdefault(key, {})
+        _assign(section, keys[-1], value)
+        expected[keys[-1]] = value
+    edited = io.StringIO(newline="\r\n" if "\r\n" in str(found) else "\n")
+    yaml.dump(values, edited)
+    if _meaning(edited.getvalue()) != wanted:
+        raise ConfigError(f"{path} cannot be edited without changing other values; edit it by hand")
+    try:
+        result = edited.getvalue().encode(
+            "utf_8_sig" if found.bom and found.encoding == "utf_8" else found.encoding
+        )
+    except UnicodeError:
+        raise ConfigError(f"{path} cannot hold the new names; save it as UTF-8") from None
     parse_config(result, path)
     return result
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, even after a crash. Links are followed."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-                with suppress(OSError, AttributeError):
-                    os.chown(draft, target.stat().st_uid, target.stat().st_gid)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write {path} ({error.strerror}); it is unchanged. Its folder must be writable"
-        ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-    # Not every system can sync a folder.
-    with suppress(OSError):
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def _open(text: str) -> tuple[YAML, CommentedMap]:
+    """The values, and a writer that lays them out as the text does."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 10_000
+    values, sequence, offset = load_yaml_guess_indent(text, yaml=yaml)
+    sections = (v for v in values.values() if isinstance(v, CommentedMap) and not v.fa.flow_style())
+    yaml.indent(mapping=next((v.lc.col for v in sections), 2), sequence=sequence, offset=offset)
+    yaml.explicit_start = bool(re.search("^---", text, re.MULTILINE))
+    # What two places share is written out in both, unless the user gave it an anchor.
+    yaml.representer.ignore_aliases = lambda v: not (hasattr(v, "anchor") and v.anchor.value)
+    return yaml, values
 
 
-def _load(text: str) -> Any:
+def _meaning(text: str) -> Any:
     """The values, with nothing shared between two places and every key as text."""
 
     def plain(value: Any) -> Any:
@@ -91,78 +68,40 @@ def _load(text: str) -> Any:
     return plain(YAML(typ="safe", pure=True).load(text))
 
 
-def _says(text: str, wanted: Any) -> bool:
-    try:
-        return bool(_load(text) == wanted)
-    except YAMLError:
-        return False
+def _as_written(section: CommentedMap, name: str) -> Any:
+    """The key for a name, since YAML reads an unquoted `3` as a number."""
+    return next((key for key in section if class_name(key) == name), name)
 
 
-def _assign(values: Any, keys: Sequence[str], value: Any) -> None:
-    for key in keys[:-1]:
-        values = values.setdefault(key, {})
-    values[keys[-1]] = value
+def _unshared(parent: CommentedMap, name: str, inherit: bool = True) -> CommentedMap:
+    """Swap a section for a copy, so that whatever refers to it by an anchor keeps its values."""
+    shared, own = parent.get(_as_written(parent, name)), CommentedMap()
+    if isinstance(shared, CommentedMap):
+        own.update(dict(shared.non_merged_items()))
+        if inherit and shared.merge:
+            own.add_yaml_merge(shared.merge)
+        for layout in (Comment.attrib, Format.attrib, LineCol.attrib):
+            if hasattr(shared, layout):
+                setattr(own, layout, copy.deepcopy(getattr(shared, layout)))
+    _place(parent, name, own)
+    return own
 
 
-def _round_trip(text: str, keys: Sequence[str], value: Any) -> str:
-    yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 10_000
-    values, output = yaml.load(text), io.StringIO()
-    _assign(values, keys, value)
-    yaml.dump(values, output)
-    return output.getvalue()
+def _place(section: CommentedMap, name: str, value: Any) -> None:
+    key = _as_written(section, name)
+    is_new = key not in section
+    section[key] = value
+    # Placed last, a new key would follow the comment that opens the next section.
+    if is_new and section.lc.col and not section.fa.flow_style():
+        section.move_to_end(key, last=False)
 
 
-def _inline(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_inline(k)}: {_inline(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, str) and re.fullmatch(r"[a-zA-Z][\w.-]*", value) and _load(value) == value:
-        return value
-    # YAML 1.1 readers take 1e-05 for text.
-    return re.sub(r"^(\d)e", r"\1.0e", json.dumps(value, ensure_ascii=False))
-
-
-def _splice(text: str, keys: Sequence[str], value: Any) -> str:
-    """Change only the characters of one value, or add its key."""
-    node, parent_key = YAML(typ="safe", pure=True).compose(text), None
-    for depth, key in enumerate(keys):
-        if not isinstance(node, MappingNode):
-            return text
-        found = next((pair for pair in node.value if pair[0].value == key), None)
-        if found is None:
-            return _insert(text, node, parent_key, keys[depth:], value)
-        parent_key, node = found
-    if isinstance(node, MappingNode) and not node.flow_style and isinstance(value, Mapping):
-        for key, item in reversed(node.value):
-            if key.value not in value:
-                before, after = text[: key.start_mark.index], text[item.end_mark.index :]
-                commented = after.lstrip(" ").startswith("#")
-                text = before + after.lstrip(" ") if commented else before.rstrip() + after
-        with suppress(YAMLError):
-            for name, item in value.items():
-                text = _splice(text, [*keys, name], item)
-        return text
-    return text[: node.start_mark.index] + _inline(value) + text[node.end_mark.index :]
-
-
-def _insert(text: str, section: MappingNode, title: Any, keys: Sequence[str], value: Any) -> str:
-    for key in reversed(keys[1:]):
-        value = {key: value}
-    entry = f"{_inline(keys[0])}: {_inline(value)}"
-    if section.flow_style:
-        if not section.value:
-            return (
-                f"{text[: section.end_mark.index - 1]}{entry}{text[section.end_mark.index - 1 :]}"
-            )
-        end = section.value[-1][1].end_mark.index
-        return f"{text[:end]}, {entry}{text[end:]}"
-    indent = " " * section.value[0][0].start_mark.column
-    text = text if text.endswith("\n") else text + "\n"
-    if title is None:
-        return f"{text}{indent}{entry}\n"
-    # After the section's last value, and so before any comment that opens the next section.
-    last = section
-    while not isinstance(last.value, str) and not last.flow_style:
-        last = last.value[-1][1] if isinstance(last, MappingNode) else last.value[-1]
-    end = text.index("\n", last.end_mark.index - 1) + 1
-    return f"{text[:end]}{indent}{entry}\n{text[end:]}"
+def _assign(section: CommentedMap, name: str, value: Any) -> None:
+    if not isinstance(value, Mapping):
+        _place(section, name, value)
+        return
+    table = _unshared(section, name, inherit=False)
+    for key in [key for key in table if class_name(key) not in value]:
+        del table[key]
+    for key, item in value.items():
+        _assign(table, key, item)

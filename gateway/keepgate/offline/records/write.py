@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.errors import RequestError
+from keepgate.core.files import replacing
 from keepgate.offline.records.escape import escape, to_cell
 from keepgate.offline.records.files import to_column
 from keepgate.offline.records.table import FORMAT_COLUMN, FORMAT_VERSION, is_text, stack_blocks
@@ -42,29 +42,15 @@ def refuse_overwrite(path: Path | None, inputs: Iterable[str | Path]) -> None:
 
 
 @contextmanager
-def replacing(path: Path | None) -> Iterator[IO[bytes]]:
+def writing_to(path: Path | None) -> Iterator[IO[bytes]]:
     """A stream that replaces the file only once it is complete. None is standard output."""
     if path is None:
         sys.stdout.flush()
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-        return
-    # A device or a pipe must be written to, never replaced.
-    special = path.exists() and not path.is_file()
-    target = path if special else path.resolve()
-    draft = target if special else target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        with draft.open("wb") as stream:
-            if not special and target.exists():
-                draft.chmod(target.stat().st_mode)
+    else:
+        with replacing(path) as stream:
             yield stream
-        if not special:
-            draft.replace(target)
-    except OSError as error:
-        raise RequestError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if not special:
-            draft.unlink(missing_ok=True)
 
 
 def _rows(block: Block) -> Iterator[tuple[Any, ...]]:
@@ -118,7 +104,7 @@ def write_records(path: Path | None, blocks: Iterable[Block]) -> None:
         {FORMAT_COLUMN: [FORMAT_VERSION] * len(next(iter(block.values()))), **block}
         for block in blocks
     )
-    with replacing(path) as stream:
+    with writing_to(path) as stream:
         if kind == "csv":
             # Without a byte order mark, Excel takes UTF-8 for a legacy encoding.
             _write_csv(stream, versioned, "utf-8" if path is None else "utf-8-sig")

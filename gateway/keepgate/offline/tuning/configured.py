@@ -8,9 +8,10 @@ from msgspec import structs
 
 from keepgate.cascade.edge import Edge, load_edge
 from keepgate.config.load import parse_config, read_config
-from keepgate.config.rewrite import edit_config, write_atomically
+from keepgate.config.rewrite import edit_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.files import write_atomically
 from keepgate.core.policy import NEVER
 from keepgate.offline.records.records import Records
 from keepgate.offline.records.replay import recorded_its_novelty
@@ -77,7 +78,9 @@ class Configured:
         calibration = structs.replace(tuning.calibration, model_hash=self.edge.fingerprint)
         file = self.path.with_name(f"calibrator-{calibration.digest}.json")
         changes = {"calibrator": file.name, **self._changes(tuning, records)}
-        edited = edit_config(self.content, self.path, changes)
+        edited = edit_config(
+            self.content, self.path, {tuple(k.split(".")): v for k, v in changes.items()}
+        )
         if read_config(self.path) != self.content:
             raise ConfigError(f"{self.path} changed during tuning and is left alone; tune again")
         write_atomically(file, calibration.to_json())

@@ -1,0 +1,55 @@
+"""Replacing a file, so that a reader sees the old one or the new one, even after a crash."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from keepgate.core.errors import RequestError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream that becomes the file once it is complete. Links, mode and owner are kept."""
+    # A device or a pipe must be written to, never replaced.
+    special = path.exists() and not path.is_file()
+    try:
+        with path.open("wb") if special else _draft_of(path.resolve()) as stream:
+            yield stream
+    except OSError as error:
+        raise RequestError(
+            f"cannot write {path}: {error.strerror or error}; check its folder and the disk"
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as stream:
+        stream.write(content)
+
+
+@contextmanager
+def _draft_of(target: Path) -> Iterator[IO[bytes]]:
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                shutil.copymode(target, draft)
+                with suppress(OSError, AttributeError):
+                    os.chown(draft, target.stat().st_uid, target.stat().st_gid)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    # Not every system can sync a folder.
+    with suppress(OSError):
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
