@@ -9,7 +9,7 @@ from keepgate.guard.settings import GuardSettings
 from keepgate.http.dashboard.verdict import judge
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
-from support.decisions import decision, sqlite_ledger
+from support.decisions import add_labels, decision, sqlite_ledger
 
 START, DAY = 1_700_000_000.0, 86400.0
 
@@ -31,7 +31,7 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
     if rows:
         ledger.append(rows)
     if truths:
-        ledger.add_labels([Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
+        add_labels(ledger, [Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
     guard.step(START + 1 + later)
     monitor.refresh(START + 1 + later)
     return {**monitor.stats(), "guard": guard.status()}

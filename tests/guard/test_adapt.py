@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from keepgate.core.policy import NEVER, Policy
+from support.decisions import finish_audits
 from support.guarded import Bench, broken, healthy, sagging
 
 
@@ -109,7 +110,7 @@ def test_adapt_on_cloud_answers_weighs_audits_against_escalations(audit_rate):
                 )
                 audited = np.flatnonzero([drawn and each.outcome == "kept" for each in made])
                 answers = [(made[i].id, "dog" if wrong[i] else "cat", None) for i in audited]
-                bench.ledger.finish_audits(answers)
+                finish_audits(bench.ledger, answers)
             bench.step()
 
     send(60, sagging)

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from keepgate.core.decision import Label
 from keepgate.guard.forecast import time_to_detect
 from keepgate.guard.settings import GuardSettings
+from support.decisions import add_labels, finish_audits
 from support.guarded import Bench, broken, healthy
 from support.toolcalls import call
 
@@ -114,7 +115,7 @@ def test_the_cloud_as_source_reads_audits_and_never_feedback():
     bench.label(made, True)
     bench.step()
     assert not bench.alarm
-    bench.ledger.finish_audits([(each.id, "dog", None) for each in made])
+    finish_audits(bench.ledger, [(each.id, "dog", None) for each in made])
     bench.step()
     assert bench.alarm
     assert not bench.replica(source="truth", version="v2").status()["alarm"]
@@ -124,7 +125,7 @@ def test_the_cloud_as_source_reads_audits_and_never_feedback():
 def test_a_wrong_argument_is_an_error_only_at_call_level(correctness, alarm):
     bench = Bench(correctness=correctness)
     made = bench.decide([0.9] * 50, edge_prediction=[call("set_alarm", time="7am")])
-    bench.ledger.add_labels([Label(id=d.id, label=[call("set_alarm", time="7pm")]) for d in made])
+    add_labels(bench.ledger, [Label(id=d.id, label=[call("set_alarm", time="7pm")]) for d in made])
     bench.step()
     assert bench.alarm is alarm
 

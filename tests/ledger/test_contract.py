@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from keepgate.core.decision import Decision, Label
+from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import ConfigError, RequestError, Unavailable, UnknownDecision
 from keepgate.ledger import review_queue
 from keepgate.ledger.protocol import HEAD, CheckpointChange
-from support.decisions import decision
+from support.decisions import add_labels, decision, finish_audits
 
 AWKWARD = "naïve '\" \\ ? %s \0 😀"
 
@@ -46,14 +46,14 @@ def test_every_field_comes_back_as_it_went_in(ledger):
     ledger.append([full])
     assert ledger.get(full.id) == full == next(ledger.scan())
     assert ledger.decisions_after(0, 10) == [(1, replace(full, logits=None, input=None))]
-    assert ledger.add_labels([Label(key=AWKWARD, label=1)])[0].id == full.id
+    assert add_labels(ledger, [Label(key=AWKWARD, label=1)])[0].id == full.id
 
 
 def test_the_logs_keep_what_was_first_recorded_and_each_change(ledger):
     made = [decision() for _ in range(150)]
     ledger.append(made)
     for label in ("dog", "dog", "cat"):
-        ledger.add_labels([Label(id=made[1].id, label=label)])
+        add_labels(ledger, [Label(id=made[1].id, label=label)])
     assert [each for _, each in ledger.decisions_after(0, 1000)] == made
     assert ledger.decisions_after(1, 1, current=True)[0][1].label == "cat"
     changes = [
@@ -66,7 +66,7 @@ def test_the_logs_keep_what_was_first_recorded_and_each_change(ledger):
 def test_a_key_means_its_latest_decision(ledger):
     newer, older = decision(key="k", time=2.0), decision(key="k", time=1.0)
     ledger.append([newer, older])
-    ledger.add_labels([Label(key="k", label="dog")])
+    add_labels(ledger, [Label(key="k", label="dog")])
     assert (ledger.get(newer.id).label, ledger.get(older.id).label) == ("dog", None)
 
 
@@ -74,7 +74,7 @@ def test_a_long_list_may_mix_ids_and_keys_and_its_last_word_wins(ledger):
     ledger.append(made := [decision(key=f"k{n}") for n in range(200)])
     labels = [Label(id=each.id, label="first") for each in made]
     labels += [Label(key=f"k{n}", label=n) for n in range(150)]
-    assert len(ledger.add_labels(labels)) == 350
+    assert len(add_labels(ledger, labels)) == 350
     assert [each.label for each in ledger.scan()] == [*range(150), *["first"] * 50]
     assert ledger.log_ends() == (200, 200)
 
@@ -84,7 +84,7 @@ def test_a_list_with_an_unknown_decision_is_refused_whole(ledger, unknown):
     ledger.append([known := decision()])
     for bad in (Label(id=unknown, label=1), Label(key=unknown, label=1)):
         with pytest.raises(UnknownDecision, match="item 1"):
-            ledger.add_labels([Label(id=known.id, label="dog"), bad])
+            add_labels(ledger, [Label(id=known.id, label="dog"), bad])
     assert (ledger.get(known.id).label, ledger.get(unknown)) == (None, None)
 
 
@@ -95,7 +95,7 @@ def test_a_check_can_refuse_the_list(ledger):
 
     ledger.append([made := decision()])
     with pytest.raises(RequestError):
-        ledger.add_labels([Label(id=made.id, label=x) for x in ("dog", "fish")], refuse)
+        add_labels(ledger, [Label(id=made.id, label=x) for x in ("dog", "fish")], refuse)
     assert ledger.log_ends() == (1, 0)
 
 
@@ -114,7 +114,7 @@ def test_the_review_queue_picks_evenly_among_drawn_unlabelled_decisions(
     sparse = [decision(review=n % 10 == 0, slice="sparse") for n in range(1000)]
     ledger.append([decision(time=1.0), decision(edge_version="v2"), decision(label="cat"), *sparse])
     ledger.append([decision(slice="dense", input=b"1") for _ in range(100)])
-    picks = [each for _ in range(10) for each in ledger.awaiting_review("v1", 2.0, 30)]
+    picks = [each for _ in range(10) for each in ledger.awaiting_review(Scope("v1"), 2.0, 30)]
     assert len(picks) == 300 and all(each.review for each in picks)
     counts = Counter((each.slice, each.input) for each in picks)
     assert set(counts) == {("sparse", None), ("dense", b"1")} and min(counts.values()) > 90
@@ -125,14 +125,17 @@ def test_audits_are_leased_and_the_first_answer_stands(connect):
     ledger = connect(clock=lambda: now[0])
     made = [decision(audit_request=b"abc") for _ in range(3)]
     ledger.append(made)
-    assert ledger.audit_backlog() == (3, 9)
-    assert [audit.decision_id for audit in ledger.claim_audits(2, 10)] == [made[0].id, made[1].id]
-    assert [audit.request for audit in ledger.claim_audits(5, 10)] == [b"abc"]
-    assert ledger.claim_audits(5, 10) == []
-    ledger.finish_audits([(made[0].id, "dog", 0.5), (made[1].id, None, None)])
-    ledger.finish_audits([(made[0].id, "cat", 0.5)])
+    assert ledger.audit_backlog([""]) == (3, 9)
+    assert [audit.decision_id for audit in ledger.claim_audits([""], 2, 10)] == [
+        made[0].id,
+        made[1].id,
+    ]
+    assert [audit.request for audit in ledger.claim_audits([""], 5, 10)] == [b"abc"]
+    assert ledger.claim_audits([""], 5, 10) == []
+    finish_audits(ledger, [(made[0].id, "dog", 0.5), (made[1].id, None, None)])
+    finish_audits(ledger, [(made[0].id, "cat", 0.5)])
     now[0] += 11
-    assert [audit.decision_id for audit in ledger.claim_audits(5, 10)] == [made[2].id]
+    assert [audit.decision_id for audit in ledger.claim_audits([""], 5, 10)] == [made[2].id]
     assert [ledger.get(each.id).cloud_prediction for each in made] == ["dog", None, None]
 
 

@@ -10,7 +10,7 @@ from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate_loadtest.bench.peers import free_ports
-from support.decisions import decision
+from support.decisions import add_labels, decision
 from support.postgres import PASSWORD
 
 
@@ -45,7 +45,7 @@ def test_it_outlives_a_crash_and_can_start_during_one(postgres):
         postgres.crash()
         try:
             with pytest.raises(Unavailable):
-                busy.add_labels([Label(id=before.id, label="dog")])
+                add_labels(busy, [Label(id=before.id, label="dog")])
             late = open_ledger(LedgerSettings(url=url))
         finally:
             postgres.start()

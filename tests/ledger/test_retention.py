@@ -7,7 +7,7 @@ from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
-from support.decisions import decision
+from support.decisions import add_labels, decision
 
 DAY, NOW = 86400.0, 1_800_000_000.0
 
@@ -25,7 +25,7 @@ def test_age_spares_labelled_rows_longest(connect):
         for labelled in (False, True)
     }
     ledger.append(list(made.values()))
-    ledger.add_labels([Label(id=d.id, label=1) for (_, labelled), d in made.items() if labelled])
+    add_labels(ledger, [Label(id=d.id, label=1) for (_, labelled), d in made.items() if labelled])
     now[0] += 61
     prune_fully(ledger, max_age="10d")
     assert [key for key, d in made.items() if ledger.get(d.id)] == [
@@ -33,7 +33,7 @@ def test_age_spares_labelled_rows_longest(connect):
         (1, False),
         (1, True),
     ]
-    assert (ledger.horizon().time, ledger.audit_backlog()[0]) == (NOW - 20 * DAY, 3)
+    assert (ledger.horizon().time, ledger.audit_backlog([""])[0]) == (NOW - 20 * DAY, 3)
     assert [revision.after.id for revision in ledger.revisions_after(0, 9)] == [made[1, True].id]
 
     prune_fully(ledger, now=NOW + 100 * DAY, max_age="10d")
@@ -66,7 +66,7 @@ def test_a_burst_of_labels_and_a_large_state_do_not_empty_the_ledger(connect):
     ledger = connect(clock=lambda: now[0])
     ledger.save_state("large", random.Random(0).randbytes(1_000_000), 0)
     ledger.append(made := [decision() for _ in range(3000)])
-    ledger.add_labels([Label(id=each.id, label="cat") for each in made])
+    add_labels(ledger, [Label(id=each.id, label="cat") for each in made])
     prune_fully(ledger, max_size="1MB")
     assert len(list(ledger.scan())) > 1000
 

@@ -12,7 +12,7 @@ from keepgate.core.errors import ConfigError, Unavailable, UnknownDecision
 from keepgate.ledger import schema
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
-from support.decisions import decision, sqlite_ledger
+from support.decisions import add_labels, decision, finish_audits, sqlite_ledger
 from support.monitoring import Watched
 
 RELEASED = Path(__file__).parent / "released"
@@ -71,7 +71,7 @@ def test_a_full_disk_refuses_writes_and_loses_nothing(path):
         with pytest.raises(Unavailable):
             ledger.append([decision()])
         with pytest.raises(Unavailable):
-            ledger.add_labels([Label(id=before.id, label="dog")])
+            add_labels(ledger, [Label(id=before.id, label="dog")])
         assert ledger.get(before.id) == before
     ledger.append([after := decision()])
     assert list(sqlite_ledger(path).scan()) == [before, after]
@@ -93,7 +93,7 @@ def test_a_deleted_file_is_noticed_and_a_new_ledger_begins(path, pattern):
     for file in path.parent.glob(pattern):
         file.unlink()
     with pytest.raises(UnknownDecision):
-        ledger.add_labels([Label(id=lost.id, label="dog")])
+        add_labels(ledger, [Label(id=lost.id, label="dog")])
     ledger.append([made := decision()])
     assert ledger.name != name
     assert list(
@@ -155,7 +155,7 @@ def test_a_file_of_every_released_schema_opens_whole(path, tmp_path, version):
     kept, escalated = ledger.scan()
     assert (kept.id, kept.key, kept.label, kept.confidence) == ("a", "ticket-1", "dog", 0.9)
     assert (escalated.outcome, escalated.cloud_prediction) == ("escalated", "dog")
-    assert (ledger.audit_backlog(), ledger.load_state("note").value) == ((1, 2), b"kept")
+    assert (ledger.audit_backlog([""]), ledger.load_state("note").value) == ((1, 2), b"kept")
     sqlite_ledger(tmp_path / "new.db")
     layout = "SELECT sql FROM sqlite_master ORDER BY name"
     assert sql(path, layout) == sql(tmp_path / "new.db", layout)
@@ -182,9 +182,9 @@ def test_an_audited_input_is_gone_from_every_file(path, repeats):
     made = [decision(audit_request=b"private" * repeats) for _ in range(20)]
     ledger.append(made)
     prune(ledger, LedgerSettings(), 0)
-    ledger.claim_audits(20, 10)
+    ledger.claim_audits([""], 20, 10)
     assert on_disk()
-    ledger.finish_audits([(each.id, "cat", None) for each in made])
+    finish_audits(ledger, [(each.id, "cat", None) for each in made])
     ledger = sqlite_ledger(path)  # As after a crash between the deletion and the scrub.
     prune(ledger, LedgerSettings(), 0)
     assert not on_disk()

@@ -5,7 +5,9 @@ import pytest
 from pytest import approx
 from scipy.stats import binomtest
 
+from keepgate.core.decision import Scope
 from keepgate.monitor.settings import ReviewSettings
+from support.decisions import finish_audits
 from support.monitoring import DAY, HOUR, Watched
 
 CONTRACT = {"ece", "ece_noise_floor", "edge_error", "served_error", "kept_error"}
@@ -21,7 +23,7 @@ def audited(live, count, drawn, wrong, rate):
     made = live.decide(drawn, cloud_chance=rate, cloud_drawn=True, audit_request=b"x")
     live.decide(count - drawn, cloud_chance=rate)
     answers = [(d.id, "dog" if n < wrong else "cat", None) for n, d in enumerate(made)]
-    live.ledger.finish_audits(answers)
+    finish_audits(live.ledger, answers)
 
 
 def test_an_empty_ledger_knows_nothing(live):
@@ -114,7 +116,7 @@ def test_complaints_and_undrawn_labels_are_counted_apart(live):
     stats = live.stats()
     assert stats["feedback_apart"] == {"complaints": 2, "undrawn": 3, "late": 0}
     assert (live.source()["labels"], live.source()["kept_error"]) == (5, 0)
-    assert len(live.ledger.awaiting_review("v1", 0, 100)) == 5
+    assert len(live.ledger.awaiting_review(Scope("v1"), 0, 100)) == 5
 
 
 def test_the_last_label_wins(live):

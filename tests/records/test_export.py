@@ -12,7 +12,7 @@ from keepgate.config.load import load_config
 from keepgate.core.decision import Label
 from keepgate.offline.records.read import read_records
 from support.commands import answer, keepgate, refusal, succeed
-from support.decisions import decision, sqlite_ledger
+from support.decisions import add_labels, decision, sqlite_ledger
 from support.gateway import write_config
 from support.toolcalls import call
 
@@ -34,7 +34,7 @@ class Served:
         with closing(sqlite_ledger(self.folder / "keepgate.db")) as ledger:
             ledger.append(made)
             pairs = zip(made, labels, strict=False)
-            ledger.add_labels([Label(id=d.id, label=y, complaint=complaint) for d, y in pairs])
+            add_labels(ledger, [Label(id=d.id, label=y, complaint=complaint) for d, y in pairs])
 
     def export(self, *flags, name="records.csv"):
         self.said = succeed("export", "-c", self.config, "-o", self.folder / name, *flags).err

@@ -3,10 +3,13 @@
 import itertools
 import time
 
-from keepgate.core.decision import Decision
+from keepgate.core.decision import Decision, Label
+from keepgate.kinds import judging
+from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 
+KIND = ClassOrCalls()
 _numbers = itertools.count()
 
 
@@ -24,7 +27,23 @@ def decision(**fields):
         "raw_confidence": confidence,
         "confidence": confidence,
     }
-    return Decision(**defaults | fields)
+    made = Decision(**defaults | fields)
+    if made.label is not None and made.judgement is None:
+        judging.add_feedback(KIND, made, Label(label=made.label), made.label_time)
+    if made.cloud_prediction is not None and made.agreement is None:
+        judging.add_cloud_answer(KIND, made, made.cloud_prediction, made.cloud_confidence)
+    return made
+
+
+def add_labels(ledger, labels):
+    def apply(_, found, label, now):
+        judging.add_feedback(KIND, found, label, now)
+
+    return ledger.add_labels(labels, apply)
+
+
+def finish_audits(ledger, answers):
+    ledger.finish_audits(answers, lambda *answer: judging.add_cloud_answer(KIND, *answer))
 
 
 def sqlite_ledger(path=":memory:", clock=time.time, **settings):

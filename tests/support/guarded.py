@@ -8,7 +8,7 @@ from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
-from support.decisions import decision, sqlite_ledger
+from support.decisions import add_labels, decision, sqlite_ledger
 
 
 class Bench:
@@ -57,11 +57,12 @@ class Bench:
 
     def label(self, made, wrong, **fields):
         wrong = np.broadcast_to(wrong, len(made))
-        self.ledger.add_labels(
+        add_labels(
+            self.ledger,
             [
                 Label(id=each.id, label="dog" if bad else "cat", **fields)
                 for each, bad in zip(made, wrong, strict=True)
-            ]
+            ],
         )
 
     def send(self, count, error, labelled=lambda each: True, **options):

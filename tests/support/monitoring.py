@@ -3,7 +3,7 @@
 from keepgate.core.decision import Label, Scope
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
-from support.decisions import decision, sqlite_ledger
+from support.decisions import add_labels, decision, sqlite_ledger
 
 HOUR, DAY = 3600.0, 86400.0
 
@@ -36,8 +36,8 @@ class Watched:
         return made
 
     def label(self, decisions, label, complaint=False):
-        self.ledger.add_labels(
-            [Label(id=d.id, label=label, complaint=complaint) for d in decisions]
+        add_labels(
+            self.ledger, [Label(id=d.id, label=label, complaint=complaint) for d in decisions]
         )
 
     def stats(self, monitor=None):

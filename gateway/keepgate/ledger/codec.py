@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from keepgate.core.decision import Decision
+from keepgate.core.judgement import Judgement
+from keepgate.ledger.first_judge import add_judgements
 from keepgate.ledger.protocol import Revision
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,12 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     label_time: float | None
     complaint: Any
     local_only: bool = False
+    cascade: str | None = None
+    """None in a record of schema 1."""
+    origin: str = ""
+    judgement: Judgement | None = None
+    agreement: Judgement | None = None
+    cloud_judgement: Judgement | None = None
 
 
 def _plain(value: Any) -> Any:
@@ -53,6 +61,7 @@ _fields = attrgetter(*_Record.__struct_fields__)
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _decode = msgspec.json.Decoder(_Record).decode
 _decision_entry = msgspec.json.Decoder(tuple[int, _Record])
+_decode_change = msgspec.json.Decoder(tuple[float, _Record, _Record]).decode
 _revision_entry = msgspec.json.Decoder(tuple[int, int, float, _Record, _Record])
 _GARBLED = (msgspec.DecodeError, RecursionError, UnicodeError)
 _BLANK = _decode(
@@ -64,7 +73,7 @@ _BLANK = _decode(
 
 def _decision(record: _Record) -> Decision:
     # Spelt out, because every decision passes here and ** takes three times as long.
-    return Decision(
+    decision = Decision(
         id=record.id,
         time=record.time,
         edge_version=record.edge_version,
@@ -90,7 +99,19 @@ def _decision(record: _Record) -> Decision:
         label_time=record.label_time,
         complaint=record.complaint,
         local_only=record.local_only,
+        cascade=record.cascade or "",
+        origin=record.origin,
+        judgement=record.judgement,
+        agreement=record.agreement,
+        cloud_judgement=record.cloud_judgement,
     )
+    if record.cascade is None:
+        try:
+            add_judgements(decision)
+        except (KeyError, TypeError):
+            log.error("skipping a damaged row of the ledger: %.40r", record.id)
+            return _decision(_BLANK)
+    return decision
 
 
 def pack(decision: Decision) -> str:
@@ -106,7 +127,7 @@ def unpack(record: str, logits: bytes | None = None, input: bytes | None = None)
         log.error("skipping a damaged row of the ledger: %.40r", record)
         return None
     decision.logits, decision.input = logits, input
-    return decision
+    return decision if decision.id else None
 
 
 def unpack_rows(rows: Iterable[Sequence[Any]]) -> list[Decision]:
@@ -116,6 +137,21 @@ def unpack_rows(rows: Iterable[Sequence[Any]]) -> list[Decision]:
 
 def pack_change(time: float, before: str, after: str) -> str:
     return f"{time!r},{before},{after}"
+
+
+def with_judgements(stored: str) -> str:
+    """A record that is damaged, or has nothing to judge, stays as it is."""
+    decision = unpack(stored)
+    return pack(decision) if decision and (decision.judgement or decision.agreement) else stored
+
+
+def change_with_judgements(stored: str) -> str:
+    try:
+        time, *records = _decode_change(f"[{stored}]")
+    except _GARBLED:
+        return stored
+    before, after = map(_decision, records)
+    return pack_change(time, pack(before), pack(after)) if before.id and after.id else stored
 
 
 def unpack_decision_log(entries: str) -> list[tuple[int, Decision]]:

@@ -19,7 +19,7 @@ class Dialect:
     has_meta_table: str
 
 
-class Turn:
+class TimedLock:
     """A re-entrant lock that gives up, so that one stuck call does not hang all the others."""
 
     def __init__(self, timeout: float) -> None:

@@ -45,8 +45,9 @@ def delete_spared(session: Session, limit: int, before: float) -> int:
 
 def delete_revisions(session: Session, limit: int, now: float) -> int:
     """Only from the log's start, and none that a rebuild of the figures would need."""
-    query = """SELECT sequence, decision <= (SELECT pruned_decisions FROM keepgate_meta)
-        AND time < ? FROM keepgate_revisions ORDER BY sequence LIMIT ?"""
+    query = """SELECT sequence, time < ?
+        AND decision_sequence <= (SELECT pruned_decisions FROM keepgate_meta)
+        FROM keepgate_revisions ORDER BY sequence LIMIT ?"""
     before = now - _TIME_TO_READ
     if not any(spent for _, spent in session.execute(query, [before, 1]).fetchall()):
         return 0

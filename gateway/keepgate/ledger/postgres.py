@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Rows, Session, Turn, patience
+from keepgate.ledger.database import Dialect, Rows, Session, TimedLock, patience
 from keepgate.ledger.settings import LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Link:
     """One connection, used by one thread at a time."""
 
     def __init__(self, patience: float) -> None:
-        self.turn = Turn(patience)
+        self.lock = TimedLock(patience)
         self.connection: psycopg.Connection[Any] | None = None
         self._patience = patience
         self._deadline: float | None = None
@@ -143,7 +143,7 @@ class PostgresDatabase:
         """Estimated from the oldest and newest rows: a table's files do not shrink on deletion."""
         size = " + ".join(
             f"COALESCE(pg_column_size({column}), 0)"
-            for column in ("key", "record", "revised", "logits", "input")
+            for column in ("request_key", "record", "revised", "logits", "input")
         )
         decisions = f"SELECT {size} + {_ROW_OVERHEAD} AS size FROM keepgate_decisions"
         [(total,)] = self.read(
@@ -164,13 +164,13 @@ class PostgresDatabase:
 
     def close(self) -> None:
         for link in (self._writer, self._reader):
-            with suppress(Unavailable), link.turn:
+            with suppress(Unavailable), link.lock:
                 link.drop()
         self._closed.set()
 
     @contextmanager
     def _using(self, link: _Link) -> Iterator[_Link]:
-        with link.turn:
+        with link.lock:
             try:
                 yield link
                 return
@@ -228,7 +228,7 @@ class PostgresDatabase:
         )
         version, name = schema.inspect(link, _DIALECT, _WHERE)
         if self._read_only:
-            schema.require_current(version, "the PostgreSQL database")
+            schema.require_ledger(version, "the PostgreSQL database")
             link.execute("SET default_transaction_read_only = on")
         elif version < len(schema.MIGRATIONS):
             link.execute(_BEGIN)

@@ -1,10 +1,13 @@
-"""The seam between the gateway and its database."""
+"""The seam between the gateway and its database, in one part for each of its users.
+
+Every method blocks, is safe from any thread, and raises Unavailable if storage fails.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from keepgate.core.decision import Decision, Label
+from keepgate.core.decision import Decision, Label, Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +18,7 @@ class Revision:
     time: float
     before: Decision
     after: Decision
-    """`before` and `after` differ only in label, label_time, complaint and the cloud's answer."""
+    """`before` and `after` differ only in feedback, the cloud's answer and their judgements."""
     decision_sequence: int = 0
 
 
@@ -55,11 +58,46 @@ class CheckpointChange:
     """Delete the parts that are not given."""
 
 
-class Ledger(Protocol):
-    """Every method blocks, is safe from any thread, and raises Unavailable if storage fails.
+ApplyLabel = Callable[[int, Decision, Label, float], None]
+"""Given a label's index, its decision, the label and the time, it alters the decision."""
+ApplyAnswer = Callable[[Decision, Any, float | None], None]
+"""Given a decision, and the cloud's prediction and confidence, it alters the decision."""
 
-    Decisions and revisions are two append-only logs. Readers follow them by sequence number, and
-    a later commit never has a lower number, so every replica sees the same history.
+
+class DecisionWriter(Protocol):
+    def append(self, decisions: Sequence[Decision]) -> None:
+        """Commit decisions, and queue each `audit_request`, in one transaction.
+
+        A decision whose id is stored already changes nothing.
+        """
+        ...
+
+
+class Decisions(Protocol):
+    """Decisions as they now stand."""
+
+    def add_labels(self, labels: Sequence[Label], apply: ApplyLabel) -> list[Decision]:
+        """Commit all labels or none, and return their decisions. `apply` may raise to refuse all.
+
+        Raises UnknownDecision, naming the index, or Unavailable if the last append failed too.
+        """
+        ...
+
+    def get(self, decision_id: str) -> Decision | None: ...
+
+    def scan(self, cascades: Sequence[str] | None = None, since: float = 0.0) -> Iterator[Decision]:
+        """Of these cascades, or of all; oldest first, in bounded memory."""
+        ...
+
+    def awaiting_review(self, scope: Scope, since: float, limit: int) -> list[Decision]:
+        """A random pick of the drawn decisions that have no label, with their inputs."""
+        ...
+
+
+class DecisionLog(Protocol):
+    """Decisions and revisions as two append-only logs, which readers follow by sequence number.
+
+    A later commit never has a lower number, so every replica sees the same history.
     """
 
     @property
@@ -67,33 +105,17 @@ class Ledger(Protocol):
         """Random and stored, so replicas that share a database show the same name."""
         ...
 
-    def append(self, decisions: Sequence[Decision]) -> None:
-        """Commit decisions, and queue each `audit_request`, in one transaction."""
-        ...
-
-    def add_labels(
-        self, labels: Sequence[Label], check: Callable[[int, Decision, Label], None] | None = None
-    ) -> list[Decision]:
-        """Commit all labels or none, and return their decisions as they now stand.
-
-        Raises UnknownDecision, naming the index, or Unavailable if the last append failed too.
-        `check` sees each label beside its decision, and may raise to refuse the whole list.
-        """
-        ...
-
-    def get(self, decision_id: str) -> Decision | None: ...
-
-    def scan(self, edge_version: str | None = None, since: float = 0.0) -> Iterator[Decision]:
-        """Decisions as they now stand, oldest first, in bounded memory."""
-        ...
-
     def decisions_after(
-        self, sequence: int, limit: int, *, current: bool = False
+        self, sequence: int, limit: int, *, current: bool = False, scope: Scope | None = None
     ) -> list[tuple[int, Decision]]:
         """Decisions as first recorded, or as they now stand; without inputs or logits."""
         ...
 
-    def revisions_after(self, sequence: int, limit: int) -> list[Revision]: ...
+    def revisions_after(
+        self, sequence: int, limit: int, scope: Scope | None = None
+    ) -> list[Revision]:
+        """With a scope, only those of its cascades, but of any edge version."""
+        ...
 
     def log_ends(self) -> tuple[int, int]:
         """The newest sequence numbers: of decisions, and of revisions."""
@@ -101,32 +123,36 @@ class Ledger(Protocol):
 
     def horizon(self) -> Horizon: ...
 
-    def first_sequence(self, edge_version: str, since: float) -> int | None:
-        """No decision of this version and period has a lower number. None if there is none."""
+    def first_sequence(self, scope: Scope, since: float) -> int | None:
+        """No decision of this scope and period has a lower number. None if there is none."""
         ...
 
-    def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
-        """A random pick of the drawn decisions that have no label, with their inputs."""
-        ...
 
-    def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
+class AuditQueue(Protocol):
+    def claim_audits(self, cascades: Sequence[str], limit: int, lease: float) -> list[QueuedAudit]:
         """The oldest queued audits, hidden from other callers for `lease` seconds."""
         ...
 
-    def finish_audits(self, answers: Sequence[tuple[str, Any, float | None]]) -> None:
+    def finish_audits(
+        self, answers: Sequence[tuple[str, Any, float | None]], apply: ApplyAnswer
+    ) -> None:
         """Dequeue (id, prediction, confidence) and store the answer; a None prediction drops it."""
         ...
 
-    def audit_backlog(self) -> tuple[int, int]:
+    def audit_backlog(self, cascades: Sequence[str]) -> tuple[int, int]:
         """Queued audits, and their bytes."""
         ...
 
+
+class StateStore(Protocol):
     def load_state(self, name: str) -> StoredState | None: ...
 
     def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
         """Store revision + 1 unless someone else already has. A new name has revision 0."""
         ...
 
+
+class CheckpointStore(Protocol):
     def load_checkpoint(self, name: str, head_only: bool = False) -> dict[int, bytes]:
         """State too large to write whole each time, as numbered parts."""
         ...
@@ -135,6 +161,8 @@ class Ledger(Protocol):
         """Write all the parts, unless the head is no longer the expected one."""
         ...
 
+
+class Retention(Protocol):
     def stored_bytes(self) -> int:
         """The space that live rows take, without states and checkpoints."""
         ...
@@ -158,5 +186,18 @@ class Ledger(Protocol):
     def scrub(self) -> None:
         """Erase what deleted inputs have left in the database's own log, where that is possible."""
         ...
+
+
+class Ledger(
+    DecisionWriter,
+    Decisions,
+    DecisionLog,
+    AuditQueue,
+    StateStore,
+    CheckpointStore,
+    Retention,
+    Protocol,
+):
+    """The whole, for whoever opens it and hands out the parts."""
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from keepgate.core.decision import Decision
 from keepgate.core.errors import KeepgateError
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import DecisionWriter
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _Call = tuple[Sequence[Decision], asyncio.Future[bool]]
 class Recorder:
     """Commits on its own thread. When the ledger fails or stalls, callers are let go."""
 
-    def __init__(self, ledger: Ledger, timeout: float = 2.0) -> None:
+    def __init__(self, ledger: DecisionWriter, timeout: float = 2.0) -> None:
         self.unrecorded = 0
         """Decisions that were answered and are not in the ledger."""
         self.problem: str | None = None

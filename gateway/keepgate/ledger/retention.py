@@ -2,7 +2,7 @@
 
 import math
 
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import Retention
 from keepgate.ledger.settings import LedgerSettings
 
 _ROWS_PER_COMMIT = 1000
@@ -12,14 +12,14 @@ _LABELLED_AGE_FACTOR = 4
 _FRESH_SHARE = 0.25
 
 
-def prune(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
+def prune(ledger: Retention, settings: LedgerSettings, now: float) -> bool:
     """One bounded step of retention. True if there is more to do."""
     more = all(_delete_some(ledger, settings, now) for _ in range(_COMMITS_PER_STEP))
     ledger.scrub()
     return more
 
 
-def _delete_some(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
+def _delete_some(ledger: Retention, settings: LedgerSettings, now: float) -> bool:
     age = settings.max_age or settings.max_age_labelled
     if age is not None:
         labelled_age = settings.max_age_labelled or age * _LABELLED_AGE_FACTOR
@@ -30,7 +30,7 @@ def _delete_some(ledger: Ledger, settings: LedgerSettings, now: float) -> bool:
     return settings.max_size is not None and _shrink(ledger, settings.max_size)
 
 
-def _shrink(ledger: Ledger, max_size: int) -> bool:
+def _shrink(ledger: Retention, max_size: int) -> bool:
     size = ledger.stored_bytes()
     # Or a burst of labels, whose log must stay a while, would have every decision deleted.
     if size <= max_size or size - ledger.pinned_bytes() <= max_size:

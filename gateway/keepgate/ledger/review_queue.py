@@ -6,6 +6,7 @@ Showing the newest instead would tie whether a label arrives to the time of day.
 import random
 
 from keepgate.ledger.database import Database
+from keepgate.ledger.rows import marks
 from keepgate.ledger.schema import AWAITING
 
 _LISTED_WHOLE = 10_000
@@ -13,16 +14,16 @@ _STRETCHES_PER_PICK = 4
 
 
 def pick_awaiting(
-    database: Database, edge_version: str, first: int, last: int, count: int
+    database: Database, versions: list[str], first: int, last: int, count: int
 ) -> list[int]:
     """Sequence numbers from `first` to `last`, each about as likely as any other."""
     query = f"""SELECT {database.dialect.concatenate}(CAST(sequence AS TEXT), ',') FROM (
         SELECT sequence FROM keepgate_decisions
-        WHERE edge_version = ? AND review_state = {AWAITING} AND sequence >= ? AND sequence <= ?
-        LIMIT {_LISTED_WHOLE}) AS awaiting"""
+        WHERE edge_version IN ({marks(len(versions))}) AND review_state = {AWAITING}
+        AND sequence >= ? AND sequence <= ? LIMIT {_LISTED_WHOLE}) AS awaiting"""
 
     def listed(start: int, end: int) -> set[int]:
-        [(numbers,)] = database.read(query, [edge_version, max(start, first), end])
+        [(numbers,)] = database.read(query, [*versions, max(start, first), end])
         return set(map(int, numbers.split(","))) if numbers else set()
 
     pool = listed(first, last)

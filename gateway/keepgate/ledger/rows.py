@@ -4,6 +4,7 @@ Each statement costs a round trip or a wait for the GIL, and replies wait while 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +24,7 @@ class Found(NamedTuple):
     sequence: int
     stored: str
     decision: Decision
-    """To be altered, and then passed to `revise`."""
+    """To be altered, and then passed to `store_changes`."""
 
 
 def in_parts(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
@@ -40,79 +41,115 @@ def storable(id: str) -> str:
     return id if id.isprintable() else ""
 
 
+def indexed_version(edge_version: str, cascade: str) -> str:
+    """The `edge_version` column, whose index must tell apart two cascades with one model."""
+    return f"{edge_version}@{cascade}" if cascade else edge_version
+
+
 def _review_state(decision: Decision) -> int:
-    if decision.label is not None:
+    if decision.label is not None or decision.judgement is not None:
         return LABELLED
     if decision.review:
         return AWAITING
-    return UNDRAWN if decision.complaint is None else LABELLED
+    return UNDRAWN if decision.complaint is None and decision.label_time is None else LABELLED
 
 
 def insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
     values: list[Any] = []
     for each in decisions:
-        key = None if each.key is None else each.key.encode()
-        values += (each.id, each.time, each.edge_version, _review_state(each), key)
-        values += (codec.pack(each), each.logits, each.input)
-    statement = (
-        "INSERT INTO keepgate_decisions"
-        " (id, time, edge_version, review_state, key, record, logits, input) VALUES "
-    )
-    return statement + marks(len(decisions), "(?,?,?,?,?,?,?,?)"), values
+        values += (
+            each.id,
+            each.time,
+            indexed_version(each.edge_version, each.cascade),
+            each.cascade,
+            each.origin,
+            _review_state(each),
+            None if each.key is None else each.key.encode(),
+            codec.pack(each),
+            each.logits,
+            each.input,
+        )
+    return _insert_statement(len(decisions)), values
 
 
-def find(
-    session: Session, dialect: Dialect, ids: Iterable[str], keys: Iterable[str] = ()
-) -> tuple[dict[str, Found], dict[str | None, Found]]:
-    """Decisions by id, and the latest for each key. One that is named twice is found once."""
-    found: dict[int, Found] = {}
+@cache
+def _insert_statement(count: int) -> str:
+    return f"""INSERT INTO keepgate_decisions (id, time, edge_version, cascade_name, origin,
+        review_state, request_key, record, logits, input)
+        VALUES {marks(count, "(?,?,?,?,?,?,?,?,?,?)")} ON CONFLICT (id) DO NOTHING"""
 
-    def select(condition: str, values: Sequence[Any]) -> list[Found]:
-        query = f"""SELECT {dialect.concatenate}('[' || sequence || ',' || {CURRENT} || ']', '\n')
+
+def audit_insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
+    """Comes before `insertion`: a decision that is there already has had its audit queued."""
+    statement = f"""INSERT INTO keepgate_audits (id, cascade_name, request)
+        SELECT * FROM (VALUES {marks(len(decisions), "(?,?,?)")}) AS given
+        WHERE NOT EXISTS (SELECT 1 FROM keepgate_decisions WHERE id = given.column1)
+        ORDER BY column1 ON CONFLICT (id) DO NOTHING"""
+    return statement, [v for each in decisions for v in (each.id, each.cascade, each.audit_request)]
+
+
+class Reviser:
+    """Finds and changes decisions in one transaction. One that is named twice is found once."""
+
+    def __init__(self, session: Session, dialect: Dialect) -> None:
+        self._session, self._dialect = session, dialect
+        self._found: dict[int, Found] = {}
+
+    def by_id(self, ids: Iterable[str]) -> dict[str, Found]:
+        return {
+            each.decision.id: each
+            for part in in_parts([storable(id) for id in ids])
+            for each in self._select(f"id IN ({marks(len(part))})", part)
+        }
+
+    def latest_by_key(self, keys: Iterable[str], cascades: Sequence[str]) -> dict[Any, Found]:
+        latest = f"""sequence IN (SELECT (SELECT sequence FROM keepgate_decisions
+            WHERE request_key = wanted.column1 AND cascade_name IN ({marks(len(cascades))})
+            ORDER BY time DESC, sequence DESC LIMIT 1) FROM (VALUES {{}}) AS wanted)"""
+        return {
+            each.decision.key: each
+            for part in in_parts([key.encode(errors="replace") for key in keys])
+            for each in self._select(latest.format(marks(len(part), "(?)")), [*cascades, *part])
+        }
+
+    def _select(self, condition: str, values: Sequence[Any]) -> list[Found]:
+        query = f"""SELECT {self._dialect.concatenate}(
+            '[' || sequence || ',' || {CURRENT} || ']', '\n')
             FROM keepgate_decisions WHERE {condition}"""
-        [(entries,)] = session.execute(query, values).fetchall()
+        [(entries,)] = self._session.execute(query, values).fetchall()
         return [
-            found.setdefault(sequence, Found(sequence, codec.pack(decision), decision))
+            self._found.setdefault(sequence, Found(sequence, codec.pack(decision), decision))
             for sequence, decision in codec.unpack_decision_log(entries or "")
             if decision.id
         ]
 
-    by_id = {
-        each.decision.id: each
-        for part in in_parts([storable(id) for id in ids])
-        for each in select(f"id IN ({marks(len(part))})", part)
-    }
-    latest = """sequence IN (SELECT (SELECT sequence FROM keepgate_decisions
-        WHERE key = wanted.column1 ORDER BY time DESC, sequence DESC LIMIT 1)
-        FROM (VALUES {}) AS wanted)"""
-    by_key = {
-        each.decision.key: each
-        for part in in_parts([key.encode(errors="replace") for key in keys])
-        for each in select(latest.format(marks(len(part), "(?)")), part)
-    }
-    return by_id, by_key
+    def store_changes(self, found: Iterable[Found], now: float) -> None:
+        """Store the decisions that have been altered, and log them in the order given."""
+        packed = {each.sequence: (each, codec.pack(each.decision)) for each in found}
+        changed = [(each, after) for each, after in packed.values() if after != each.stored]
+        rows = [(each.sequence, after, _review_state(each.decision)) for each, after in changed]
+        update(self._session, "keepgate_decisions", ("revised", "review_state"), rows)
+        for part in in_parts(changed):
+            changes = [
+                (sequence, decision.cascade, now, codec.pack_change(now, before, after))
+                for (sequence, before, decision), after in part
+            ]
+            self._session.execute(
+                f"""INSERT INTO keepgate_revisions (decision_sequence, cascade_name, time, change)
+                VALUES {marks(len(part), "(?,?,?,?)")}""",
+                list(chain(*changes)),
+            )
 
 
-def revise(session: Session, found: Iterable[Found], now: float) -> None:
-    """Store and log the decisions that have changed since they were found."""
-    packed = {each.sequence: (each, codec.pack(each.decision)) for each in found}
-    changed = [(each, after) for each, after in packed.values() if after != each.stored]
-    for part in in_parts(changed):
+def update(
+    session: Session, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]
+) -> None:
+    """Each row is a sequence number, and then a value for each column."""
+    for part in in_parts(rows):
         choice = f"CASE sequence {'WHEN ? THEN ? ' * len(part)} END"
+        values = [v for n in range(len(columns)) for row in part for v in (row[0], row[n + 1])]
         session.execute(
-            f"""UPDATE keepgate_decisions SET revised = {choice}, review_state = {choice}
+            f"""UPDATE {table} SET {", ".join(f"{column} = {choice}" for column in columns)}
             WHERE sequence IN ({marks(len(part))})""",
-            [
-                *chain(*((each.sequence, after) for each, after in part)),
-                *chain(*((each.sequence, _review_state(each.decision)) for each, _ in part)),
-                *(each.sequence for each, _ in part),
-            ],
-        )
-        changes = [
-            (each.sequence, now, codec.pack_change(now, each.stored, after)) for each, after in part
-        ]
-        session.execute(
-            "INSERT INTO keepgate_revisions (decision, time, change) VALUES "
-            + marks(len(part), "(?,?,?)"),
-            list(chain(*changes)),
+            values + [row[0] for row in part],
         )

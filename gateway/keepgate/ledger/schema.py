@@ -53,7 +53,57 @@ _SCHEMA_1 = (
         PRIMARY KEY (name, part))""",
 )
 
-MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1]
+# No statement here reads or rewrites a table, so the step is as quick for any size of ledger.
+_SCHEMA_2 = (
+    # A keepgate of schema 1 that is still connected fails on these two names, at its next decision
+    # or label. It would otherwise store them unjudged, and drop what it does not know of a record.
+    "ALTER TABLE keepgate_decisions RENAME COLUMN key TO request_key",
+    "ALTER TABLE keepgate_revisions RENAME COLUMN decision TO decision_sequence",
+    "ALTER TABLE keepgate_decisions ADD COLUMN cascade_name TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE keepgate_decisions ADD COLUMN origin TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE keepgate_revisions ADD COLUMN cascade_name TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE keepgate_audits ADD COLUMN cascade_name TEXT NOT NULL DEFAULT ''",
+    # Rows up to these numbers may lack their stored judgements.
+    "ALTER TABLE keepgate_meta ADD COLUMN unjudged_decisions BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE keepgate_meta ADD COLUMN unjudged_revisions BIGINT NOT NULL DEFAULT 0",
+    """UPDATE keepgate_meta SET
+        unjudged_decisions = COALESCE((SELECT max(sequence) FROM keepgate_decisions), 0),
+        unjudged_revisions = COALESCE((SELECT max(sequence) FROM keepgate_revisions), 0)""",
+    # The rest is reserved, and stays empty.
+    "ALTER TABLE keepgate_decisions ADD COLUMN episode {blob}",
+    """CREATE TABLE keepgate_review_leases (
+        decision_sequence BIGINT PRIMARY KEY,
+        reviewer TEXT NOT NULL,
+        leased_until DOUBLE PRECISION NOT NULL)""",
+    # Labels that came before their decision, which they name by id or by key.
+    """CREATE TABLE keepgate_early_labels (
+        sequence {serial_key},
+        time DOUBLE PRECISION NOT NULL,
+        id TEXT,
+        request_key {blob},
+        label TEXT NOT NULL)""",
+    "CREATE INDEX keepgate_early_ids ON keepgate_early_labels (id)",
+    "CREATE INDEX keepgate_early_keys ON keepgate_early_labels (request_key)",
+    # How far the two logs have been copied, to or from another machine's ledger.
+    """CREATE TABLE keepgate_sync_positions (
+        peer TEXT NOT NULL,
+        ledger_name TEXT NOT NULL,
+        sent_decisions BIGINT NOT NULL DEFAULT 0,
+        sent_revisions BIGINT NOT NULL DEFAULT 0,
+        received_decisions BIGINT NOT NULL DEFAULT 0,
+        received_revisions BIGINT NOT NULL DEFAULT 0,
+        missed BIGINT NOT NULL DEFAULT 0,
+        time DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (peer, ledger_name))""",
+    # What a candidate would have answered, with its judgements.
+    """CREATE TABLE keepgate_shadow_answers (
+        decision_sequence BIGINT NOT NULL,
+        candidate TEXT NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (decision_sequence, candidate))""",
+)
+
+MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1, _SCHEMA_2]
 """Entry n leads from schema n to n + 1. A released entry is never edited."""
 
 
@@ -70,14 +120,10 @@ def inspect(session: Session, dialect: Dialect, where: str) -> tuple[int, str]:
     return version, name
 
 
-def require_current(version: int, where: str) -> None:
-    """For readers, which must not migrate."""
+def require_ledger(version: int, where: str) -> None:
+    """For readers, which must not migrate. Decisions are read alike from every schema."""
     if version == 0:
         raise ConfigError(f"{where} holds no ledger; check ledger.url, or run the gateway first")
-    if version < len(MIGRATIONS):
-        raise ConfigError(
-            f"the ledger {where} has the older schema {version}; start the gateway to upgrade it"
-        )
 
 
 def migrate(session: Session, dialect: Dialect, where: str) -> str:

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
-from keepgate.core.decision import Decision, Label
+from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import (
     HEAD,
+    ApplyAnswer,
+    ApplyLabel,
     CheckpointChange,
     Horizon,
     QueuedAudit,
@@ -21,11 +23,12 @@ from keepgate.ledger.review_queue import pick_awaiting
 from keepgate.ledger.rows import (
     CURRENT,
     ROWS_PER_STATEMENT,
-    find,
+    Reviser,
+    audit_insertion,
     in_parts,
+    indexed_version,
     insertion,
     marks,
-    revise,
     storable,
 )
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
@@ -34,14 +37,23 @@ _ROWS_PER_SCAN = 500
 _ROWS_PER_SKIP = 20_000
 
 
+def _indexed_versions(scope: Scope) -> list[str]:
+    return [indexed_version(scope.edge_version, cascade) for cascade in scope.cascades]
+
+
+def _index_runs(scope: Scope) -> list[tuple[Any, Any]]:
+    """Each version and review state: within one, the index is in the order of the log."""
+    return list(product(_indexed_versions(scope), (UNDRAWN, AWAITING, LABELLED)))
+
+
 class SqlLedger:
-    """See `Ledger` for what each method promises."""
+    """See the parts of `Ledger` for what each method promises."""
 
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
         self._database, self._clock = database, clock
         # A crash may have come between a deletion and its scrub.
         self._needs_scrub = True
-        self._last_search = (("", ""), 0.0, 0)
+        self._last_searches: dict[tuple[str, Scope], tuple[float, int]] = {}
         self._append_failure: str | None = None
 
     @property
@@ -57,29 +69,31 @@ class SqlLedger:
         self._append_failure = None
 
     def _insert(self, decisions: Sequence[Decision]) -> None:
-        audits = [(d.id, d.audit_request) for d in decisions if d.audit_request is not None]
-        if not audits and 0 < len(decisions) <= ROWS_PER_STATEMENT:
+        audited = [each for each in decisions if each.audit_request is not None]
+        if not audited and 0 < len(decisions) <= ROWS_PER_STATEMENT:
             self._database.write(*insertion(decisions))
             return
         with self._database.transaction() as session:
+            for part in in_parts(audited):
+                session.execute(*audit_insertion(part))
             for part in in_parts(decisions):
                 session.execute(*insertion(part))
-            for queued in in_parts(audits):
-                values = marks(len(queued), "(?,?)")
-                statement = f"INSERT INTO keepgate_audits (id, request) VALUES {values}"
-                session.execute(statement, list(chain(*queued)))
 
-    def add_labels(
-        self, labels: Sequence[Label], check: Callable[[int, Decision, Label], None] | None = None
-    ) -> list[Decision]:
-        ids = {label.id for label in labels if label.id is not None}
-        keys = {label.key for label in labels if label.key is not None}
+    def add_labels(self, labels: Sequence[Label], apply: ApplyLabel) -> list[Decision]:
+        keys: dict[tuple[str, ...], set[str]] = {}
+        for label in labels:
+            if label.key is not None:
+                keys.setdefault(label.cascades, set()).add(label.key)
         labelled = []
         with self._database.transaction() as session:
-            now = self._clock()
-            by_id, by_key = find(session, self._database.dialect, ids, keys)
+            now, reviser = self._clock(), Reviser(session, self._database.dialect)
+            by_id = reviser.by_id({label.id for label in labels if label.id is not None})
+            by_key = {where: reviser.latest_by_key(keys[where], where) for where in keys}
             for index, label in enumerate(labels):
-                found = by_key.get(label.key) if label.id is None else by_id.get(label.id)
+                if label.id is not None:
+                    found = by_id.get(label.id)
+                else:
+                    found = by_key.get(label.cascades, {}).get(label.key)
                 if found is None:
                     if self._append_failure:
                         # A full disk can still be read, but the fault is not the caller's.
@@ -90,16 +104,9 @@ class SqlLedger:
                         "reply. Retention may also have deleted the decision, or it may have been "
                         "made while the ledger was failing"
                     )
-                decision = found.decision
-                if check is not None:
-                    check(index, decision, label)
-                if label.complaint:
-                    decision.complaint = label.label
-                # By repr, since Python holds True equal to 1.
-                elif repr(decision.label) != repr(label.label):
-                    decision.label, decision.label_time = label.label, now
+                apply(index, found.decision, label, now)
                 labelled.append(found)
-            revise(session, labelled, now)
+            reviser.store_changes(labelled, now)
         return [found.decision for found in labelled]
 
     def get(self, decision_id: str) -> Decision | None:
@@ -107,33 +114,51 @@ class SqlLedger:
         rows = self._database.read(query, [storable(decision_id)])
         return codec.unpack(*rows[0]) if rows else None
 
-    def scan(self, edge_version: str | None = None, since: float = 0.0) -> Iterator[Decision]:
+    def scan(self, cascades: Sequence[str] | None = None, since: float = 0.0) -> Iterator[Decision]:
         query = f"""SELECT sequence, {CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence > ? AND sequence <= ? AND time >= ?
-            AND edge_version = COALESCE(?, edge_version) ORDER BY sequence LIMIT {_ROWS_PER_SCAN}"""
-        end = self.log_ends()[0]
-        first = 1 if edge_version is None else self.first_sequence(edge_version, since)
-        after = end if first is None else first - 1
-        while rows := self._database.read(query, [after, end, since, edge_version]):
+            ORDER BY sequence LIMIT {_ROWS_PER_SCAN}"""
+        after, end = 0, self.log_ends()[0]
+        while rows := self._database.read(query, [after, end, since]):
             after = rows[-1][0]
-            yield from codec.unpack_rows(row[1:] for row in rows)
+            # Not in the query, which must also read a ledger that has no such column yet.
+            for decision in codec.unpack_rows(row[1:] for row in rows):
+                if cascades is None or decision.cascade in cascades:
+                    yield decision
 
-    def _log(self, table: str, entry: str, after: int, limit: int) -> str:
+    def _log(self, table: str, entry: str, where: str, values: list[Any], limit: int) -> str:
         """A stretch of a log as one string: row by row, the GIL would change hands for each."""
         query = f"""SELECT {self._database.dialect.concatenate}(entry, '\n') FROM (
             SELECT '[' || sequence || ',' || {entry} || ']' AS entry FROM {table}
-            WHERE sequence > ? ORDER BY sequence LIMIT ?) AS stretch"""
-        return self._database.read(query, [after, limit])[0][0] or ""
+            WHERE {where} ORDER BY sequence LIMIT ?) AS stretch"""
+        return self._database.read(query, [*values, limit])[0][0] or ""
 
     def decisions_after(
-        self, sequence: int, limit: int, *, current: bool = False
+        self, sequence: int, limit: int, *, current: bool = False, scope: Scope | None = None
     ) -> list[tuple[int, Decision]]:
-        entries = self._log("keepgate_decisions", CURRENT if current else "record", sequence, limit)
-        return codec.unpack_decision_log(entries)
+        where, values = "sequence > ?", [sequence]
+        if scope is not None:
+            # From the index, so that a quiet cascade does not read through a busy one's rows.
+            run = """SELECT * FROM (SELECT sequence FROM keepgate_decisions WHERE edge_version = ?
+                AND review_state = ? AND sequence > ? ORDER BY sequence LIMIT ?) AS run"""
+            runs = _index_runs(scope)
+            where = f"""sequence IN ({" UNION ALL ".join([run] * len(runs))} ORDER BY 1 LIMIT ?)"""
+            values = [*chain(*((*each, sequence, limit) for each in runs)), limit]
+        entry = CURRENT if current else "record"
+        return codec.unpack_decision_log(
+            self._log("keepgate_decisions", entry, where, values, limit)
+        )
 
-    def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
-        entries = self._log("keepgate_revisions", "decision || ',' || change", sequence, limit)
-        return codec.unpack_revision_log(entries)
+    def revisions_after(
+        self, sequence: int, limit: int, scope: Scope | None = None
+    ) -> list[Revision]:
+        where, values = "sequence > ?", [sequence, *(scope.cascades if scope else ())]
+        if scope is not None:
+            where += f" AND cascade_name IN ({marks(len(scope.cascades))})"
+        entry = "decision_sequence || ',' || change"
+        return codec.unpack_revision_log(
+            self._log("keepgate_revisions", entry, where, values, limit)
+        )
 
     def log_ends(self) -> tuple[int, int]:
         [(decisions, revisions, pruned_decisions, pruned_revisions, name)] = self._database.read(
@@ -149,75 +174,79 @@ class SqlLedger:
         query = "SELECT pruned_decisions, pruned_revisions, pruned_time FROM keepgate_meta"
         return Horizon(*self._database.read(query)[0])
 
-    def first_sequence(self, edge_version: str, since: float) -> int | None:
-        # One look-up for each state is what lets the index answer.
+    def first_sequence(self, scope: Scope, since: float) -> int | None:
         lowest = """(SELECT min(sequence) FROM keepgate_decisions
             WHERE edge_version = ? AND review_state = ?)"""
-        states = [edge_version, UNDRAWN, edge_version, AWAITING, edge_version, LABELLED]
-        [firsts] = self._database.read(f"SELECT {lowest}, {lowest}, {lowest}", states)
+        runs = _index_runs(scope)
+        [firsts] = self._database.read(f"SELECT {marks(len(runs), lowest)}", list(chain(*runs)))
         first = min((number for number in firsts if number is not None), default=None)
         if first is None:
             return None
         # Times need not rise with the sequence, so older rows are read; but only once.
-        question = (self.name, edge_version)
-        asked, earlier, answer = self._last_search
+        question = (self.name, scope)
+        earlier, answer = self._last_searches.get(question, (0.0, 0))
         end = self.log_ends()[0]
-        if asked == question and earlier <= since and answer <= end:
+        if earlier <= since and answer <= end:
             first = max(first, answer)
         query = """SELECT sequence FROM keepgate_decisions
             WHERE sequence >= ? AND sequence < ? AND time >= ? ORDER BY sequence LIMIT 1"""
         for start in range(first, end + 1, _ROWS_PER_SKIP):
             if rows := self._database.read(query, [start, start + _ROWS_PER_SKIP, since]):
-                self._last_search = (question, since, rows[0][0])
+                self._last_searches[question] = (since, rows[0][0])
                 return int(rows[0][0])
         return None
 
-    def awaiting_review(self, edge_version: str, since: float, limit: int) -> list[Decision]:
-        first = self.first_sequence(edge_version, since)
+    def awaiting_review(self, scope: Scope, since: float, limit: int) -> list[Decision]:
+        first = self.first_sequence(scope, since)
         if first is None:
             return []
-        picked = pick_awaiting(self._database, edge_version, first, self.log_ends()[0], limit)
+        last = self.log_ends()[0]
+        picked = pick_awaiting(self._database, _indexed_versions(scope), first, last, limit)
         query = f"""SELECT {CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence = ? AND time >= ?"""
         return codec.unpack_rows(
             row for n in picked for row in self._database.read(query, [n, since])
         )
 
-    def claim_audits(self, limit: int, lease: float) -> list[QueuedAudit]:
+    def claim_audits(self, cascades: Sequence[str], limit: int, lease: float) -> list[QueuedAudit]:
         now = self._clock()
+        free = f"leased_until <= ? AND cascade_name IN ({marks(len(cascades))})"
         with self._database.transaction() as session:
             rows = session.execute(
-                """SELECT sequence, id, request FROM keepgate_audits WHERE leased_until <= ?
+                f"""SELECT sequence, id, request FROM keepgate_audits WHERE {free}
                 ORDER BY sequence LIMIT ?""",
-                [now, limit],
+                [now, *cascades, limit],
             ).fetchall()
             if rows:
                 session.execute(
-                    """UPDATE keepgate_audits SET leased_until = ?
-                    WHERE leased_until <= ? AND sequence <= ?""",
-                    [now + lease, now, rows[-1][0]],
+                    f"UPDATE keepgate_audits SET leased_until = ? WHERE {free} AND sequence <= ?",
+                    [now + lease, now, *cascades, rows[-1][0]],
                 )
         return [QueuedAudit(id, request) for _, id, request in rows]
 
-    def finish_audits(self, answers: Sequence[tuple[str, Any, float | None]]) -> None:
+    def finish_audits(
+        self, answers: Sequence[tuple[str, Any, float | None]], apply: ApplyAnswer
+    ) -> None:
         ids = [id for id, _, _ in answers]
         with self._database.transaction() as session:
             for part in in_parts(ids):
                 session.execute(
                     f"DELETE FROM keepgate_audits WHERE id IN ({marks(len(part))})", part
                 )
-            by_id, _ = find(session, self._database.dialect, ids)
+            reviser = Reviser(session, self._database.dialect)
+            by_id = reviser.by_id(ids)
             for id, prediction, confidence in answers:
                 decision = by_id[id].decision if id in by_id and prediction is not None else None
                 # After a lease ran out, two replicas may answer; the first one stands.
                 if decision is not None and decision.cloud_prediction is None:
-                    decision.cloud_prediction, decision.cloud_confidence = prediction, confidence
-            revise(session, by_id.values(), self._clock())
+                    apply(decision, prediction, confidence)
+            reviser.store_changes(by_id.values(), self._clock())
         self._needs_scrub = True
 
-    def audit_backlog(self) -> tuple[int, int]:
-        query = "SELECT count(*), sum(length(request)) FROM keepgate_audits"
-        [(count, size)] = self._database.read(query)
+    def audit_backlog(self, cascades: Sequence[str]) -> tuple[int, int]:
+        query = f"""SELECT count(*), sum(length(request)) FROM keepgate_audits
+            WHERE cascade_name IN ({marks(len(cascades))})"""
+        [(count, size)] = self._database.read(query, cascades)
         return count, int(size or 0)
 
     def load_state(self, name: str) -> StoredState | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Session, Turn, patience
+from keepgate.ledger.database import Dialect, Session, TimedLock, patience
 from keepgate.ledger.settings import IN_MEMORY, LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,10 @@ class SqliteDatabase:
         self._file, self._settings, self._read_only = file, settings, read_only
         self._in_memory = file == IN_MEMORY
         # Whoever needs both locks takes the write lock first.
-        self._write_lock = Turn(patience(settings.timeout))
-        self._read_lock = self._write_lock if self._in_memory else Turn(patience(settings.timeout))
+        self._write_lock = TimedLock(patience(settings.timeout))
+        self._read_lock = (
+            self._write_lock if self._in_memory else TimedLock(patience(settings.timeout))
+        )
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
         self._inode = self._log_inode = 0
@@ -164,7 +166,7 @@ class SqliteDatabase:
 
     def _open_both(self) -> sqlite3.Connection:
         if self._read_only and not Path(self._file).exists():
-            schema.require_current(0, self._file)
+            schema.require_ledger(0, self._file)
         if not (self._read_only or self._in_memory):
             Path(self._file).parent.mkdir(parents=True, exist_ok=True)
         writer = self._open("ro" if self._read_only else "rwc")
@@ -181,7 +183,7 @@ class SqliteDatabase:
     def _prepare(self, connection: sqlite3.Connection) -> str:
         version, name = schema.inspect(connection, _DIALECT, self._file)
         if self._read_only:
-            schema.require_current(version, self._file)
+            schema.require_ledger(version, self._file)
             return name
         power = self._settings.durability == "power"
         for pragma in (

@@ -80,7 +80,7 @@ class Follower:
         """From the window's start, or from the horizon: before it, only labelled rows are left."""
         floor, revisions = ledger.log_ends()
         horizon = ledger.horizon()
-        first = ledger.first_sequence(scope.edge_version, now - settings.window)
+        first = ledger.first_sequence(scope, now - settings.window)
         if first is not None:
             floor, revisions = max(first - 1, horizon.decisions), horizon.revisions
         position = Position(

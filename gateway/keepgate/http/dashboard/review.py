@@ -8,13 +8,13 @@ from keepgate.core.decision import Decision
 from keepgate.core.parsing import to_json
 from keepgate.http.dashboard.preview import preview
 from keepgate.kinds.compare import class_name
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import Decisions
 
 BATCH = 5
 """Few, so that each is fresh and two people seldom get the same one."""
 
 
-def review_queue(setup: Setup, ledger: Ledger) -> dict[str, Any]:
+def review_queue(setup: Setup, ledger: Decisions) -> dict[str, Any]:
     """A random few of the drawn decisions that have no label. Blocks.
 
     Labels travel as JSON text, because a browser would round a long number in a call.
@@ -27,7 +27,9 @@ def review_queue(setup: Setup, ledger: Ledger) -> dict[str, Any]:
         "stores_inputs": setup.config.ledger.store_inputs,
         "items": [
             _item(decision, setup, blind=bool(classes))
-            for decision in ledger.awaiting_review(setup.edge.version, since, BATCH)
+            for decision in ledger.awaiting_review(
+                setup.config.scope(setup.edge.version), since, BATCH
+            )
         ],
     }
 

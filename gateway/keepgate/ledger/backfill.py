@@ -1,0 +1,64 @@
+"""Storing the judgements of the rows that schema 1 left, a batch to a commit.
+
+The codec judges such a row when it reads it, so the figures are right at every point on the way.
+"""
+
+import logging
+
+from keepgate.core.errors import Unavailable
+from keepgate.ledger import codec
+from keepgate.ledger.database import Database, Session
+from keepgate.ledger.rows import update
+
+log = logging.getLogger(__name__)
+
+_ROWS_PER_COMMIT = 1000
+_ROWS_WORTH_REPORTING = 10_000
+_LOGS = {
+    "decisions": (("record", "revised"), codec.with_judgements),
+    "revisions": (("change",), codec.change_with_judgements),
+}
+
+
+def store_old_judgements(database: Database) -> None:
+    """Carries on from where the last start stopped. Replicas that start together share the work."""
+    if not database.name:
+        return  # It is down, and has said so.
+    try:
+        for name in _LOGS:
+            _work_through(database, name)
+    except Unavailable as error:
+        log.warning("what is left of the ledger's upgrade waits for the next start: %s", error)
+
+
+def _work_through(database: Database, name: str) -> None:
+    [(start, oldest)] = database.read(
+        f"SELECT unjudged_{name}, (SELECT min(sequence) FROM keepgate_{name}) FROM keepgate_meta"
+    )
+    left, total, shown = start, start - (oldest or start) + 1, -1
+    while left:
+        with database.transaction() as session:
+            left = _store_batch(session, name)
+        percent = 100 * (start - left) // total if left else 100
+        if total >= _ROWS_WORTH_REPORTING and percent // 5 > shown:
+            shown = percent // 5
+            log.warning("upgrading the ledger's %s: %d%% (it is safe to stop)", name, percent)
+
+
+def _store_batch(session: Session, name: str) -> int:
+    """Newest first. Returns the highest sequence number that is left, or 0."""
+    columns, rewrite = _LOGS[name]
+    rows = session.execute(
+        f"""SELECT sequence, {", ".join(columns)} FROM keepgate_{name}
+        WHERE sequence <= (SELECT unjudged_{name} FROM keepgate_meta)
+        ORDER BY sequence DESC LIMIT {_ROWS_PER_COMMIT}"""
+    ).fetchall()
+    changed = []
+    for sequence, *stored in rows:
+        judged = [each and rewrite(each) for each in stored]
+        if judged != stored:
+            changed.append((sequence, *judged))
+    update(session, f"keepgate_{name}", columns, changed)
+    left = int(rows[-1][0]) - 1 if len(rows) == _ROWS_PER_COMMIT else 0
+    session.execute(f"UPDATE keepgate_meta SET unjudged_{name} = ?", [left])
+    return left
