@@ -1,6 +1,7 @@
 """The servers and the bodies of the serving benchmark."""
 
 import subprocess
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from keepgate.client import Client
 from keepgate.core.errors import KeepgateError
 from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench import footprint, peers
+from keepgate_loadtest.bench.peers import Peer
 from keepgate_loadtest.bench.rig import Launcher, require_all_recorded
 from keepgate_loadtest.bench.wrk import Load
 from keepgate_loadtest.child import ChildGateway
@@ -27,38 +29,51 @@ JSON = {"Content-Type": "application/json"}
 INFER = "/v2/models/edge/infer"
 BODIES = 64
 
+GATEWAYS = KEEPGATE, BASELINE = "keepgate", "baseline"
+MLSERVERS = MLSERVER, TUNED = "mlserver", "mlserver-tuned"
+FLOORS = "plain", "empty"
+
 
 class Arena:
-    """Every server under test starts under `pinned`. The stand-in cloud stays with the load."""
+    """Starts each server when it is first asked for, under `pinned`. The stand-in cloud stays
+    with the load. `homes` has the baseline's executable and each MLServer's environment."""
 
     def __init__(
-        self, stack: ExitStack, folder: Path, mlserver_home: Path, pinned: Launcher
+        self, stack: ExitStack, folder: Path, homes: Mapping[str, Path], pinned: Launcher
     ) -> None:
-        self._stack, self._folder, self._mlserver_home = stack, folder, mlserver_home
-        self._pinned = pinned
-        self.mlserver = stack.enter_context(
-            peers.mlserver(
-                mlserver_home, model_path("fashion-relu"), "edge", folder / "ml", self._pinned
-            )
-        )
-        self.plain = stack.enter_context(peers.baseline("plain", folder, self._pinned))
-        self.empty = stack.enter_context(peers.baseline("empty", folder, self._pinned))
-        cloud = stack.enter_context(peers.baseline("empty", folder))
-        self.gateway = self._gateway("healthy", f"{cloud.url}/cloud")
-        self.cut_off = self._gateway("cut-off", f"{cloud.url}/hung-cloud")
+        self._stack, self._folder, self._homes, self._pinned = stack, folder, homes, pinned
+        self._cloud = stack.enter_context(peers.baseline("empty", folder))
+        self._servers: dict[tuple[str, bool], Peer] = {}
 
         inputs = [fashion_input(image) for image in fashion_test_sample()[0][:512]]
-        with Client(self.gateway.url) as client:
+        with Client(self.server(KEEPGATE).url) as client:
             replies = client.predict_batch([{"input": pixels} for pixels in inputs])
         by_outcome: dict[str, list[Any]] = {"kept": [], "escalated": []}
         for pixels, reply in zip(inputs, replies, strict=True):
             by_outcome[reply.outcome].append(pixels)
         self.kept, self.escalated = by_outcome["kept"][:BODIES], by_outcome["escalated"][:BODIES]
 
-    def _gateway(self, name: str, cloud_url: str) -> ChildGateway:
-        config = write_gateway_config(self._folder / name, cloud_url)
+    def server(self, name: str, cloud_hangs: bool = False) -> Peer:
+        if (name, cloud_hangs) not in self._servers:
+            self._servers[name, cloud_hangs] = self._start(name, cloud_hangs)
+        return self._servers[name, cloud_hangs]
+
+    def _start(self, name: str, cloud_hangs: bool) -> Peer:
+        enter, pinned = self._stack.enter_context, self._pinned
+        folder = self._folder / f"{name}-{len(self._servers)}"
+        if name in FLOORS:
+            return enter(peers.baseline(name, self._folder, pinned))
+        if name in MLSERVERS:
+            home, model = self._homes[name], model_path("fashion-relu")
+            return enter(peers.mlserver(home, model, "edge", folder, pinned, name == TUNED))
+        cloud_url = self._cloud.url + ("/hung-cloud" if cloud_hangs else "/cloud")
+        config = write_gateway_config(folder, cloud_url)
         stage.write_config(config, {"cloud": {"url": cloud_url}, "audit": {"rate": 0}})
-        return self._stack.enter_context(ChildGateway(config, launcher=self._pinned))
+        if name == BASELINE:
+            return enter(peers.other_build(self._homes[name], config, pinned))
+        child = enter(ChildGateway(config, launcher=pinned))
+        assert child.process is not None
+        return Peer(child.url, child.process.pid, child.log_path)
 
     def native(self, url: str, connections: int, quarter_escalated: bool = False) -> Load:
         inputs = list(self.kept)
@@ -79,28 +94,33 @@ class Arena:
 
     def check_honest(self) -> None:
         """A gateway that is fast because it skips its work voids the run."""
-        with Client(self.gateway.url) as client:
-            decisions = client.stats()["decisions"]
-        if decisions["fallback"] or decisions["abstained"]:
-            raise KeepgateError(f"the healthy cloud left requests unanswered: {decisions}")
-        require_all_recorded(self.gateway)
+        for (name, cloud_hangs), server in self._servers.items():
+            if name in GATEWAYS and not cloud_hangs:
+                with Client(server.url) as client:
+                    decisions = client.stats()["decisions"]
+                if decisions["fallback"] or decisions["abstained"]:
+                    raise KeepgateError(f"{name} left requests unanswered: {decisions}")
+                require_all_recorded(server)
 
-    def resident_bytes(self) -> tuple[int, int]:
-        """keepgate's and MLServer's."""
-        assert self.gateway.process is not None
-        return resident_bytes_of(self.gateway.process.pid), resident_bytes_of(self.mlserver.pid)
+    def resident_bytes(self) -> dict[str, int]:
+        return {
+            name: resident_bytes_of(server.pid)
+            for (name, cloud_hangs), server in self._servers.items()
+            if name not in FLOORS and not cloud_hangs
+        }
 
-    def installed_bytes(self) -> dict[str, tuple[int, int]]:
+    def installed_bytes(self) -> dict[str, dict[str, int]]:
         files = footprint.installed_files(["keepgate"])
         # An editable install does not list the project's own files.
         for package in (keepgate, keepgate_calibrators, keepgate_loadtest, keepgate_models):
             files.update(Path(package.__path__[0]).rglob("*"))
-        python = self._mlserver_home / "bin" / "python"
+        python = self._homes[MLSERVER] / "bin" / "python"
         command = [str(python), "-I", footprint.__file__, "mlserver", "onnxruntime"]
         pairs = zip(
             footprint.sizes(files), map(int, subprocess.check_output(command).split()), strict=True
         )
-        return dict(zip(("installed by pip", "installed without bytecode"), pairs, strict=True))
+        sizes = [{KEEPGATE: ours, MLSERVER: theirs} for ours, theirs in pairs]
+        return dict(zip(("installed by pip", "installed without bytecode"), sizes, strict=True))
 
 
 def _tensor(**fields: Any) -> dict[str, Any]:

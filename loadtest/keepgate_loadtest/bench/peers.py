@@ -22,6 +22,7 @@ START_SECONDS = 120
 class Peer:
     url: str
     pid: int
+    log_path: Path
 
 
 def free_ports(count: int) -> list[int]:
@@ -41,7 +42,7 @@ def running(command: Sequence[str], port: int, ready_path: str, folder: Path) ->
             if process.poll() is not None or time.monotonic() > deadline:
                 raise KeepgateError(f"{command} did not start: {log_path.read_text()[-2000:]}")
             time.sleep(0.1)
-        yield Peer(url, process.pid)
+        yield Peer(url, process.pid, log_path)
     finally:
         process.terminate()
         try:
@@ -59,14 +60,22 @@ def _answers(url: str) -> bool:
 
 
 def mlserver(
-    environment: Path, model: Path, name: str, folder: Path, launcher: Sequence[str] = ()
+    environment: Path,
+    model: Path,
+    name: str,
+    folder: Path,
+    launcher: Sequence[str] = (),
+    tuned: bool = False,
 ) -> AbstractContextManager[Peer]:
-    """MLServer with one ONNX model, in its fastest form: no workers and no access log."""
+    """MLServer with one ONNX model, no workers and no access log. `tuned` also turns off its
+    metrics and compression."""
     folder.mkdir(exist_ok=True)
     http, grpc, metrics = free_ports(3)
     # All three of its servers listen on every interface unless `host` says otherwise.
-    settings = {"host": "127.0.0.1", "http_port": http, "grpc_port": grpc, "metrics_port": metrics}
-    settings |= {"parallel_workers": 0, "debug": False}
+    settings: dict[str, object] = {"host": "127.0.0.1", "parallel_workers": 0, "debug": False}
+    settings |= {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
+    if tuned:
+        settings |= {"metrics_endpoint": None, "gzip_enabled": False}
     served = {
         "name": name,
         "implementation": "runtime.OnnxRuntime",
@@ -77,6 +86,16 @@ def mlserver(
     shutil.copyfile(Path(__file__).with_name("mlserver_runtime.py"), folder / "runtime.py")
     command = [*launcher, str(environment.absolute() / "bin" / "mlserver"), "start", "."]
     return running(command, http, f"/v2/models/{name}/ready", folder)
+
+
+def other_build(
+    executable: Path, config: Path, launcher: Sequence[str] = ()
+) -> AbstractContextManager[Peer]:
+    """Another installation of keepgate. PYTHONPATH would make it run this one's code."""
+    (port,) = free_ports(1)
+    command = [*launcher, "env", "-u", "PYTHONPATH", str(executable.absolute()), "serve"]
+    command += ["-c", str(config), "--host", "127.0.0.1", "--port", str(port)]
+    return running(command, port, "/readyz", config.parent)
 
 
 def baseline(

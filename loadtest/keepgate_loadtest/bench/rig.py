@@ -5,6 +5,7 @@ import shutil
 from argparse import ArgumentParser
 
 from keepgate.core.errors import KeepgateError
+from keepgate_loadtest.bench.peers import Peer
 from keepgate_loadtest.child import ChildGateway
 
 Launcher = tuple[str, ...]
@@ -19,6 +20,6 @@ def split_cores(parser: ArgumentParser) -> Launcher:
     return "taskset", "-c", str(cores[0])
 
 
-def require_all_recorded(gateway: ChildGateway) -> None:
+def require_all_recorded(gateway: ChildGateway | Peer) -> None:
     if "without recording" in gateway.log_path.read_text():
         raise KeepgateError("the ledger did not record every decision")
