@@ -98,7 +98,7 @@ async def test_the_share_holds_through_reloads():
     backend = StubBackend()
     async with link_to(backend, max_share=0.25) as link:
         for _ in range(100):
-            link.configure(link.settings)
+            link.configure(link.settings, kind=link.kind)
             link.note_decision()
             await result_of(link, urgent=True)
     assert len(backend.requests) == 26
@@ -133,7 +133,7 @@ async def test_a_call_that_finds_no_slot_is_refused_and_does_not_blame_the_cloud
     async with link_to(backend, max_in_flight=1, breaker_failures=1) as link:
         first = asyncio.create_task(result_of(link))
         await until(lambda: backend.requests)
-        link.configure(link.settings.model_copy(update={"deadline": 0.1}))
+        link.configure(link.settings.model_copy(update={"deadline": 0.1}), kind=link.kind)
         assert await result_of(link) == "cloud_busy"
         assert link.health()["breaker"] == "closed"
         first.cancel()

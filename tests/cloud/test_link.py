@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import threading
 import time
 from email.utils import formatdate
 
@@ -198,7 +199,7 @@ async def test_retry_after_falls_back_at_once_and_stops_every_call(cloud, status
     cloud.behave(in_turn(reply(b"", status, {"Retry-After": wait()}), healthy))
     async with link_to(cloud) as link:
         await failure_of(link)
-        link.configure(link.settings)
+        link.configure(link.settings, kind=link.kind)
         assert await result_of(link, urgent=True) == "cloud_rate_limited"
         assert not link.can_audit()
         assert link.health()["breaker"] == "paused"
@@ -268,19 +269,30 @@ async def test_a_cloud_that_is_off_at_the_start_is_found_later():
 
 
 async def test_a_reload_lets_calls_in_flight_finish(cloud):
-    cloud.behave(reply({"prediction": "old"}, delay=0.3))
+    reloaded = threading.Event()
+
+    async def answer_after_the_reload(call, writer):
+        await until(reloaded.is_set)
+        await reply({"prediction": "old"})(call, writer)
+
+    cloud.behave(answer_after_the_reload)
     with FaultyCloud() as new:
         async with link_to(cloud) as link:
             first = asyncio.create_task(result_of(link))
             await until(lambda: cloud.calls)
-            link.configure(CloudSettings(url=new.url, deadline=20))
-            assert (await result_of(link), await first) == ("cloud", "old")
-            link.configure(None)
+            link.configure(CloudSettings(url=new.url, deadline=20), kind=link.kind)
+            assert await result_of(link) == "cloud"
+            reloaded.set()
+            assert await first == "old"
+            link.configure(None, kind=link.kind)
             assert await result_of(link) == "cloud_not_configured"
 
 
 async def test_a_bad_reload_changes_nothing(cloud, tmp_path):
     async with link_to(cloud) as link:
         with pytest.raises(ConfigError, match="api_key_file"):
-            link.configure(CloudSettings(url=cloud.url, api_key_file=tmp_path / "no", max_share=0))
+            link.configure(
+                CloudSettings(url=cloud.url, api_key_file=tmp_path / "no", max_share=0),
+                kind=link.kind,
+            )
         assert await answers(link)

@@ -70,7 +70,7 @@ async def test_the_cloud_has_its_own_labels(cloud):
     async with serving(cloud, tensor("y", "FP32", [0, 1, 5])) as link:
         assert "3 classes, and there are 2 labels" in str(await failure_of(link))
         settings = link.settings.oip.model_copy(update={"labels": ["dog", "dog", "cat"]})
-        link.configure(link.settings.model_copy(update={"oip": settings}), labels=PETS)
+        link.configure(link.settings.model_copy(update={"oip": settings}), kind=link.kind)
         assert await result_of(link) == "cat"
 
 

@@ -12,14 +12,15 @@ from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.trial import try_cloud
 from keepgate.config.load import validate_config
 from keepgate.core.errors import ConfigError
-from support.clouds import QUESTION, StubBackend, failure_of, hang, link_to, result_of
+from support.clouds import QUESTION, StubBackend, failure_of, hang, link_to, result_of, usual_kind
 
 STUB = "support.clouds:StubBackend"
 
 
-def test_a_plugin_is_built_from_its_options():
-    settings = CloudSettings(plugin=STUB, options={"answer": "owl"})
-    assert 'prediction  "owl"' in try_cloud(settings, "x", None, None)
+@pytest.mark.parametrize("name", [STUB, "support.clouds.StubBackend"])
+def test_a_plugin_is_built_from_its_options(name):
+    settings = CloudSettings(plugin=name, options={"answer": "owl"})
+    assert 'prediction  "owl"' in try_cloud(settings, "x", usual_kind())
 
 
 def test_the_plugin_in_the_docs_runs_from_a_file_beside_the_config(tmp_path):
@@ -27,8 +28,8 @@ def test_the_plugin_in_the_docs_runs_from_a_file_beside_the_config(tmp_path):
     (tmp_path / "rules.py").write_text(page.split("```python\n")[1].split("```")[0])
     cloud = {"plugin": "rules.py:Rules", "options": {"otherwise": "other"}}
     config = validate_config({"policy": {"high": 0.9}, "cloud": cloud}, tmp_path)
-    assert 'prediction  "billing"' in try_cloud(config.cloud, "a refund, please", None, None)
-    assert 'prediction  "other"' in try_cloud(config.cloud, "hello", None, None)
+    assert 'prediction  "billing"' in try_cloud(config.cloud, "a refund, please", usual_kind())
+    assert 'prediction  "other"' in try_cloud(config.cloud, "hello", usual_kind())
 
 
 @pytest.mark.parametrize(
@@ -36,13 +37,14 @@ def test_the_plugin_in_the_docs_runs_from_a_file_beside_the_config(tmp_path):
     [
         ({"kind": "plugin"}, "cloud.plugin is missing"),
         ({"plugin": "no_such_module:make"}, "cannot be imported"),
+        ({"plugin": "absent.py:make"}, r"cannot be imported \(FileNotFoundError"),
         ({"plugin": STUB, "options": {"colour": 1}}, "raised TypeError"),
         ({"plugin": "builtins:dict"}, "async def ask"),
     ],
 )
 def test_a_bad_plugin_is_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
-        try_cloud(CloudSettings(**settings), "x", None, None)
+        try_cloud(CloudSettings(**settings), "x", usual_kind())
 
 
 async def test_a_plugins_exception_is_a_failure_that_hides_its_message():
@@ -73,7 +75,7 @@ async def test_invented_reasons_cannot_grow_the_metrics_without_bound():
 
 
 def test_the_trial_shows_the_parsed_answer_and_warns_of_a_strange_label(cloud):
-    lines = try_cloud(CloudSettings(url=cloud.url, deadline=20), [1, 2], ["cat", "dog"], None)
+    lines = try_cloud(CloudSettings(url=cloud.url, deadline=20), [1, 2], usual_kind(["cat", "dog"]))
     assert lines[:4] == [
         f"asked       {cloud.url} (json)",
         "input       [1, 2]",
@@ -86,7 +88,7 @@ def test_the_trial_shows_the_parsed_answer_and_warns_of_a_strange_label(cloud):
 def test_the_trial_keeps_the_deadline(cloud):
     cloud.behave(hang)
     with pytest.raises(CloudFailure, match="cloud_timeout"):
-        try_cloud(CloudSettings(url=cloud.url, deadline="50ms"), "x", None, None)
+        try_cloud(CloudSettings(url=cloud.url, deadline="50ms"), "x", usual_kind())
 
 
 def test_a_gateway_without_a_cloud_loads_no_http_client():

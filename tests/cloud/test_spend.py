@@ -12,6 +12,7 @@ from keepgate.cloud.budgets import Priority
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
 from keepgate.cloud.spend import STATE_NAME, SpendCap
+from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from support.clouds import QUESTION, StubBackend, link_to, result_of
 from support.decisions import sqlite_ledger
@@ -19,6 +20,7 @@ from support.decisions import sqlite_ledger
 URGENT, NORMAL, AUDIT = Priority
 MIDNIGHT = datetime(2030, 4, 1, tzinfo=UTC).timestamp()
 DAY = 86400
+FLAT = Scope("")
 
 
 class Clock:
@@ -41,9 +43,9 @@ def clock():
 
 @pytest.fixture
 def cap(ledger, clock):
-    def make(reserve=0.0, **settings):
+    def make(reserve=0.0, scope=FLAT, **settings):
         prices = {"limit": 10, "per_call": 0.1, "head_start": 1} | settings
-        return SpendCap(SpendSettings(**prices), ledger, reserve, clock)
+        return SpendCap(SpendSettings(**prices), ledger, scope, reserve, clock)
 
     return make
 
@@ -90,6 +92,19 @@ async def test_a_restart_keeps_the_count_and_a_crash_costs_one_advance(cap, stop
     if stopped_cleanly:
         await first.aclose()
     assert await calls(cap(per_call=0.001)) == left
+
+
+async def test_each_cascade_has_its_own_count_and_a_flat_config_keeps_its_record(cap, ledger):
+    record = {"format": 1, "drawn": {"2030-04-01": [7 * 10**12, 0]}}
+    ledger.save_state("cloud-spend", json.dumps(record).encode(), 0)
+    scopes = [Scope("", "doors"), Scope("", "intent"), FLAT, Scope("", "doors")]
+    assert [await calls(cap(scope=scope)) for scope in scopes] == [100, 100, 30, 0]
+
+
+async def test_moving_under_cascades_does_not_start_the_count_again(cap):
+    await calls(cap(), most=70)
+    moved = Scope("", "doors", inherits="")
+    assert [await calls(cap(scope=moved), most=20) for _ in range(3)] == [20, 10, 0]
 
 
 async def test_replicas_share_one_limit(cap):

@@ -12,14 +12,23 @@ from cryptography.hazmat.primitives import serialization
 from keepgate.cloud.backends import open_backend
 from keepgate.config.load import validate_config
 from keepgate.core.errors import ConfigError
-from support.clouds import FaultyCloud, failure_of, healthy, link_to, reply, reset, result_of
+from support.clouds import (
+    FaultyCloud,
+    failure_of,
+    healthy,
+    link_to,
+    reply,
+    reset,
+    result_of,
+    usual_kind,
+)
 
 SECRET = "hunter2-s3cr3t"
 
 
 def open_cloud(folder=Path(), **cloud):
     config = validate_config({"policy": {"high": 0.9}, "cloud": cloud}, folder)
-    return open_backend(config.cloud, None, None)
+    return open_backend(config.cloud, usual_kind())
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from keepgate.cloud.protocol import CloudAnswer, CloudRequest
 from keepgate.core.errors import ConfigError
 from keepgate.kinds.catalog import Catalog
 from keepgate.kinds.engines import read_edge_answer
-from support.clouds import FaultyCloud, link_to, reply, result_of
+from support.clouds import FaultyCloud, link_to, reply, result_of, usual_kind
 from support.toolcalls import START, TOOLS, call, completion, logprobs
 
 chat = pytest.importorskip("openai.types.chat")
@@ -205,6 +205,6 @@ async def test_a_real_server_as_the_cloud_and_as_the_edge():
         own = await client.chat.completions.create(
             model="test", messages=messages, tools=tools.tools, **forced
         )
-    edge = read_edge_answer(own.model_dump(mode="json"), tools)
+    edge = read_edge_answer(own.model_dump(mode="json"), usual_kind(catalog=tools))
     assert edge.prediction == answer.prediction and not edge.flagged
     assert edge.confidence == pytest.approx(answer.confidence, rel=0.2)

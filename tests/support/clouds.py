@@ -9,6 +9,10 @@ import pytest
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
+from keepgate.core.decision import Scope
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.classes import Classes
+from keepgate.kinds.tool_calls import ToolCalls
 from keepgate_loadtest.faulty_cloud import FaultyCloud, hang, healthy, reply, reset, trickle
 from support.decisions import sqlite_ledger
 
@@ -44,17 +48,21 @@ def in_turn(*behaviours):
     return behave
 
 
+def usual_kind(labels=None, catalog=None):
+    return ClassOrCalls(Classes(labels), ToolCalls(catalog))
+
+
 @contextlib.asynccontextmanager
-async def link_to(cloud, ledger=None, labels=None, catalog=None, **settings):
-    """A started link to a FaultyCloud, a URL or a backend object."""
+async def link_to(cloud, ledger=None, labels=None, catalog=None, task=None, scope=None, **settings):
+    """A started link to a FaultyCloud, a URL or a backend object. `task` is an answer kind."""
     url = cloud if isinstance(cloud, str) else getattr(cloud, "url", None)
     address = {"url": url} if url else {"kind": "plugin"}
     with contextlib.ExitStack() as stack:
         link = CloudLink(
             CloudSettings(**{"deadline": 20, **address, **settings}),
             ledger or stack.enter_context(contextlib.closing(sqlite_ledger())),
-            labels=labels,
-            catalog=catalog,
+            kind=task or usual_kind(labels, catalog),
+            scope=scope or Scope(""),
             backend=None if url else cloud,
         )
         await link.start()

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from keepgate.cascade.edge import load_edge
+from keepgate.cascade.edge import kind_of, load_edge
 from keepgate.cli.options import add_config_argument
 from keepgate.cli.record_options import (
     add_column_argument,
@@ -86,7 +86,12 @@ def run(args: argparse.Namespace) -> int:
         columns = score(model, examples, catalog, math.inf if wide else _FEW_FEATURES)
         if args.cloud and config.cloud is not None:
             columns |= ask_cloud(
-                examples, args.cloud_limit, config.cloud, config.ledger, model.labels, catalog
+                examples,
+                args.cloud_limit,
+                config.cloud,
+                config.ledger,
+                kind_of(config, model),
+                config.scope(),
             )
     finally:
         print_notes(examples.table.notes)

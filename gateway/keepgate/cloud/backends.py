@@ -1,10 +1,7 @@
 """Builds the backend that a config names, and checks whatever it answers."""
 
 import inspect
-import pkgutil
-import runpy
 import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -17,8 +14,11 @@ from keepgate.cloud.openai import OpenAIBackend
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.core.errors import ConfigError, KeepgateError
-from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.read import is_blank, read_answer
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.values import is_blank
+from keepgate_models import ModelError
+from keepgate_models.files import ModelFiles
+from keepgate_models.loader import load_factory
 
 if TYPE_CHECKING:
     from keepgate.cloud.endpoint import Endpoint
@@ -31,15 +31,15 @@ class CheckedBackend:
     """Gives a well-formed answer or raises CloudFailure, whatever the backend inside does."""
 
     backend: CloudBackend
-    catalog: Catalog | None
+    kind: AnswerKind
     endpoint: "Endpoint | None" = None
 
     async def ask(self, request: CloudRequest) -> CloudAnswer:
         try:
             answer = await self.backend.ask(request)
             if not isinstance(answer, CloudAnswer):
-                kind = type(answer).__name__
-                raise CloudFailure("cloud_backend_error", f"ask returned {kind}, not a CloudAnswer")
+                name = type(answer).__name__
+                raise CloudFailure("cloud_backend_error", f"ask returned {name}, not a CloudAnswer")
             return CloudAnswer(
                 self._prediction(answer.prediction, request),
                 _confidence(answer.confidence),
@@ -55,11 +55,10 @@ class CheckedBackend:
         if is_blank(value):
             raise CloudFailure("cloud_no_prediction", "the prediction is null or blank")
         try:
-            prediction = read_answer(value.item() if isinstance(value, np.generic) else value)
-            if isinstance(prediction, list):
-                catalog = Catalog.from_tools(request.tools) if request.tools else self.catalog
-                if catalog is not None and (problem := catalog.problem(prediction)):
-                    raise CloudFailure("cloud_bad_prediction", problem)
+            kind = self.kind.with_tools(request.tools or None)
+            prediction = kind.read(value.item() if isinstance(value, np.generic) else value)
+            if problem := kind.problem(prediction):
+                raise CloudFailure("cloud_bad_prediction", problem)
         except KeepgateError as error:
             raise CloudFailure("cloud_bad_prediction", str(error)) from None
         return prediction
@@ -83,11 +82,17 @@ def _where(error: Exception) -> str:
 
 
 def open_backend(
-    settings: CloudSettings, labels: Sequence[Any] | None, catalog: Catalog | None
+    settings: CloudSettings, kind: AnswerKind, given: CloudBackend | None = None
 ) -> CheckedBackend:
-    """Raises ConfigError. It contacts nothing, so a gateway starts with its cloud off."""
+    """Raises ConfigError. It contacts nothing, so a gateway starts with its cloud off.
+
+    A `given` backend takes the place of the one that the settings name.
+    """
+    kind = kind.for_cloud(list(settings.openai.labels) if settings.openai else [])
+    if given is not None:
+        return CheckedBackend(_require_backend(given, type(given).__name__), kind)
     if settings.kind == "plugin":
-        return CheckedBackend(_load_plugin(settings), catalog)
+        return CheckedBackend(_load_plugin(settings), kind)
 
     # The HTTP libraries load only where there is a cloud to call.
     from keepgate.cloud.endpoint import Endpoint
@@ -97,15 +102,15 @@ def open_backend(
     endpoint = Endpoint(settings, _URL_ENDINGS[settings.kind])
     backend: CloudBackend
     if settings.openai is not None:
-        backend = OpenAIBackend(endpoint, settings.openai, labels, catalog)
+        backend = OpenAIBackend(endpoint, settings.openai, kind)
     elif settings.kind == "oip":
-        backend = OipBackend(endpoint, settings.oip or OipSettings(), labels)
+        backend = OipBackend(endpoint, settings.oip or OipSettings(), kind)
     else:
         backend = JsonBackend(endpoint)
-    return CheckedBackend(backend, catalog, endpoint)
+    return CheckedBackend(backend, kind, endpoint)
 
 
-def require_backend(backend: Any, name: str) -> CloudBackend:
+def _require_backend(backend: Any, name: str) -> CloudBackend:
     if not inspect.iscoroutinefunction(getattr(backend, "ask", None)):
         raise ConfigError(f"{name} is not a cloud backend; give it `async def ask(self, request)`")
     checked: CloudBackend = backend
@@ -115,15 +120,13 @@ def require_backend(backend: Any, name: str) -> CloudBackend:
 def _load_plugin(settings: CloudSettings) -> CloudBackend:
     if settings.plugin is None:
         raise ConfigError("cloud.plugin is missing; name a factory, as `package.module:factory`")
-    source, _, name = settings.plugin.rpartition(":")
+    # A module's factory may also follow a dot.
+    name = settings.plugin if ":" in settings.plugin else ":".join(settings.plugin.rsplit(".", 1))
     try:
-        if source.endswith(".py"):
-            factory = runpy.run_path(source, run_name="keepgate_cloud_plugin")[name]
-        else:
-            factory = pkgutil.resolve_name(settings.plugin)
-    except Exception as error:
+        factory = load_factory(name, "cloud.plugin", ModelFiles())
+    except ModelError as error:
         raise ConfigError(
-            f"cloud.plugin: {settings.plugin} cannot be imported ({error!r}); "
+            f"cloud.plugin: {settings.plugin} cannot be imported ({error.__cause__ or error!r}); "
             "name an installed module or a file, as `package.module:factory` or `file.py:factory`"
         ) from None
     try:
@@ -132,4 +135,4 @@ def _load_plugin(settings: CloudSettings) -> CloudBackend:
         raise ConfigError(
             f"cloud.plugin: {settings.plugin} raised {_where(error)}; check it and cloud.options"
         ) from None
-    return require_backend(backend, f"cloud.plugin: what {settings.plugin} returns")
+    return _require_backend(backend, f"cloud.plugin: what {settings.plugin} returns")

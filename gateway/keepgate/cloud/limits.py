@@ -6,6 +6,7 @@ from keepgate.cloud.budgets import Priority, RateAllowance, ShareAllowance
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.spend import Charge, SpendCap
+from keepgate.core.decision import Scope
 from keepgate.ledger.protocol import Ledger
 
 
@@ -23,8 +24,8 @@ def zero_budget(settings: CloudSettings) -> CloudFailure | None:
 class Limits:
     """A budget whose settings a reload leaves alone keeps its count."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, scope: Scope) -> None:
+        self._ledger, self._scope = ledger, scope
         self._share_terms: tuple[float | None, float] | None = None
         self._rate_terms: tuple[float | None, float] | None = None
         self._spend: SpendCap | None = None
@@ -42,8 +43,10 @@ class Limits:
             self._rate_terms = (rate, reserve)
             self.rate = RateAllowance(rate, reserve, time.monotonic()) if rate else None
         if settings.spend:
-            # One cap for the life of the process, because it holds an advance.
-            self._spend = self._spend or SpendCap(settings.spend, self._ledger, reserve)
+            # One cap for the life of the link, because it holds an advance.
+            self._spend = self._spend or SpendCap(
+                settings.spend, self._ledger, self._scope, reserve
+            )
             self._spend.settings, self._spend.audit_reserve = settings.spend, reserve
         self.spend = self._spend if settings.spend else None
 

@@ -5,56 +5,63 @@ import logging
 import math
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from keepgate.cloud import reasons
-from keepgate.cloud.backends import CheckedBackend, open_backend, require_backend
+from keepgate.cloud.backends import CheckedBackend, open_backend
 from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.budgets import Priority, RetryBudget, Slots
 from keepgate.cloud.limits import Limits, zero_budget
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.tally import Tally
-from keepgate.kinds.catalog import Catalog
+from keepgate.core.decision import Scope
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.classes import Classes
+from keepgate.kinds.tool_calls import ToolCalls
 from keepgate.ledger.protocol import Ledger
 
 logger = logging.getLogger(__name__)
 
 _FIRST_BACKOFF = 0.1
 _LONGEST_BACKOFF = 2.0
-_UPKEEP_SECONDS = 1.0
+_SYNC_SECONDS = 1.0
 _DEFAULTS = CloudSettings(kind="plugin")
+_FLAT = Scope("")
 
 
 class CloudLink:
-    """Lives as long as the process, on one event loop. `health` and `collect` suit any thread."""
+    """One for each cascade, on one event loop. `health` and `collect` suit any thread."""
 
     def __init__(
         self,
         settings: CloudSettings | None,
         ledger: Ledger,
         *,
-        labels: Sequence[Any] | None = None,
-        catalog: Catalog | None = None,
+        kind: AnswerKind | None = None,
+        scope: Scope = _FLAT,
         backend: CloudBackend | None = None,
+        **parts: Any,
     ) -> None:
         """A `backend` object replaces the one that the settings name; their limits still apply."""
-        self._given = None if backend is None else require_backend(backend, type(backend).__name__)
+        self._given = backend
+        self.scope = scope
         self.settings = _DEFAULTS
         self.tally = Tally()
         self._backend: CheckedBackend | None = None
         self._retired: list[tuple[float, CheckedBackend]] = []
         self._breaker = Breaker(_DEFAULTS.breaker_failures, _DEFAULTS.breaker_cooldown)
-        self._limits = Limits(ledger)
+        self._limits = Limits(ledger, scope)
         self._retry_budget = RetryBudget()
         self._slots = Slots(_DEFAULTS.max_in_flight)
         self._auditing = False
-        self._upkeep: asyncio.Task[None] | None = None
-        self.configure(settings, labels=labels, catalog=catalog)
+        self._background: asyncio.Task[None] | None = None
+        self.configure(settings, kind=kind, **parts)
 
     @property
     def configured(self) -> bool:
@@ -66,27 +73,21 @@ class CloudLink:
         return self._backend is None or zero_budget(self.settings) is not None
 
     def configure(
-        self,
-        settings: CloudSettings | None,
-        *,
-        labels: Sequence[Any] | None = None,
-        catalog: Catalog | None = None,
+        self, settings: CloudSettings | None, *, kind: AnswerKind | None = None, **parts: Any
     ) -> None:
         """Raises ConfigError before changing anything. Keys and certificates are read again."""
+        kind = kind or ClassOrCalls(Classes(parts["labels"]), ToolCalls(parts["catalog"]))
         old, new = self.settings, settings or _DEFAULTS
         same_plugin = (old.plugin, old.options) == (new.plugin, new.options)
-        backend = None
-        if self._given is not None:
-            backend = CheckedBackend(self._given, catalog)
-        elif new.plugin and same_plugin and self._backend is not None:
-            backend = CheckedBackend(self._backend.backend, catalog)
-        elif settings is not None:
-            backend = open_backend(settings, labels, catalog)
+        given = self._given
+        if new.plugin and same_plugin and self._backend is not None:
+            given = self._backend.backend
+        backend = None if settings is None and given is None else open_backend(new, kind, given)
 
         if self._backend is not None:
             # Calls in flight finish on the connections that they have.
             self._retired.append((time.monotonic() + old.deadline, self._backend))
-        self._backend, self.settings = backend, new
+        self._backend, self.settings, self.kind = backend, new, kind
         if old.url != new.url or not same_plugin:
             self._breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
         self._breaker.failures, self._breaker.cooldown = new.breaker_failures, new.breaker_cooldown
@@ -135,7 +136,7 @@ class CloudLink:
             if not await self._slots.acquire(priority, patience=deadline / 2):
                 raise CloudFailure("cloud_busy", "cloud.max_in_flight calls are in flight")
             try:
-                answer = await self._guarded(
+                answer = await self._ask_through_breaker(
                     backend, breaker, request, priority, started + deadline
                 )
             finally:
@@ -146,7 +147,7 @@ class CloudLink:
         self.tally.note_answer(answer, time.monotonic() - started)
         return answer
 
-    async def _guarded(
+    async def _ask_through_breaker(
         self,
         backend: CheckedBackend,
         breaker: Breaker,
@@ -158,7 +159,7 @@ class CloudLink:
         probe = breaker.enter(time.monotonic())
         try:
             retries = 0 if probe or priority is Priority.AUDIT else self.settings.retries
-            answer = await self._attempts(backend, breaker, request, priority, end, retries)
+            answer = await self._ask_with_retries(backend, breaker, request, priority, end, retries)
         except CloudFailure as failure:
             if failure.retry_after:
                 breaker.pause(time.monotonic(), failure.retry_after)
@@ -176,7 +177,7 @@ class CloudLink:
         breaker.succeeded()
         return answer
 
-    async def _attempts(
+    async def _ask_with_retries(
         self,
         backend: CheckedBackend,
         breaker: Breaker,
@@ -236,20 +237,20 @@ class CloudLink:
         return answer
 
     async def start(self) -> None:
-        self._upkeep = asyncio.create_task(self._keep_up())
+        self._background = asyncio.create_task(self._close_retired_and_sync_spend())
 
-    async def _keep_up(self) -> None:
+    async def _close_retired_and_sync_spend(self) -> None:
         while True:
             while self._retired and self._retired[0][0] < time.monotonic():
                 await self._retired.pop(0)[1].aclose()
             if spend := self._limits.spend:
                 await spend.sync()
-            await asyncio.sleep(_UPKEEP_SECONDS)
+            await asyncio.sleep(_SYNC_SECONDS)
 
     async def aclose(self) -> None:
-        if self._upkeep is not None:
-            self._upkeep.cancel()
-            await asyncio.wait([self._upkeep])
+        if self._background is not None:
+            self._background.cancel()
+            await asyncio.wait([self._background])
         for backend in [self._backend, *(retired for _, retired in self._retired)]:
             if backend is not None:
                 await backend.aclose()

@@ -1,14 +1,12 @@
 """The `oip` cloud: Triton, KServe, MLServer or another keepgate."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from pydantic import ValidationError
 
 from keepgate.cloud.endpoint import Endpoint, parse_json
-from keepgate.cloud.oip_input import Preparer, in_cloud_terms
+from keepgate.cloud.oip_input import InputConverter, in_cloud_terms
 from keepgate.cloud.oip_output import AnswerReader
 from keepgate.cloud.oip_settings import OipInput, OipSettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
@@ -20,6 +18,7 @@ from keepgate.core.oip.messages import (
     RequestedOutput,
 )
 from keepgate.core.oip.tensors import read_tensors, split_body, write_tensor
+from keepgate.kinds.base import AnswerKind
 from keepgate_models import InputError, ModelError
 from keepgate_models.files import ModelFiles
 
@@ -28,9 +27,7 @@ _LARGEST_INLINE = 64 * 1024
 
 
 class OipBackend:
-    def __init__(
-        self, endpoint: Endpoint, settings: OipSettings, labels: Sequence[Any] | None
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, settings: OipSettings, kind: AnswerKind) -> None:
         if "/models/" not in endpoint.url.path:
             raise ConfigError("cloud.url must name the model, as http://host:8000/v2/models/NAME")
         self._endpoint, self._settings = endpoint, settings
@@ -38,8 +35,8 @@ class OipBackend:
         self._fetching = asyncio.Lock()
         self._inputs_known = bool(settings.inputs)
         try:
-            self._answers = AnswerReader(settings, labels)
-            self._preparer = Preparer(settings.inputs, settings) if settings.inputs else None
+            self._answers = AnswerReader(settings, kind)
+            self._converter = InputConverter(settings.inputs, settings) if settings.inputs else None
             if settings.text:
                 ModelFiles().read(settings.text.tokenizer, "edge.text.tokenizer")
         except ModelError as error:
@@ -47,15 +44,15 @@ class OipBackend:
 
     async def ask(self, request: CloudRequest) -> CloudAnswer:
         try:
-            preparer = await self._get_preparer(request)
+            converter = await self._get_converter(request)
             if (
                 self._settings.image
                 or self._settings.text
                 or len(request.input_json) > _LARGEST_INLINE
             ):
-                body, headers = await asyncio.to_thread(self._question, preparer, request)
+                body, headers = await asyncio.to_thread(self._body, converter, request)
             else:
-                body, headers = self._question(preparer, request)
+                body, headers = self._body(converter, request)
             response = await self._endpoint.send("POST", self._endpoint.url, request, body, headers)
         except CloudFailure as failure:
             if failure.reason in ("cloud_rejected", "cloud_wrong_url"):
@@ -69,17 +66,19 @@ class OipBackend:
             raise CloudFailure("cloud_bad_reply", f"in the reply, {error}") from None
         return self._answers.read(outputs)
 
-    async def _get_preparer(self, request: CloudRequest) -> Preparer:
+    async def _get_converter(self, request: CloudRequest) -> InputConverter:
         async with self._fetching:
-            if self._preparer is None or not self._inputs_known:
+            if self._converter is None or not self._inputs_known:
                 inputs = await self._fetch_inputs(request)
-                if self._preparer is None or self._preparer.inputs != inputs:
+                if self._converter is None or self._converter.inputs != inputs:
                     try:
-                        self._preparer = await asyncio.to_thread(Preparer, inputs, self._settings)
+                        self._converter = await asyncio.to_thread(
+                            InputConverter, inputs, self._settings
+                        )
                     except ModelError as error:
                         raise CloudFailure("cloud_bad_reply", in_cloud_terms(error)) from None
                 self._inputs_known = True
-            return self._preparer
+            return self._converter
 
     async def _fetch_inputs(self, request: CloudRequest) -> list[OipInput]:
         try:
@@ -98,10 +97,12 @@ class OipBackend:
                 "cloud_bad_reply", "the model's metadata is unusable; set cloud.oip.inputs"
             ) from None
 
-    def _question(self, preparer: Preparer, request: CloudRequest) -> tuple[bytes, dict[str, str]]:
+    def _body(
+        self, converter: InputConverter, request: CloudRequest
+    ) -> tuple[bytes, dict[str, str]]:
         settings = self._settings
         try:
-            arrays = preparer.tensors(msgspec.json.decode(request.input_json))
+            arrays = converter.tensors(msgspec.json.decode(request.input_json))
         except InputError as error:
             raise CloudFailure("cloud_rejected", in_cloud_terms(error)) from None
         binary: list[bytes] | None = [] if settings.binary else None

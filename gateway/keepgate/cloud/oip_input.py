@@ -19,7 +19,7 @@ def in_cloud_terms(error: Exception) -> str:
     return str(error).replace("edge.", "cloud.oip.")
 
 
-class Preparer:
+class InputConverter:
     """Raises ModelError when built, and InputError for an input that does not fit."""
 
     def __init__(self, inputs: Sequence[OipInput], settings: OipSettings) -> None:
@@ -48,7 +48,7 @@ class Preparer:
             return self._file(example)
         if self._reader is None:
             named = example if isinstance(example, dict) else {"input": example}
-            return {name: _as_it_comes(name, value) for name, value in named.items()}
+            return {name: _in_its_own_shape(name, value) for name, value in named.items()}
         feed = self._reader.read(example)
         return {name: rows[0] if name in self._unbatched else rows for name, rows in feed.items()}
 
@@ -66,7 +66,7 @@ class Preparer:
         return {first.name: np.array([file], dtype=object).reshape(ones)}
 
 
-def _as_it_comes(name: str, value: Any) -> Array:
+def _in_its_own_shape(name: str, value: Any) -> Array:
     """For a server that does not describe its inputs: text is BYTES, and numbers are FP32."""
     shape, first = [], value
     while isinstance(first, list) and first:

@@ -1,15 +1,13 @@
 """The cloud model's output tensors, as an answer."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import msgspec
 
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.core.names import class_name
 from keepgate.core.oip.tensors import Array
-from keepgate.kinds.compare import class_name
+from keepgate.kinds.base import AnswerKind
 from keepgate_models import ModelSettings
 from keepgate_models.files import ModelFiles, read_labels
 from keepgate_models.scoring import Head
@@ -22,8 +20,8 @@ _USUAL_OUTPUTS = (
 
 
 class AnswerReader:
-    def __init__(self, settings: OipSettings, edge_labels: Sequence[Any] | None) -> None:
-        self._settings = settings
+    def __init__(self, settings: OipSettings, kind: AnswerKind) -> None:
+        self._settings, self._kind, edge_labels = settings, kind, kind.classes
         own = read_labels(
             ModelSettings.model_construct(labels=settings.labels, labels_file=settings.labels_file),
             ModelFiles(),
@@ -32,18 +30,18 @@ class AnswerReader:
         self._as_the_edge_spells = {class_name(label): label for label in edge_labels or ()}
         # Where the edge's classes are numbers, a number from the cloud is a class, not a position.
         self._by_position = bool(own) or any(isinstance(name, str) for name in edge_labels or ())
+        self._scored = kind.chosen_by_scores or bool(own or settings.scores)
 
     def read(self, outputs: Mapping[str, Array]) -> CloudAnswer:
         name = self._choose(outputs)
         values = outputs[name]
-        if values.size == 1 and values.dtype.kind != "f":
-            prediction, confidence = self._class(values.item()), None
-            beside = outputs.get("keepgate_confidence", outputs.get("confidence"))
-            if beside is not None and beside.size == 1:
-                confidence = beside.item()
-        else:
+        if self._scored and (values.size != 1 or values.dtype.kind == "f"):
             prediction, confidence = self._from_scores(name, values)
-        if prediction is not None and not isinstance(prediction, list):
+        else:
+            prediction = self._from_one(values.item()) if values.size == 1 else _as_list(values)
+            beside = outputs.get("keepgate_confidence", outputs.get("confidence"))
+            confidence = beside.item() if beside is not None and beside.size == 1 else None
+        if prediction is not None:
             prediction = self._as_the_edge_spells.get(class_name(prediction), prediction)
         return CloudAnswer(prediction, confidence)
 
@@ -55,17 +53,11 @@ class AnswerReader:
                 return name
         raise _misread(f"the outputs are {list(outputs)!s:.200}; name one in cloud.oip.output")
 
-    def _class(self, value: Any) -> Any:
-        if isinstance(value, bytes):
-            try:
-                value = value.decode()
-            except UnicodeError:
-                raise CloudFailure("cloud_bad_prediction", "the class is not UTF-8") from None
-        if isinstance(value, str):
-            if value.startswith("[") and value not in self._as_the_edge_spells:
-                with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                    return msgspec.json.decode(value)
-            return value or None
+    def _from_one(self, value: Any) -> Any:
+        if isinstance(value := _decoded(value), str):
+            if value in self._as_the_edge_spells:
+                return value
+            return self._kind.from_text(value) if value else None
         if not (self._by_position and self._labels):
             return value
         if not 0 <= value < len(self._labels):
@@ -73,7 +65,7 @@ class AnswerReader:
         return self._labels[value]
 
     def _from_scores(self, name: str, values: Array) -> tuple[Any, float | None]:
-        kind, classes = self._settings.scores, max(values.size, 2)
+        scores, classes = self._settings.scores, max(values.size, 2)
         if (
             values.dtype.kind not in "fiu"
             or not values.size
@@ -83,19 +75,34 @@ class AnswerReader:
                 f"output {name!r:.100} has shape {list(values.shape)}, and is neither a class "
                 "nor one row of scores; name another in cloud.oip.output"
             )
-        if values.size == 1 and kind is None:
+        if values.size == 1 and scores is None:
             raise _misread(f"output {name!r:.100} is a single score; set cloud.oip.scores")
         if self._labels and len(self._labels) != classes:
             raise _misread(
                 f"the cloud scores {classes} classes, and there are {len(self._labels)} labels; "
                 "list its classes in cloud.oip.labels"
             )
-        output = Head(name, kind or "logits", self._labels).read(
+        output = Head(name, scores or "logits", self._labels).read(
             {name: values.reshape(1, -1)}, None
         )
         if output.fault:
             raise CloudFailure("cloud_bad_prediction", output.fault.replace("edge.", "cloud.oip."))
-        return output.predictions[0], float(output.confidence[0]) if kind else None
+        return output.predictions[0], float(output.confidence[0]) if scores else None
+
+
+def _as_list(values: Array) -> list[Any]:
+    """Without the batch of one."""
+    row = values[0] if values.ndim > 1 and len(values) == 1 else values
+    return list(_decoded(row.tolist()))
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeError:
+        raise CloudFailure("cloud_bad_prediction", "the class is not UTF-8") from None
 
 
 def _misread(problem: str) -> CloudFailure:

@@ -12,20 +12,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
     model_validator,
 )
 
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai import OpenAISettings
-from keepgate.core.fields import (
-    Fraction,
-    PositiveDuration,
-    RelativePath,
-    Section,
-    Size,
-    config_folder,
-)
+from keepgate.core.fields import Fraction, PositiveDuration, RelativePath, Section, Size
+from keepgate_models.loader import beside_config
 
 HEADER_TEXT = re.compile(r"[ -~]*")
 _KIND_OF_KEY = {"oip": "oip", "openai": "openai", "plugin": "plugin", "options": "plugin"}
@@ -53,10 +46,6 @@ def _check_variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("give the name of an environment variable, not the key itself")
     return name
-
-
-def _plugin_beside_config(plugin: str, info: ValidationInfo) -> str:
-    return str(config_folder(info) / plugin) if ".py:" in plugin else plugin
 
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
@@ -139,7 +128,7 @@ class CloudSettings(Section):
     tls: TlsSettings = TlsSettings()
     oip: OipSettings | None = None
     openai: OpenAISettings | None = None
-    plugin: Annotated[str, AfterValidator(_plugin_beside_config)] | None = None
+    plugin: Annotated[str, AfterValidator(beside_config)] | None = None
     """`package.module:factory` or `file.py:factory`: builds your own backend."""
     options: dict[str, Any] = Field(default={}, repr=False)
     """Keyword arguments for the plugin's factory."""

@@ -17,6 +17,7 @@ from datetime import UTC, datetime
 from keepgate.cloud.budgets import Priority
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
+from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import Ledger
 
@@ -64,12 +65,14 @@ class SpendCap:
         self,
         settings: SpendSettings,
         ledger: Ledger,
+        scope: Scope,
         audit_reserve: float,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.settings = settings
         self.audit_reserve = audit_reserve
         self._ledger = ledger
+        self._names = [Scope("", name).state_name(STATE_NAME) for name in scope.cascades]
         self._clock = clock
         self._period = ""
         self._drawn: list[int] | None = None
@@ -220,8 +223,7 @@ class SpendCap:
     ) -> tuple[list[int], int]:
         """Blocks. Applies `changes` and draws an advance, again if another replica was first."""
         while True:
-            stored = self._ledger.load_state(STATE_NAME)
-            periods = _decode(stored.value) if stored else {}
+            periods, revision = self._read()
             for name, amounts in changes.items():
                 before = periods.get(name, [0, 0])
                 periods[name] = [max(a + b, 0) for a, b in zip(before, amounts, strict=True)]
@@ -232,16 +234,23 @@ class SpendCap:
             drawn[purse] += granted
             kept = dict(list(periods.items())[-_PERIODS_KEPT:])
             value = json.dumps({"format": STATE_FORMAT, "drawn": kept}).encode()
-            if self._ledger.save_state(STATE_NAME, value, stored.revision if stored else 0):
+            if self._ledger.save_state(self._names[0], value, revision):
                 return drawn, granted
 
+    def _read(self) -> tuple[Drawn, int]:
+        """A cascade with no record yet starts from what it spent under its former name."""
+        for name in self._names:
+            if stored := self._ledger.load_state(name):
+                return _decode(name, stored.value), stored.revision if name == self._names[0] else 0
+        return {}, 0
 
-def _decode(value: bytes) -> Drawn:
+
+def _decode(name: str, value: bytes) -> Drawn:
     try:
         state = json.loads(value)
         if state["format"] > STATE_FORMAT:
             raise Unavailable("a newer keepgate wrote the spending record; upgrade this one")
         drawn: Drawn = state["drawn"]
     except (ValueError, KeyError, TypeError):
-        raise Unavailable(f"the ledger's state {STATE_NAME!r} is damaged; delete it") from None
+        raise Unavailable(f"the ledger's state {name!r} is damaged; delete it") from None
     return drawn

@@ -4,25 +4,22 @@ import asyncio
 import os
 import reprlib
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from keepgate.cloud.backends import CheckedBackend, open_backend
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
+from keepgate.core.names import class_name
 from keepgate.core.parsing import to_json
-from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.compare import class_name
+from keepgate.kinds.base import AnswerKind
 
 
-def try_cloud(
-    settings: CloudSettings, example: Any, labels: Sequence[Any] | None, catalog: Catalog | None
-) -> list[str]:
+def try_cloud(settings: CloudSettings, example: Any, kind: AnswerKind) -> list[str]:
     """Lines that describe the round trip. Raises ConfigError or CloudFailure.
 
     It is one attempt, outside the budgets, and no ledger is opened.
     """
-    backend = open_backend(settings, labels, catalog)
+    backend = open_backend(settings, kind)
     request = CloudRequest(f"check{os.urandom(8).hex()}", to_json(example))
     started = time.monotonic()
     answer = asyncio.run(_ask_once(backend, request, settings.deadline))
@@ -39,6 +36,7 @@ def try_cloud(
     }
     if answer.input_tokens or answer.output_tokens:
         shown["tokens"] = f"{answer.input_tokens} in, {answer.output_tokens} out"
+    labels = kind.classes
     if labels and class_name(answer.prediction) not in map(class_name, labels):
         shown["warning"] = (
             f"this is none of the edge's labels {reprlib.repr(list(labels))}, so it counts as a "

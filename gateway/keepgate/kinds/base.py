@@ -1,5 +1,6 @@
 """All that is particular to one form of answer."""
 
+import contextlib
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -78,6 +79,19 @@ class AnswerKind:
     """What the kind adds to the edge version."""
     classes: Sequence[Any] | None = None
     """Every answer that the model can give, if they are few."""
+    chosen_by_scores = False
+    """Numbers from a model are scores for its classes, and not the answer itself."""
+
+    def for_cloud(self, classes: Sequence[Any]) -> "AnswerKind":
+        """The kind for a cloud's answers, given the classes that its own settings name."""
+        return self
+
+    def from_text(self, text: str) -> Any:
+        """The value, not yet read, that travelled as this text: JSON, or else the text itself."""
+        with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError, RequestError):
+            self.read(value := msgspec.json.decode(text))
+            return value
+        return text
 
     def with_tools(self, tools: list[Any] | None) -> "AnswerKind":
         """The kind for one request, given its `tools`."""

@@ -1,7 +1,10 @@
 """The tasks `classification` and `tools`, where each answer's own shape says which it is."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
+
+import msgspec
 
 from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
@@ -16,6 +19,7 @@ class ClassOrCalls(AnswerKind):
 
     name = "class-or-calls"
     form = f"a class (a string or a number), {ToolCalls.form}"
+    chosen_by_scores = True
 
     def __init__(
         self,
@@ -61,6 +65,15 @@ class ClassOrCalls(AnswerKind):
             return self
         calls = self._calls.with_tools(tools)
         return ClassOrCalls(self._classes, calls, classifier=self._classifier)
+
+    def for_cloud(self, classes: Sequence[Any]) -> AnswerKind:
+        """A cloud may be a classifier, whatever the edge is."""
+        return ClassOrCalls(Classes(self.classes or classes or None), self._calls, classifier=True)
+
+    def from_text(self, text: str) -> Any:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(text) if text.startswith("[") else text
+        return text
 
     def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
         kind = self._kind_of(label if answer is None else answer)

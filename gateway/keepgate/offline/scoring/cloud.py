@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -14,8 +14,9 @@ from tqdm import tqdm
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
+from keepgate.core.decision import Scope
 from keepgate.core.parsing import to_json
-from keepgate.kinds.catalog import Catalog
+from keepgate.kinds.base import AnswerKind
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.offline.records import cells
@@ -61,8 +62,8 @@ def ask_cloud(
     limit: int,
     cloud: CloudSettings,
     ledger: LedgerSettings,
-    classes: Sequence[Any] | None,
-    catalog: Catalog | None,
+    kind: AnswerKind,
+    scope: Scope,
 ) -> Columns:
     """`cloud_prediction` and `cloud_weight`. The calls count against `cloud.spend`."""
     table = examples.table
@@ -80,7 +81,7 @@ def ask_cloud(
     )
     accounts = ledger if cloud.spend else LedgerSettings(url="sqlite:///:memory:")
     with closing(open_ledger(accounts)) as opened:
-        link = CloudLink(unhurried, opened, labels=classes, catalog=catalog)
+        link = CloudLink(unhurried, opened, kind=kind, scope=scope)
         answers, failures = asyncio.run(_ask_all(link, examples, rows, cloud.max_per_second))
     table.notes.extend(f"{n:,} cloud calls failed: {reason}" for reason, n in failures.items())
 
