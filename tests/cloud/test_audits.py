@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import time
+from unittest import mock
 
 import pytest
 
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import AuditSettings
+from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
+from support.cloud_kinds import Words, own
 from support.clouds import StubBackend, link_to, until
 from support.decisions import decision, sqlite_ledger
 
 DOWN = CloudFailure("cloud_unreachable", retryable=True)
+FLAT = ("",)
 
 
 class Queue:
@@ -23,8 +27,9 @@ class Queue:
         self.link, self.ledger = link, ledger
         self.auditor = Auditor(link, ledger, AuditSettings(rate=1, **settings))
 
-    def add(self, count=1, input_json=b'"x"', **fields):
-        kept = [decision(cloud_drawn=True, cloud_chance=1.0) for _ in range(count)]
+    def add(self, count=1, input_json=b'"x"', edge="cat", **fields):
+        drawn = {"cloud_drawn": True, "cloud_chance": 1.0, "cascade": self.link.scope.cascade}
+        kept = [decision(edge_prediction=edge, **drawn) for _ in range(count)]
         for one in kept:
             one.audit_request = self.auditor.admit(CloudRequest(one.id, input_json, **fields))
         self.ledger.append(kept)
@@ -35,7 +40,10 @@ class Queue:
         return [self.ledger.get(id).cloud_prediction for id in ids]
 
     async def emptied(self):
-        await until(lambda: self.ledger.audit_backlog()[0] == self.auditor.health()["queued"] == 0)
+        own = [self.link.scope.cascade]
+        await until(
+            lambda: self.ledger.audit_backlog(own)[0] == self.auditor.health()["queued"] == 0
+        )
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -45,6 +53,12 @@ class Queue:
         finally:
             task.cancel()
             await asyncio.wait([task])
+
+
+async def rounds(queue, count):
+    """Wait until the auditor has had this many chances to send."""
+    with mock.patch.object(queue.link, "can_audit", wraps=queue.link.can_audit) as asked:
+        await until(lambda: asked.call_count >= count)
 
 
 @pytest.fixture
@@ -62,6 +76,35 @@ async def test_the_cloud_gets_the_original_request_and_its_answer_is_stored(ledg
         await queue.emptied()
     assert backend.requests == [CloudRequest(id, b"[1, 2.50]", **fields)]
     assert queue.answers([id]) == ["cloud"]
+
+
+async def test_an_answer_is_judged_by_the_kind_and_a_failure_costs_one_audit(ledger, caplog):
+    backend = StubBackend(lambda request: request.input_json.decode().strip('"'))
+    async with link_to(backend, ledger, task=own(Words)) as link:
+        queue = Queue(link, ledger)
+        said = [b'"yes sir"', b'"no"', b'"!"', b'"yes"']
+        ids = [queue.add(input_json=text, edge="yes")[0] for text in said]
+        async with queue.running():
+            await queue.emptied()
+    assert queue.answers(ids) == ["yes sir", "no", None, "yes"]
+    agreements = [ledger.get(id).agreement for id in ids]
+    assert [each and each.grade.correct for each in agreements] == [True, False, None, True]
+    health = queue.auditor.health()
+    assert (health["answered"], health["dropped"]["no_answer"], len(backend.requests)) == (3, 1, 4)
+    assert "Words.judge failed" in caplog.text
+
+
+async def test_each_cascade_has_its_own_queue_and_cloud(ledger):
+    async with (
+        link_to(StubBackend(DOWN), ledger) as down,
+        link_to(StubBackend(), ledger, scope=Scope("", "doors", inherits="")) as up,
+    ):
+        waiting = Queue(down, ledger).add(5)
+        async with Queue(up, ledger, max_queue=ledger.audit_backlog(FLAT)[1]).running() as queue:
+            ids = queue.add(5)
+            await queue.emptied()
+    assert queue.answers(waiting + ids) == [None] * 5 + ["cloud"] * 5
+    assert ledger.audit_backlog(FLAT)[0] == 5
 
 
 async def test_new_audits_are_not_held_to_the_catch_up_pace(ledger):
@@ -83,10 +126,10 @@ async def test_in_an_outage_the_queue_keeps_its_cap_and_later_drains_gently(ledg
         ids = []
         for _ in range(10):
             ids += queue.add(10, b'"%s"' % (b"x" * 77))
-            await asyncio.sleep(0.02)
-            assert ledger.audit_backlog()[1] <= 3000
+            await until(lambda: queue.auditor.health()["queued"] == ledger.audit_backlog(FLAT)[0])
+            assert ledger.audit_backlog(FLAT)[1] <= 3000
         await until(lambda: len(backend.requests) >= 3)
-        assert ledger.audit_backlog() == (30, 3000)
+        assert ledger.audit_backlog(FLAT) == (30, 3000)
         backend.answer, healed = "cloud", time.monotonic()
         await queue.emptied()
         # A second's worth may go at once.
@@ -103,7 +146,7 @@ async def test_a_new_process_keeps_the_cap_and_resumes_what_was_in_flight(ledger
         ids = queue.add(3)
         await until(lambda: stuck.requests)
     async with link_to(StubBackend(), ledger) as link:
-        queue = Queue(link, ledger, max_queue=ledger.audit_backlog()[1])
+        queue = Queue(link, ledger, max_queue=ledger.audit_backlog(FLAT)[1])
         ids += queue.add()
         async with queue.running():
             await queue.emptied()
@@ -121,7 +164,7 @@ async def test_an_audit_that_alone_keeps_failing_is_dropped(ledger, reason):
             return queue.auditor.health()["dropped"]["no_answer"]
 
         await until(dropped)
-    assert (queue.answers([poison]), ledger.audit_backlog()[0]) == ([None], 0)
+    assert (queue.answers([poison]), ledger.audit_backlog(FLAT)[0]) == ([None], 0)
 
 
 async def test_retry_after_stops_audits_too(ledger):
@@ -129,19 +172,19 @@ async def test_retry_after_stops_audits_too(ledger):
     async with link_to(backend, ledger) as link, Queue(link, ledger).running() as queue:
         queue.add(20)
         await until(lambda: backend.requests)
-        await asyncio.sleep(0.5)
-    assert (len(backend.requests), ledger.audit_backlog()[0]) == (1, 20)
+        await rounds(queue, 3)
+    assert (len(backend.requests), ledger.audit_backlog(FLAT)[0]) == (1, 20)
 
 
 async def test_with_no_budget_no_input_is_stored(ledger):
     async with link_to(StubBackend(), ledger, max_share=0) as link:
         queue = Queue(link, ledger)
         queue.add()
-    assert (ledger.audit_backlog()[0], queue.auditor.health()["dropped"]["no_cloud"]) == (0, 1)
+    assert (ledger.audit_backlog(FLAT)[0], queue.auditor.health()["dropped"]["no_cloud"]) == (0, 1)
 
 
 async def test_an_answer_outlasts_a_failed_write_and_is_not_asked_for_twice(ledger, monkeypatch):
-    def fail_once(answers):
+    def fail_once(answers, apply):
         monkeypatch.undo()
         raise Unavailable("the disk is full")
 
@@ -159,4 +202,4 @@ async def test_a_damaged_audit_is_dropped_and_a_newer_one_is_left_alone(caplog):
         backend = StubBackend()
         async with link_to(backend, ledger) as link, Queue(link, ledger).running():
             await until(lambda: "a newer keepgate" in caplog.text)
-        assert (ledger.audit_backlog()[0], backend.requests) == (1, [])
+        assert (ledger.audit_backlog(FLAT)[0], backend.requests) == (1, [])

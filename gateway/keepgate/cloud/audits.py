@@ -16,20 +16,22 @@ from keepgate.cloud import reasons
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import AuditSettings
+from keepgate.core.decision import Decision
 from keepgate.core.errors import Unavailable
-from keepgate.ledger.protocol import Ledger, QueuedAudit
+from keepgate.kinds.judging import add_cloud_answer
+from keepgate.ledger.protocol import AuditQueue, QueuedAudit
 
 logger = logging.getLogger(__name__)
 
 QUEUE_FORMAT = 1
 
 _LARGEST_ROUND = 64
-_PAUSE = 0.05
+_PAUSE_SECONDS = 0.05
 _IDLE_SECONDS = 1.0
 _LONGEST_BACKOFF = 4.0
 _LEASE_MARGIN = 2.0
-_MOST_STRIKES = 5
-_MOST_SUSPECTS = 10_000
+_MOST_LONE_FAILURES = 5
+_MOST_FAILING_AUDITS = 10_000
 # An admitted audit reaches the ledger within this long, or never.
 _COMMIT_SECONDS = 10.0
 _ROWS_COUNTED_PER_SECOND = 10_000
@@ -38,7 +40,7 @@ _DROP_REASONS = ("queue_full", "no_cloud", "no_answer")
 _Result = tuple[str, Any, float | None]
 
 
-class _Stored(msgspec.Struct, omit_defaults=True):
+class _StoredRequest(msgspec.Struct, omit_defaults=True):
     format: int
     input: msgspec.Raw = msgspec.Raw(b"null")
     messages: list[Any] | None = None
@@ -49,9 +51,11 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 class Auditor:
     """An audit with no answer leaves its decision without a cloud label: never an agreement."""
 
-    def __init__(self, link: CloudLink, ledger: Ledger, settings: AuditSettings) -> None:
+    def __init__(self, link: CloudLink, ledger: AuditQueue, settings: AuditSettings) -> None:
         self._link = link
         self._ledger = ledger
+        # Never an inherited name: an input must not go to another cascade's cloud.
+        self._cascades = (link.scope.cascade,)
         self._woken = asyncio.Event()
         self._queued: int | None = None
         self._bytes = 0
@@ -62,14 +66,14 @@ class Auditor:
         self._credited_at = time.monotonic()
         self._round_size = 1
         self._backoff = 0.0
-        self._strikes: dict[str, tuple[int, int]] = {}
+        self._lone_failures: dict[str, tuple[int, int]] = {}
         self._unsaved: list[_Result] = []
         self._answered = 0
         self._dropped = dict.fromkeys(_DROP_REASONS, 0)
         self.configure(settings)
         # Before the first `admit`, so that the cap holds across a restart.
         with contextlib.suppress(Unavailable):
-            self._queued, self._bytes = ledger.audit_backlog()
+            self._queued, self._bytes = ledger.audit_backlog(self._cascades)
 
     def configure(self, settings: AuditSettings) -> None:
         self._settings = settings
@@ -81,7 +85,7 @@ class Auditor:
             self._dropped["no_cloud"] += 1
             return None
         stored = msgspec.json.encode(
-            _Stored(
+            _StoredRequest(
                 QUEUE_FORMAT,
                 msgspec.Raw(request.input_json),
                 request.messages,
@@ -117,15 +121,15 @@ class Auditor:
             if self._backoff and sent:
                 await asyncio.sleep(self._backoff)
             elif self._queued and self._settings.rate:
-                await asyncio.sleep(0 if sent and self._credit >= 1 else 2 * _PAUSE)
+                await asyncio.sleep(0 if sent and self._credit >= 1 else 2 * _PAUSE_SECONDS)
             else:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_IDLE_SECONDS):
                         await self._woken.wait()
                 # Audits that arrive meanwhile share one round's two ledger writes.
-                await asyncio.sleep(_PAUSE)
+                await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _room(self) -> int:
+    def _sendable_now(self) -> int:
         """How many audits may go now: those just arrived, and a trickle of the backlog."""
         now, pace = time.monotonic(), self._settings.catch_up_per_second
         arrivals, self._arrivals = self._arrivals, 0
@@ -138,12 +142,12 @@ class Auditor:
         return min(int(self._credit), self._round_size)
 
     async def _send_round(self) -> bool:
-        await self._save()
-        room = self._room()
+        await self._store_answers()
+        room = self._sendable_now()
         if not room:
             return False
         lease = self._link.settings.deadline + _LEASE_MARGIN
-        audits = await asyncio.to_thread(self._ledger.claim_audits, room, lease)
+        audits = await asyncio.to_thread(self._ledger.claim_audits, self._cascades, room, lease)
         if not audits:
             # Credit for audits that were never committed, or that another replica sent.
             self._credit = min(self._credit, len(self._recently_admitted) + 1)
@@ -160,25 +164,39 @@ class Auditor:
         if finished:
             self._backoff = 0.0
         else:
-            self._backoff, self._credit = min(2 * self._backoff + _PAUSE, _LONGEST_BACKOFF), 1.0
-        await self._save()
+            self._backoff, self._credit = (
+                min(2 * self._backoff + _PAUSE_SECONDS, _LONGEST_BACKOFF),
+                1.0,
+            )
+        await self._store_answers()
         self._bytes -= sum(len(audit.request) for audit in finished)
         return True
 
-    async def _save(self) -> None:
+    async def _store_answers(self) -> None:
         # Answers wait here while the ledger is away, so that none is paid for twice.
-        if self._unsaved:
-            await asyncio.to_thread(self._ledger.finish_audits, self._unsaved)
-            answered = sum(prediction is not None for _, prediction, _ in self._unsaved)
-            self._answered += answered
-            self._dropped["no_answer"] += len(self._unsaved) - answered
-            self._unsaved = []
+        if not self._unsaved:
+            return
+        unanswered = {id for id, prediction, _ in self._unsaved if prediction is None}
+
+        def judge(decision: Decision, prediction: Any, confidence: float | None) -> None:
+            try:
+                add_cloud_answer(self._link.kind, decision, prediction, confidence)
+            except Exception as error:
+                # A user's kind, or one that a reload swapped, must not hold up the other audits.
+                unanswered.add(decision.id)
+                extra = {"decision_id": decision.id}
+                logger.warning("an audit that cannot be judged was dropped: %s", error, extra=extra)
+
+        await asyncio.to_thread(self._ledger.finish_audits, self._unsaved, judge)
+        self._answered += len(self._unsaved) - len(unanswered)
+        self._dropped["no_answer"] += len(unanswered)
+        self._unsaved = []
 
     async def _send(self, audit: QueuedAudit) -> _Result | None:
         """What to store for this audit, or None to leave it queued."""
         name = audit.decision_id
         try:
-            stored = msgspec.json.decode(audit.request, type=_Stored)
+            stored = msgspec.json.decode(audit.request, type=_StoredRequest)
         except (ValueError, msgspec.DecodeError):
             logger.warning("a damaged audit was dropped", extra={"decision_id": name})
             return name, None, None
@@ -191,26 +209,26 @@ class Auditor:
         try:
             answer = await self._link.audit(request)
         except CloudFailure as failure:
-            if not self._hopeless(name, failure):
+            if not self._should_give_up(name, failure):
                 return None
             result: _Result = (name, None, None)
         else:
             result = (name, answer.prediction, answer.confidence)
-        self._strikes.pop(name, None)
+        self._lone_failures.pop(name, None)
         return result
 
-    def _hopeless(self, name: str, failure: CloudFailure) -> bool:
+    def _should_give_up(self, name: str, failure: CloudFailure) -> bool:
         """An outage drops nothing. An audit that keeps failing while others succeed is dropped."""
         if failure.reason in reasons.ABOUT_THE_QUESTION:
             return True
         if failure.reason in reasons.NOT_ASKED or failure.reason == "cloud_rate_limited":
             return False
         answered = self._link.tally.answered
-        strikes, answered_then = self._strikes.pop(name, (0, answered))
-        strikes += answered > answered_then
-        if len(self._strikes) < _MOST_SUSPECTS:
-            self._strikes[name] = (strikes, answered)
-        return strikes >= _MOST_STRIKES
+        failures, answered_then = self._lone_failures.pop(name, (0, answered))
+        failures += answered > answered_then
+        if len(self._lone_failures) < _MOST_FAILING_AUDITS:
+            self._lone_failures[name] = (failures, answered)
+        return failures >= _MOST_LONE_FAILURES
 
     async def _count_backlog(self) -> None:
         """Correct our own count of bytes for other replicas' work and for lost commits."""
@@ -219,7 +237,7 @@ class Auditor:
         if now - self._counted_at < (self._queued or 0) / _ROWS_COUNTED_PER_SECOND:
             return
         self._counted_at, horizon = now, now - _COMMIT_SECONDS
-        self._queued, stored = await asyncio.to_thread(self._ledger.audit_backlog)
+        self._queued, stored = await asyncio.to_thread(self._ledger.audit_backlog, self._cascades)
         recent = self._recently_admitted
         while recent and recent[0][0] < horizon:
             recent.popleft()

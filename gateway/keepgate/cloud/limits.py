@@ -7,7 +7,7 @@ from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.spend import Charge, SpendCap
 from keepgate.core.decision import Scope
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import StateStore
 
 
 def zero_budget(settings: CloudSettings) -> CloudFailure | None:
@@ -24,7 +24,7 @@ def zero_budget(settings: CloudSettings) -> CloudFailure | None:
 class Limits:
     """A budget whose settings a reload leaves alone keeps its count."""
 
-    def __init__(self, ledger: Ledger, scope: Scope) -> None:
+    def __init__(self, ledger: StateStore, scope: Scope) -> None:
         self._ledger, self._scope = ledger, scope
         self._share_terms: tuple[float | None, float] | None = None
         self._rate_terms: tuple[float | None, float] | None = None

@@ -24,7 +24,7 @@ from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.kinds.classes import Classes
 from keepgate.kinds.tool_calls import ToolCalls
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import StateStore
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class CloudLink:
     def __init__(
         self,
         settings: CloudSettings | None,
-        ledger: Ledger,
+        ledger: StateStore,
         *,
         kind: AnswerKind | None = None,
         scope: Scope = _FLAT,

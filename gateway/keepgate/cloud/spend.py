@@ -19,7 +19,7 @@ from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import SpendSettings
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import StateStore
 
 STATE_NAME = "cloud-spend"
 STATE_FORMAT = 1
@@ -64,7 +64,7 @@ class SpendCap:
     def __init__(
         self,
         settings: SpendSettings,
-        ledger: Ledger,
+        ledger: StateStore,
         scope: Scope,
         audit_reserve: float,
         clock: Callable[[], float] = time.time,
