@@ -1,4 +1,5 @@
 # runbook_url is relative to the project's root; put the address of your copy in front of it.
+# An alert about one of several cascades carries its `cascade` label.
 groups:
   - name: keepgate
     rules:
@@ -44,8 +45,8 @@ groups:
       - alert: KeepgateBudgetUnchecked
         expr: |
           keepgate_guard_limit_ratio > 0
-            and on (job, instance) keepgate_window_decisions{outcome="kept"} > 0
-            unless on (job, instance, source) keepgate_kept_error_ratio >= 0
+            and on (job, instance, cascade) keepgate_window_decisions{outcome="kept"} > 0
+            unless on (job, instance, cascade, source) keepgate_kept_error_ratio >= 0
         for: 1d
         labels: {severity: warning}
         annotations:
