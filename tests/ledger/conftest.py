@@ -12,11 +12,15 @@ def postgres():
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def connect(request, tmp_path):
-    """Opens the same new ledger as often as it is called, as replicas would."""
-    url = f"sqlite:///{tmp_path}/ledger.db"
+def url(request, tmp_path):
     if request.param == "postgres":
-        url = request.getfixturevalue("postgres").new_database()
+        return request.getfixturevalue("postgres").new_database()
+    return f"sqlite:///{tmp_path}/ledger.db"
+
+
+@pytest.fixture
+def connect(url):
+    """Opens the same new ledger as often as it is called, as replicas would."""
     opened = []
 
     def open_again(**options):

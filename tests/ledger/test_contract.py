@@ -40,13 +40,15 @@ def test_every_field_comes_back_as_it_went_in(ledger):
         label_time=5.0,
         complaint=False,
         local_only=True,
+        cascade="doors",
+        origin="door-17",
     )
     unset = [f for f in Decision.__struct_fields__ if getattr(full, f) is None]
     assert unset == ["audit_request"], "give each new field a value here, and a place in the codec"
     ledger.append([full])
     assert ledger.get(full.id) == full == next(ledger.scan())
     assert ledger.decisions_after(0, 10) == [(1, replace(full, logits=None, input=None))]
-    assert add_labels(ledger, [Label(key=AWKWARD, label=1)])[0].id == full.id
+    assert add_labels(ledger, [Label(key=AWKWARD, label=1, cascades=("doors",))])[0].id == full.id
 
 
 def test_the_logs_keep_what_was_first_recorded_and_each_change(ledger):
@@ -89,21 +91,80 @@ def test_a_list_with_an_unknown_decision_is_refused_whole(ledger, unknown):
 
 
 def test_a_check_can_refuse_the_list(ledger):
-    def refuse(index, found, label):
+    def refuse(index, found, label, now):
+        found.label = label.label
         if label.label == "fish":
             raise RequestError("not a class")
 
     ledger.append([made := decision()])
     with pytest.raises(RequestError):
-        add_labels(ledger, [Label(id=made.id, label=x) for x in ("dog", "fish")], refuse)
+        ledger.add_labels([Label(id=made.id, label=x) for x in ("dog", "fish")], refuse)
     assert ledger.log_ends() == (1, 0)
 
 
-def test_scan_filters_by_version_and_time_even_if_the_clock_went_back(ledger):
-    made = [decision(time=float(t), edge_version=v) for t in (9, 1, 8) for v in ("v1", "v2")]
+def test_scan_filters_by_cascade_and_time_even_if_the_clock_went_back(ledger):
+    made = [decision(time=float(t), cascade=name) for t in (9, 1, 8) for name in ("", "b")]
     ledger.append(made)
-    assert list(ledger.scan("v2", since=5)) == [made[1], made[5]]
-    assert list(ledger.scan("v3")) == []
+    assert list(ledger.scan(["b"], since=5)) == [made[1], made[5]]
+    assert (list(ledger.scan(["c"])), list(ledger.scan())) == ([], made)
+
+
+@pytest.mark.parametrize("count", [3, 150])
+@pytest.mark.parametrize("audit", [None, b"abc"])
+def test_storing_a_decision_twice_changes_nothing(ledger, count, audit):
+    made = [decision(audit_request=audit) for _ in range(count)]
+    ledger.append([*made, made[0]])
+    add_labels(ledger, [Label(id=made[0].id, label="dog")])
+    finish_audits(ledger, [(made[1].id, "dog", None)])
+
+    def held():
+        return list(ledger.scan()), ledger.log_ends(), ledger.audit_backlog([""])
+
+    before = held()
+    assert (len(before[0]), before[2][0]) == (count, count - 1 if audit else 0)
+    ledger.append(made)
+    assert held() == before
+    ledger.append([made[1], new := decision()])
+    assert [each for _, each in ledger.decisions_after(before[1][0], 9)] == [new]
+
+
+def test_cascades_with_one_model_and_one_key_stay_apart(ledger):
+    flat, a, b = (decision(cascade=name, key="k", audit_request=b"1") for name in ("", "a", "b"))
+    ledger.append([flat, a, b, decision(cascade="a", edge_version="v2")])
+    heir = Scope("v1", "a", inherits="")
+    for scope, own in ((Scope("v1"), [1]), (Scope("v1", "b"), [3]), (heir, [1, 2])):
+        assert [number for number, _ in ledger.decisions_after(0, 9, scope=scope)] == own
+        assert ledger.first_sequence(scope, 0) == own[0]
+        offered = {each.id for each in ledger.awaiting_review(scope, 0, 9)}
+        assert offered == {(flat, a, b)[number - 1].id for number in own}
+    assert ledger.first_sequence(Scope("v1", "c"), 0) is None
+    assert [each.decision_id for each in ledger.claim_audits(["b"], 9, 9)] == [b.id]
+    assert (len(ledger.claim_audits(["", "a"], 9, 9)), ledger.audit_backlog(["a"])) == (2, (1, 1))
+    labels = [Label(key="k", label="dog", cascades=where) for where in (("",), heir.cascades)]
+    assert [each.id for each in add_labels(ledger, labels)] == [flat.id, a.id]
+    assert [each.after.id for each in ledger.revisions_after(0, 9, Scope("v1", "a"))] == [a.id]
+    with pytest.raises(UnknownDecision):
+        add_labels(ledger, [Label(key="k", label="dog", cascades=("c",))])
+
+
+def test_a_scope_is_paged_in_order_whatever_has_a_label(ledger):
+    made = [
+        decision(cascade="ab"[n % 2], review=n % 3 == 0, label="cat" if n % 5 == 0 else None)
+        for n in range(60)
+    ]
+    ledger.append(made)
+    seen = [(0, None)]
+    while page := ledger.decisions_after(seen[-1][0], 4, scope=Scope("v1", "a")):
+        seen += page
+    assert [each for _, each in seen[1:]] == made[::2]
+
+
+def test_right_or_wrong_counts_as_a_label_and_is_logged_once(ledger):
+    ledger.append([made := decision()])
+    for _ in range(2):
+        add_labels(ledger, [Label(id=made.id, correct=False)])
+    assert not ledger.get(made.id).judgement.grade.correct
+    assert (ledger.log_ends(), ledger.awaiting_review(Scope("v1"), 0, 9)) == ((1, 1), [])
 
 
 @pytest.mark.parametrize("listed_whole", [10_000, 50])

@@ -9,7 +9,9 @@ import pytest
 
 from keepgate.core.decision import Label
 from keepgate.core.errors import ConfigError, Unavailable, UnknownDecision
+from keepgate.core.judgement import Grade
 from keepgate.ledger import schema
+from keepgate.ledger.open import open_ledger
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
 from support.decisions import add_labels, decision, finish_audits, sqlite_ledger
@@ -154,6 +156,7 @@ def test_a_file_of_every_released_schema_opens_whole(path, tmp_path, version):
     ledger = sqlite_ledger(path)
     kept, escalated = ledger.scan()
     assert (kept.id, kept.key, kept.label, kept.confidence) == ("a", "ticket-1", "dog", 0.9)
+    assert kept.judgement.grade == escalated.agreement.grade == Grade.WRONG
     assert (escalated.outcome, escalated.cloud_prediction) == ("escalated", "dog")
     assert (ledger.audit_backlog([""]), ledger.load_state("note").value) == ((1, 2), b"kept")
     sqlite_ledger(tmp_path / "new.db")
@@ -161,16 +164,26 @@ def test_a_file_of_every_released_schema_opens_whole(path, tmp_path, version):
     assert sql(path, layout) == sql(tmp_path / "new.db", layout)
 
 
+def test_a_reader_leaves_an_older_file_byte_for_byte(path):
+    released(1, path)
+    sql(path, "PRAGMA journal_mode = WAL")
+    stored = path.read_bytes()
+    with closing(open_ledger(LedgerSettings(url=f"sqlite:///{path}"), read_only=True)) as reader:
+        assert [each.id for each in reader.scan()] == ["a", "b"]
+    assert path.read_bytes() == stored
+
+
 def test_migrations_apply_in_order_and_all_or_none(path, monkeypatch):
     released(1, path)
-    second = ("ALTER TABLE keepgate_state ADD COLUMN extra {blob}",)
-    monkeypatch.setattr(schema, "MIGRATIONS", [schema.MIGRATIONS[0], second, ("nonsense",)])
+    extra = ("ALTER TABLE keepgate_state ADD COLUMN extra {blob}",)
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, extra, ("nonsense",)])
     with pytest.raises(ConfigError):
         sqlite_ledger(path)
     assert sql(path, "SELECT version FROM keepgate_meta") == [(1,)]
-    schema.MIGRATIONS[2] = ("UPDATE keepgate_state SET extra = value",)
+    schema.MIGRATIONS[-1] = ("UPDATE keepgate_state SET extra = value",)
     assert len(list(sqlite_ledger(path).scan())) == 2
-    assert sql(path, "SELECT version, extra FROM keepgate_meta, keepgate_state") == [(3, b"kept")]
+    found = sql(path, "SELECT version, extra FROM keepgate_meta, keepgate_state")
+    assert found == [(len(schema.MIGRATIONS), b"kept")]
 
 
 @pytest.mark.parametrize("repeats", [1, 5000])

@@ -32,14 +32,15 @@ def store_old_judgements(database: Database) -> None:
 
 
 def _work_through(database: Database, name: str) -> None:
-    [(start, oldest)] = database.read(
-        f"SELECT unjudged_{name}, (SELECT min(sequence) FROM keepgate_{name}) FROM keepgate_meta"
+    [(left, oldest, newest)] = database.read(
+        f"""SELECT unjudged_{name}, (SELECT min(sequence) FROM keepgate_{name}),
+        (SELECT max(sequence) FROM keepgate_{name}) FROM keepgate_meta"""
     )
-    left, total, shown = start, start - (oldest or start) + 1, -1
+    total, shown = newest - oldest + 1 if newest else 1, -1
     while left:
         with database.transaction() as session:
             left = _store_batch(session, name)
-        percent = 100 * (start - left) // total if left else 100
+        percent = 100 * (newest - left) // total if left else 100
         if total >= _ROWS_WORTH_REPORTING and percent // 5 > shown:
             shown = percent // 5
             log.warning("upgrading the ledger's %s: %d%% (it is safe to stop)", name, percent)

@@ -55,8 +55,9 @@ _SCHEMA_1 = (
 
 # No statement here reads or rewrites a table, so the step is as quick for any size of ledger.
 _SCHEMA_2 = (
-    # A keepgate of schema 1 that is still connected fails on these two names, at its next decision
-    # or label. It would otherwise store them unjudged, and drop what it does not know of a record.
+    # A keepgate of schema 1 that is still connected fails on these names. It would otherwise
+    # store unjudged rows, drop the fields that it does not know, and send others' audits.
+    "ALTER TABLE keepgate_audits RENAME COLUMN leased_until TO claimed_until",
     "ALTER TABLE keepgate_decisions RENAME COLUMN key TO request_key",
     "ALTER TABLE keepgate_revisions RENAME COLUMN decision TO decision_sequence",
     "ALTER TABLE keepgate_decisions ADD COLUMN cascade_name TEXT NOT NULL DEFAULT ''",

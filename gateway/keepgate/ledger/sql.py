@@ -210,7 +210,7 @@ class SqlLedger:
 
     def claim_audits(self, cascades: Sequence[str], limit: int, lease: float) -> list[QueuedAudit]:
         now = self._clock()
-        free = f"leased_until <= ? AND cascade_name IN ({marks(len(cascades))})"
+        free = f"claimed_until <= ? AND cascade_name IN ({marks(len(cascades))})"
         with self._database.transaction() as session:
             rows = session.execute(
                 f"""SELECT sequence, id, request FROM keepgate_audits WHERE {free}
@@ -219,7 +219,7 @@ class SqlLedger:
             ).fetchall()
             if rows:
                 session.execute(
-                    f"UPDATE keepgate_audits SET leased_until = ? WHERE {free} AND sequence <= ?",
+                    f"UPDATE keepgate_audits SET claimed_until = ? WHERE {free} AND sequence <= ?",
                     [now + lease, now, *cascades, rows[-1][0]],
                 )
         return [QueuedAudit(id, request) for _, id, request in rows]
