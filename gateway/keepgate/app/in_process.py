@@ -11,9 +11,8 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import load
 from keepgate.cloud.protocol import CloudBackend
-from keepgate.config.load import parse_config, read_config, validate_config
+from keepgate.config.load import parse_file, read_config, validate_file
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, KeepgateError, single_item
 from keepgate.core.messages import DecisionReply, FeedbackReply, Reply, reply_to
@@ -29,23 +28,26 @@ class AsyncCascade:
     """Answers, escalates and records as `keepgate serve` does. Use it with `async with`.
 
     `config` is a file, which is watched for edits, or its content as a mapping. `model` and
-    `cloud` stand in for the config's `edge.model` and `cloud.url`.
+    `cloud` stand in for the config's `edge.model` and `cloud.url`. A name as `model` runs that
+    cascade alone.
     """
 
     def __init__(
-        self, config: ConfigSource, *, model: Model | None = None, cloud: CloudBackend | None = None
+        self,
+        config: ConfigSource,
+        *,
+        model: Model | str | None = None,
+        cloud: CloudBackend | None = None,
     ) -> None:
         if isinstance(config, Mapping):
-            source, content = None, repr(config).encode()
-            parsed = validate_config(config, Path.cwd())
+            source, file = None, validate_file(config, Path.cwd())
         else:
             path = Path(config).absolute()
             content = read_config(path)
-            source, parsed = (path, content), parse_config(content, path)
-        model = None if model is None else _own_model(model, parsed)
-        self._unopened: Service | None = Service(
-            load(parsed, content, model=model), source, model, cloud
-        )
+            source, file = (path, content), parse_file(content, path)
+        only = model if isinstance(model, str) else None
+        own = None if model is None or isinstance(model, str) else _own_model(model, file.choose())
+        self._unopened: Service | None = Service(file, source, only=only, model=own, backend=cloud)
         self._opened: Service | None = None
         self._calls: set[asyncio.Future[None]] = set()
 
@@ -84,15 +86,17 @@ class AsyncCascade:
                 ended.set_result(None)
 
     async def predict(self, input: Any = None, **options: Any) -> Reply:
-        """`options` are a request's other fields: key, slice, local_only, edge, messages, tools."""
+        """`options` are a request's other fields, such as model, key, slice and local_only."""
         request = PREDICT.from_values(_as_sent({"input": input, **options}))
         with single_item(), self._call() as service:
             return reply_to((await service.decide([request]))[0])
 
-    async def predict_batch(self, items: Sequence[Mapping[str, Any]]) -> list[Reply]:
+    async def predict_batch(
+        self, items: Sequence[Mapping[str, Any]], *, model: str | None = None
+    ) -> list[Reply]:
         requests = BATCH.from_values({"items": [_as_sent(item) for item in items]}).items
         with self._call() as service:
-            return [reply_to(decision) for decision in await service.decide(requests)]
+            return [reply_to(decision) for decision in await service.decide(requests, model=model)]
 
     async def feedback(
         self,
@@ -101,8 +105,11 @@ class AsyncCascade:
         *,
         key: str | int | None = None,
         complaint: bool = False,
+        correct: bool | None = None,
+        model: str | None = None,
     ) -> FeedbackReply:
         item = {"id": id, "key": key, "label": label, "complaint": complaint}
+        item |= {"correct": correct, "model": model}
         with single_item():
             return await self.feedback_batch([item])
 
@@ -114,12 +121,12 @@ class AsyncCascade:
         with self._call() as service:
             return await service.decision(id)
 
-    async def stats(self) -> dict[str, Any]:
+    async def stats(self, model: str | None = None) -> dict[str, Any]:
         with self._call() as service:
-            return await service.stats()
+            return await service.stats(model)
 
 
-def _own_model(model: Model, config: Config) -> Model:
+def _own_model(model: Model, config: Config) -> CheckedModel:
     try:
         checked = CheckedModel(model)
     except ModelError as error:
@@ -145,7 +152,11 @@ class Cascade:
     """`AsyncCascade` for code that blocks. Safe from many threads; close it when done."""
 
     def __init__(
-        self, config: ConfigSource, *, model: Model | None = None, cloud: CloudBackend | None = None
+        self,
+        config: ConfigSource,
+        *,
+        model: Model | str | None = None,
+        cloud: CloudBackend | None = None,
     ) -> None:
         self._cascade = AsyncCascade(config, model=model, cloud=cloud)
         self._closed = False
@@ -169,11 +180,13 @@ class Cascade:
         return outcome.result()
 
     def predict(self, input: Any = None, **options: Any) -> Reply:
-        """`options` are a request's other fields: key, slice, local_only, edge, messages, tools."""
+        """`options` are a request's other fields, such as model, key, slice and local_only."""
         return self._wait(self._cascade.predict(input, **options))
 
-    def predict_batch(self, items: Sequence[Mapping[str, Any]]) -> list[Reply]:
-        return self._wait(self._cascade.predict_batch(items))
+    def predict_batch(
+        self, items: Sequence[Mapping[str, Any]], *, model: str | None = None
+    ) -> list[Reply]:
+        return self._wait(self._cascade.predict_batch(items, model=model))
 
     def feedback(
         self,
@@ -182,8 +195,14 @@ class Cascade:
         *,
         key: str | int | None = None,
         complaint: bool = False,
+        correct: bool | None = None,
+        model: str | None = None,
     ) -> FeedbackReply:
-        return self._wait(self._cascade.feedback(id, label, key=key, complaint=complaint))
+        return self._wait(
+            self._cascade.feedback(
+                id, label, key=key, complaint=complaint, correct=correct, model=model
+            )
+        )
 
     def feedback_batch(self, items: Sequence[Mapping[str, Any]]) -> FeedbackReply:
         return self._wait(self._cascade.feedback_batch(items))
@@ -191,8 +210,8 @@ class Cascade:
     def decision(self, id: str) -> DecisionReply:
         return self._wait(self._cascade.decision(id))
 
-    def stats(self) -> dict[str, Any]:
-        return self._wait(self._cascade.stats())
+    def stats(self, model: str | None = None) -> dict[str, Any]:
+        return self._wait(self._cascade.stats(model))
 
     def close(self) -> None:
         """Waits for the calls that have begun."""

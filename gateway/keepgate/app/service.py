@@ -1,25 +1,25 @@
-"""A running gateway without its HTTP face: what is open, and what changes on a reload."""
+"""A running gateway without its HTTP face: the ledger, and the cascades that share it."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+import os
+import time
+from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 
-from keepgate.app.reload import Reloader
-from keepgate.cascade.background import Upkeep
+from keepgate.app.cascades import Cascades, ReloadHook, Slot
+from keepgate.cascade.background import PACE_SECONDS, Chores, cancel
 from keepgate.cascade.labels import store_labels
-from keepgate.cascade.path import RequestPath
-from keepgate.cascade.setup import Loaded, attach, load
-from keepgate.cloud.audits import Auditor
-from keepgate.cloud.link import CloudLink
+from keepgate.cascade.running import RunningCascade
+from keepgate.cascade.setup import Loaded
 from keepgate.cloud.protocol import CloudBackend
-from keepgate.config.schema import Config
+from keepgate.config.load import ConfigFile, parse_file, read_config
+from keepgate.config.server import ServerSettings
 from keepgate.core.decision import Decision
-from keepgate.core.errors import ConfigError, Unavailable, UnknownDecision
+from keepgate.core.errors import RequestError, Unavailable, UnknownDecision, UnknownModel
 from keepgate.core.messages import (
     DecisionReply,
     FeedbackReply,
@@ -27,15 +27,10 @@ from keepgate.core.messages import (
     PredictRequest,
     describe,
 )
-from keepgate.core.policy import finite_or_none
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.recorder import Recorder
-from keepgate_models import Model
-
-log = logging.getLogger(__name__)
-
-ReloadHook = Callable[[Config], Callable[[], None]]
-"""Checks a new config, raising to refuse it, and returns what to do once it is in force."""
+from keepgate.ledger.retention import prune
+from keepgate_models.loaded_model import LoadedModel
 
 
 class Service:
@@ -43,64 +38,126 @@ class Service:
 
     def __init__(
         self,
-        loaded: Loaded,
+        file: ConfigFile,
         source: tuple[Path, bytes] | None = None,
-        model: Model | None = None,
+        *,
+        only: str | None = None,
+        model: LoadedModel | None = None,
         backend: CloudBackend | None = None,
     ) -> None:
-        self._loaded = loaded
-        self._own_model = model
+        """Loads the models. `source` is where `file` was read from, to be watched for edits."""
+        if backend is not None and only is None and len(file.cascades) > 1:
+            file.choose()
+        self.name = os.urandom(6).hex()
+        """Marks requests that this gateway passes on, so that it knows one that comes back."""
+        self._cascades = Cascades(file, source, only, model)
+        self._watches = source is not None
         self._backend = backend
         self._open = AsyncExitStack()
-        self.reloader = Reloader(*source, loaded, self._apply) if source else None
-        self.reload_hook: ReloadHook | None = None
+
+    @classmethod
+    def from_path(cls, path: Path, only: str | None = None) -> Self:
+        content = read_config(path := path.absolute())
+        return cls(parse_file(content, path), (path, content), only=only)
 
     async def start(self) -> None:
-        loaded, config = self._loaded, self._loaded.config
-        del self._loaded
+        settings = self._cascades.shared.ledger
         async with AsyncExitStack() as opened:
-            self.ledger = await asyncio.to_thread(open_ledger, config.ledger)
+            self.ledger = await asyncio.to_thread(open_ledger, settings)
             opened.push_async_callback(asyncio.to_thread, self.ledger.close)
-            self.setup = await asyncio.to_thread(attach, loaded, self.ledger)
-            self._upkeep = Upkeep(self.ledger, lambda: self.setup)
-            opened.push_async_callback(self._upkeep.aclose)
-            # The pace of reviews must be known before the first request.
-            await self._upkeep.call(self._upkeep.follow, self.setup)
-            self.recorder = Recorder(self.ledger, config.ledger.timeout)
+            self.recorder = Recorder(self.ledger, settings.timeout)
             opened.push_async_callback(self.recorder.aclose)
-            self.link = CloudLink(
-                config.cloud,
-                self.ledger,
-                labels=loaded.labels,
-                catalog=loaded.catalog,
-                backend=self._backend,
-            )
-            await self.link.start()
-            opened.push_async_callback(self.link.aclose)
-            self.auditor = Auditor(self.link, self.ledger, config.audit)
-            self.path = RequestPath(self.link, self.auditor, self.recorder)
-            opened.callback(self.path.close)
-            background = [self._upkeep.run, self.auditor.run]
-            for work in background + ([self.reloader.run] if self.reloader else []):
-                opened.push_async_callback(_cancel, asyncio.create_task(work()))
+            opened.push_async_callback(self._cascades.aclose)
+            await self._cascades.start(self._start_cascade)
+            opened.push_async_callback(cancel, asyncio.create_task(self._apply_retention()))
             self._open = opened.pop_all()
+
+    async def _start_cascade(self, loaded: Loaded) -> RunningCascade:
+        return await RunningCascade.start(
+            loaded, self.ledger, self.recorder, self.name, self._backend
+        )
+
+    async def _apply_retention(self) -> None:
+        attempt = Chores().attempt
+        while True:
+            arguments = (self.ledger, self._cascades.shared.ledger, time.time())
+            step = asyncio.ensure_future(asyncio.to_thread(attempt, "retention", prune, *arguments))
+            try:
+                await asyncio.shield(step)
+            finally:
+                # The ledger must not close under it.
+                await step
+            await asyncio.sleep(PACE_SECONDS)
 
     async def aclose(self) -> None:
         await self._open.aclose()
+
+    def check_reloads(self, hook: ReloadHook) -> None:
+        self._cascades.reload_hook = hook
+
+    @property
+    def server(self) -> ServerSettings:
+        return self._cascades.shared.server
+
+    @property
+    def named(self) -> bool:
+        """The config uses `cascades:`."""
+        return "" not in self._cascades.slots
+
+    @property
+    def names(self) -> list[str]:
+        return [slot.name for slot in self._cascades.slots.values()]
+
+    @property
+    def running(self) -> list[RunningCascade]:
+        return [slot.running for slot in self._cascades.slots.values() if slot.running]
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why each cascade's config on disk is not in force."""
+        found = {s.name: self._cascades.problem_of(s) for s in self._cascades.slots.values()}
+        return {name: problem for name, problem in found.items() if problem}
+
+    def cascade(self, name: str | None = None) -> RunningCascade:
+        slots = self._cascades.slots
+        slot = slots.get(name or "")
+        if slot is None and len(slots) == 1:
+            (slot,) = slots.values()
+            slot = slot if name in (None, slot.name) else None
+        if slot is None:
+            names = ", ".join(self.names)
+            if name is None:
+                raise RequestError(
+                    f"this gateway has several models; set `model` to one of {names}"
+                )
+            raise UnknownModel(f"no model is named {name!r:.70}; this gateway has {names}")
+        if slot.running is None:
+            why = "could not be loaded; see the log" if slot.problem else "is loading; try again"
+            raise Unavailable(f"the model {slot.name} {why}")
+        return slot.running
 
     def decide(
         self,
         requests: Sequence[PredictRequest],
         via: tuple[str, ...] = (),
         outputs: list[Any] | None = None,
+        model: str | None = None,
     ) -> Coroutine[Any, Any, list[Decision]]:
         """Answer and record. `outputs`, if given, receives the model's own outputs for each row."""
-        return self.path.decide(self.setup, requests, via, outputs)
+        for request in requests:
+            if request.model is not None and request.model != model:
+                if model is not None:
+                    raise RequestError("a batch goes to one model; send one batch for each")
+                model = request.model
+        cascade = self.cascade(model)
+        return cascade.path.decide(cascade.setup, requests, via, outputs)
 
     async def feedback(self, items: Sequence[FeedbackRequest]) -> FeedbackReply:
-        failing = self.recorder.problem
+        failing, setups = self.recorder.problem, [cascade.setup for cascade in self.running]
         try:
-            return await asyncio.to_thread(store_labels, self.setup, self.ledger, items)
+            return await asyncio.to_thread(
+                store_labels, self.ledger, items, setups, lambda name: self.cascade(name).setup
+            )
         except UnknownDecision:
             # The decision may be waiting behind a stalled commit; a 404 would lose its label.
             if problem := failing or self.recorder.problem:
@@ -119,61 +176,33 @@ class Service:
         return describe(found)
 
     async def catch_up(self) -> None:
-        await self._upkeep.catch_up()
+        await asyncio.gather(*(cascade.catch_up() for cascade in self.running))
 
-    async def stats(self) -> dict[str, Any]:
-        await self.catch_up()
-        setup = self.setup
-        policy = setup.guard.policy
-        return {
-            "config_version": setup.config_version,
-            "config_error": self.reloader.problem if self.reloader else None,
-            "policy": {"low": finite_or_none(policy.low), "high": finite_or_none(policy.high)},
-            **await asyncio.to_thread(setup.monitor.stats),
-            "guard": setup.guard.status(),
-        }
+    async def stats(self, model: str | None = None) -> dict[str, Any]:
+        return await self.cascade(model).stats()
 
     def collect(self) -> Iterable[Metric]:
-        setup = self.setup
-        yield InfoMetricFamily(
-            "keepgate_config",
-            "The config, and the model with its calibrator, that are in force.",
-            {"config_version": setup.config_version, "edge_version": setup.edge.version},
-        )
-        thresholds = GaugeMetricFamily(
-            "keepgate_threshold_ratio", "Thresholds in force; +Inf is never.", labels=["threshold"]
-        )
-        thresholds.add_metric(["low"], setup.guard.policy.low)
-        thresholds.add_metric(["high"], setup.guard.policy.high)
-        yield thresholds
-        yield GaugeMetricFamily(
-            "keepgate_pending_examples", "Examples being answered.", value=self.path.pending
-        )
-        counters, link, auditor = self.path.counters, self.link, self.auditor
-        for part in (counters, setup.monitor, setup.guard, link, auditor, self.recorder):
-            yield from part.collect()
-        if self.reloader:
-            yield from self.reloader.collect()
+        families: dict[str, Metric] = {}
+        for slot in list(self._cascades.slots.values()):
+            for family in self._metrics_of(slot):
+                label = {"cascade": slot.key} if slot.key else {}
+                merged = families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type, family.unit)
+                )
+                merged.samples += [s._replace(labels=s.labels | label) for s in family.samples]
+        return [*families.values(), *self.recorder.collect()]
 
-    async def _apply(self, config: Config, content: bytes) -> Loaded:
-        previous = self.setup
-        if changed := config.ledger.needs_restart(previous.config.ledger):
-            raise ConfigError(f"ledger.{changed} cannot change while serving; undo it, or restart")
-        then = self.reload_hook(config) if self.reload_hook else None
-        loaded = await asyncio.to_thread(load, config, content, previous, self._own_model)
-        setup = await asyncio.to_thread(attach, loaded, self.ledger, previous)
-        self.link.configure(config.cloud, labels=loaded.labels, catalog=loaded.catalog)
-        self.auditor.configure(config.audit)
-        self.setup = setup
-        if then is not None:
-            then()
-        if setup.monitor is not previous.monitor:
-            await self._upkeep.call(self._upkeep.save, previous)
-        return loaded
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
-    if not task.cancelled() and (error := task.exception()):
-        log.error("a background task had failed", exc_info=error)
+    def _metrics_of(self, slot: Slot) -> Iterable[Metric]:
+        if slot.running is not None:
+            yield from slot.running.collect()
+        if self._watches:
+            yield GaugeMetricFamily(
+                "keepgate_config_last_reload_successful",
+                "0 while the config on disk is refused and an older one, or none, is in force.",
+                value=self._cascades.problem_of(slot) is None,
+            )
+            yield GaugeMetricFamily(
+                "keepgate_config_last_reload_success_timestamp_seconds",
+                "When the config in force was loaded.",
+                value=slot.loaded_at,
+            )

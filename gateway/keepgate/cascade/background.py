@@ -1,16 +1,15 @@
-"""The background work that follows the ledger: figures, the guard, retention."""
+"""The background work of one cascade: following the ledger for its figures and its guard."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from keepgate.cascade.setup import Setup
 from keepgate.core.errors import Unavailable
-from keepgate.ledger.protocol import Ledger
-from keepgate.ledger.retention import prune
+from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
 
 log = logging.getLogger(__name__)
@@ -18,49 +17,14 @@ log = logging.getLogger(__name__)
 PACE_SECONDS = 0.25
 PATIENCE_SECONDS = 1.0
 
-Value = TypeVar("Value")
 
+class Chores:
+    """Repeated work that may fail. A failure is logged when it begins, not on every pass."""
 
-class Upkeep:
-    """One thread, so that the monitor and the guard are never changed from two at once."""
-
-    def __init__(self, ledger: Ledger, current: Callable[[], Setup]) -> None:
-        self._ledger = ledger
-        self._current = current
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="keepgate-upkeep")
-        self._next_pass: Future[None] | None = None
+    def __init__(self) -> None:
         self._failing: set[str] = set()
 
-    def call(self, work: Callable[..., Value], *arguments: Any) -> asyncio.Future[Value]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-
-    async def run(self) -> None:
-        while True:
-            await self.call(self._follow_and_prune)
-            await asyncio.sleep(PACE_SECONDS)
-
-    async def catch_up(self) -> None:
-        """Take in what is already committed, unless the ledger is slow to give it."""
-        # Readers share a pass only if it has not begun, so each sees its own writes.
-        waiting = self._next_pass
-        if waiting is None or waiting.running() or waiting.done():
-            waiting = self._next_pass = self._thread.submit(lambda: self.follow(self._current()))
-        await asyncio.wait([asyncio.wrap_future(waiting)], timeout=PATIENCE_SECONDS)
-
-    def follow(self, setup: Setup) -> None:
-        consumers = [setup.monitor, setup.guard]
-        self._attempt("following the ledger", follow, self._ledger, consumers, time.time())
-
-    def _follow_and_prune(self) -> None:
-        setup = self._current()
-        self.follow(setup)
-        self._attempt("retention", prune, self._ledger, setup.config.ledger, time.time())
-
-    def save(self, setup: Setup) -> None:
-        self._attempt("following the ledger", follow, self._ledger, [setup.monitor], time.time())
-        self._attempt("saving the figures", setup.monitor.save)
-
-    def _attempt(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
+    def attempt(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
         try:
             work(*arguments)
         except Exception as error:
@@ -70,6 +34,53 @@ class Upkeep:
         else:
             self._failing.discard(name)
 
+
+class FollowerThread:
+    """One thread, so that the monitor and the guard are never changed from two at once."""
+
+    def __init__(self, ledger: DecisionLog, current: Callable[[], Setup]) -> None:
+        self._ledger = ledger
+        self._current = current
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="keepgate-follower")
+        self._next_pass: Future[None] | None = None
+        self._chores = Chores()
+
+    def next_pass(self) -> asyncio.Future[None]:
+        # Readers share a pass only if it has not begun, so each sees its own writes.
+        waiting = self._next_pass
+        if waiting is None or waiting.running() or waiting.done():
+            waiting = self._next_pass = self._thread.submit(self._follow)
+        return asyncio.shield(asyncio.wrap_future(waiting))
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PACE_SECONDS)
+            await self.next_pass()
+
+    async def catch_up(self) -> None:
+        """Take in what is already committed, unless the ledger is slow to give it."""
+        await asyncio.wait([self.next_pass()], timeout=PATIENCE_SECONDS)
+
+    async def save(self, setup: Setup) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._save, setup))
+
     async def aclose(self) -> None:
-        await self.call(self.save, self._current())
+        await self.save(self._current())
         self._thread.shutdown()
+
+    def _follow(self) -> None:
+        setup = self._current()
+        consumers = [setup.monitor, setup.guard]
+        self._chores.attempt("following the ledger", follow, self._ledger, consumers, time.time())
+
+    def _save(self, setup: Setup) -> None:
+        attempt = self._chores.attempt
+        attempt("following the ledger", follow, self._ledger, [setup.monitor], time.time())
+        attempt("saving the figures", setup.monitor.save)
+
+
+async def cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a background task had failed", exc_info=error)

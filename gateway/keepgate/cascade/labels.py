@@ -1,96 +1,103 @@
-"""Checks feedback before it is stored: a misspelt label would count as a wrong answer."""
+"""Checks feedback, and has each decision's own cascade judge it, before it is stored."""
 
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from msgspec import structs
 
 from keepgate.cascade.setup import Setup
 from keepgate.core.decision import Decision, Label
 from keepgate.core.errors import BadItem, RequestError
 from keepgate.core.messages import FeedbackReply, FeedbackRequest
 from keepgate.core.parsing import check_nesting
-from keepgate.kinds.compare import class_name
-from keepgate.kinds.read import is_blank, read_answer
-from keepgate.ledger.protocol import Ledger
+from keepgate.kinds.judging import add_feedback
+from keepgate.kinds.values import is_blank
+from keepgate.ledger.protocol import Decisions
 
 MAX_LABELS = 10_000
-MAX_CLASS_LENGTH = 4096
+_MOST_WARNINGS = 5
 
-_SAME_BIT = {"true": "1", "false": "0", "1": "true", "0": "false"}
+Choose = Callable[[str | None], Setup]
+"""The cascade of this name, or the only one."""
 
 
-def store_labels(setup: Setup, ledger: Ledger, items: Sequence[FeedbackRequest]) -> FeedbackReply:
+def store_labels(
+    ledger: Decisions, items: Sequence[FeedbackRequest], setups: Sequence[Setup], choose: Choose
+) -> FeedbackReply:
     """Commit every label or none. Blocks."""
     if len(items) > MAX_LABELS:
         raise RequestError(f"{len(items)} labels are too many; send at most {MAX_LABELS} at once")
-    labels = [_read(index, item) for index, item in enumerate(items)]
-    classes = [class_name(label) for label in setup.labels or ()]
-    known = set(classes)
-    strangers: set[str] = set()
+    labels = [_read(index, item, choose) for index, item in enumerate(items)]
+    warnings: dict[int, str | None] = {}
+    late: set[int] = set()
 
-    def check(index: int, decision: Decision, label: Label) -> None:
-        answer = decision.edge_prediction
-        if answer is not None and isinstance(answer, list) != isinstance(label.label, list):
-            wanted = "a list of calls ([] for no tool)" if isinstance(answer, list) else "one class"
-            raise BadItem(index, f"the label does not fit this decision's answer; send {wanted}")
-        if (
-            known
-            and decision.edge_version == setup.edge.version
-            and not isinstance(label.label, list)
-        ):
-            name = class_name(label.label)
-            if name not in known:
-                _refuse_near_miss(index, name, classes)
-                strangers.add(name[:40])
+    def apply(index: int, decision: Decision, label: Label, now: float) -> None:
+        try:
+            setup = _owner(decision, items[index].model, setups, choose)
+            kind = setup.edge.kind
+            if label.label is not None:
+                label = structs.replace(label, label=kind.read(label.label))
+                warnings[index] = kind.check_label(
+                    label.label, decision.edge_prediction, setup.scope.holds(decision)
+                )
+            add_feedback(kind, decision, label, now)
+        except RequestError as error:
+            raise BadItem(index, str(error)) from None
+        if decision.time < time.time() - setup.config.monitor.window:
+            late.add(index)
 
-    decisions = ledger.add_labels(labels, check) if labels else []
-    return FeedbackReply(len(labels), _warnings(setup, decisions, strangers))
-
-
-def _read(index: int, item: FeedbackRequest) -> Label:
-    if (item.id is None) == (item.key is None):
-        raise BadItem(index, "name the decision by exactly one of `id` and `key`")
-    if is_blank(item.label):
-        raise BadItem(index, "`label` is null or blank; send the true answer, or no feedback")
-    if isinstance(item.label, str) and len(item.label) > MAX_CLASS_LENGTH:
-        raise BadItem(index, f"`label` is over {MAX_CLASS_LENGTH} characters; send one class")
-    try:
-        check_nesting(item.label)
-        label = read_answer(item.label)
-    except RequestError as error:
-        raise BadItem(index, str(error)) from None
-    key = None if item.key is None else str(item.key)
-    return Label(label=label, id=item.id, key=key, complaint=item.complaint)
-
-
-def _refuse_near_miss(index: int, name: str, classes: list[str]) -> None:
-    loose = _loose(name)
-    meant = [known for known in classes if _loose(known) == loose]
-    if len(classes) == 2:
-        meant += [known for known in classes if _loose(known) == _SAME_BIT.get(loose)]
-    numbered = not any(known.isdecimal() for known in classes)
-    if numbered and name.isdecimal() and len(name) < 9 and int(name) < len(classes):
-        meant.append(classes[int(name)])
-    if meant:
-        raise BadItem(
-            index, f"{name!r} is not one of the model's labels; did you mean {meant[0]!r}?"
-        )
-
-
-def _loose(name: str) -> str:
-    """Without case, outer spaces, or the zeros that a spreadsheet adds to a whole number."""
-    return re.sub(r"^0*(\d+)(?:\.0+)?$", r"\1", name.strip().casefold())
-
-
-def _warnings(setup: Setup, decisions: list[Decision], strangers: set[str]) -> list[str]:
-    warnings = []
-    if strangers:
-        names = ", ".join(repr(name) for name in sorted(strangers)[:5])
-        warnings.append(f"the model has no class {names}, so its answer counts as wrong")
-    window_start = time.time() - setup.config.monitor.window
-    if late := sum(decision.time < window_start for decision in decisions):
-        warnings.append(
-            f"{late} of these decisions are older than monitor.window; "
+    if labels:
+        ledger.add_labels(labels, apply)
+    notes = sorted(set(filter(None, warnings.values())))[:_MOST_WARNINGS]
+    if late:
+        notes.append(
+            f"{len(late)} of these decisions are older than monitor.window; "
             "their labels are stored but enter no live figure"
         )
-    return warnings
+    return FeedbackReply(len(labels), notes)
+
+
+def _read(index: int, item: FeedbackRequest, choose: Choose) -> Label:
+    try:
+        if (item.id is None) == (item.key is None):
+            raise RequestError("name the decision by exactly one of `id` and `key`")
+        if item.correct is None and is_blank(item.label):
+            raise RequestError(
+                '`label` is null or blank; send the true answer, or "correct": true or false'
+            )
+        if item.correct is not None and item.label is not None:
+            raise RequestError("`label` and `correct` could disagree; send one of them")
+        if item.complaint and item.correct:
+            raise RequestError("a complaint says that the answer was wrong; leave out one of them")
+        check_nesting(item.label)
+        return Label(
+            label=item.label,
+            correct=item.correct,
+            correct_tool=item.correct_tool,
+            about_edge=item.about == "edge",
+            id=item.id,
+            key=None if item.key is None else str(item.key),
+            cascades=() if item.key is None else choose(item.model).scope.cascades,
+            complaint=item.complaint,
+        )
+    except RequestError as error:
+        raise BadItem(index, str(error)) from None
+
+
+def _owner(decision: Decision, named: str | None, setups: Sequence[Setup], choose: Choose) -> Setup:
+    """The cascade whose kind may judge this decision."""
+    found = [setup for setup in setups if decision.cascade in setup.scope.cascades]
+    if named is not None:
+        chosen = choose(named).scope.cascade
+        if not (found := [setup for setup in found if setup.scope.cascade == chosen]):
+            raise RequestError(f"this decision was not made by {named}; leave out `model`")
+    if len(found) > 1:
+        # From before the config had names: the model that made it tells them apart.
+        model = decision.edge_version.partition("-")[0]
+        found = [setup for setup in found if setup.edge.version.partition("-")[0] == model]
+    if not found and not decision.cascade:
+        raise RequestError("this decision is from before the config had `cascades`; add `model`")
+    if not found:
+        choose(decision.cascade)
+        raise RequestError(f"the cascade {decision.cascade} has just changed; try again")
+    return found[0]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import os
+import socket
 import time
 from collections.abc import Sequence
 from random import Random
@@ -20,17 +20,20 @@ from keepgate.core.errors import RequestError, Unavailable
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import to_json
 from keepgate.core.policy import REASON_NAMES, Reason
+from keepgate.kinds.judging import add_cloud_answer
 from keepgate.ledger.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
 
 class RequestPath:
-    def __init__(self, link: CloudLink, auditor: Auditor, recorder: Recorder) -> None:
-        self.name = os.urandom(6).hex()
-        """Marks requests that this gateway passes on, so that it knows one that comes back."""
+    def __init__(
+        self, link: CloudLink, auditor: Auditor, recorder: Recorder, gateway_name: str
+    ) -> None:
         self.counters = Counters()
         self.pending = 0
+        self._gateway_name = gateway_name
+        self._origin = socket.gethostname()
         self._link = link
         self._auditor = auditor
         self._recorder = recorder
@@ -93,11 +96,11 @@ class RequestPath:
             else:
                 _go_without_cloud(decision, "local_only")
         if len(escalations) == 1:
-            await self._escalate(*escalations[0])
+            await self._escalate(setup, *escalations[0])
         elif escalations:
             # Those with no fallback have first claim on the budget.
             escalations.sort(key=lambda pair: pair[0].reason == "uncertain")
-            await asyncio.gather(*(self._escalate(*pair) for pair in escalations))
+            await asyncio.gather(*(self._escalate(setup, *pair) for pair in escalations))
         return decisions
 
     def _open_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
@@ -111,6 +114,8 @@ class RequestPath:
         return Decision(
             id=f"{int(now * 1000):011x}{self._random.getrandbits(68):017x}",
             time=now,
+            cascade=setup.scope.cascade,
+            origin=self._origin,
             edge_version=setup.edge.version,
             config_version=setup.config_version,
             outcome="kept",
@@ -134,7 +139,7 @@ class RequestPath:
     ) -> CloudRequest:
         input_json = decision.input or to_json(request.input)
         return CloudRequest(
-            decision.id, input_json, request.messages, request.tools, (*via, self.name)
+            decision.id, input_json, request.messages, request.tools, (*via, self._gateway_name)
         )
 
     def _draw_audit(
@@ -145,16 +150,18 @@ class RequestPath:
             decision.cloud_drawn = True
             decision.audit_request = self._auditor.admit(self._question(decision, request, via))
 
-    async def _escalate(self, decision: Decision, question: CloudRequest) -> None:
+    async def _escalate(self, setup: Setup, decision: Decision, question: CloudRequest) -> None:
         decision.cloud_chance, decision.cloud_drawn = 1.0, True
         try:
             answer = await self._link.ask(question, urgent=decision.reason != "uncertain")
+            add_cloud_answer(setup.edge.kind, decision, answer.prediction, answer.confidence)
         except CloudFailure as failure:
             _go_without_cloud(decision, failure.reason)
+        except RequestError as error:
+            log.warning("the cloud's answer cannot be judged: %s", error)
+            _go_without_cloud(decision, "cloud_bad_prediction")
         else:
             decision.outcome = "escalated"
-            decision.cloud_prediction = answer.prediction
-            decision.cloud_confidence = answer.confidence
 
     def _note(self, decisions: list[Decision], seconds: float) -> None:
         for decision in decisions:

@@ -2,7 +2,7 @@
 
 import difflib
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,8 @@ from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import Config
 from keepgate.core.decision import Scope
 from keepgate.core.errors import ConfigError
+from keepgate.core.names import class_name
 from keepgate.guard.guard import Guard
-from keepgate.kinds.catalog import Catalog, load_catalog
-from keepgate.kinds.compare import answer_names, class_name
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.monitor import Monitor
 from keepgate_calibrators import CalibrationError
@@ -28,13 +27,8 @@ class Loaded:
     config: Config
     config_version: str
     edge: Edge
-    catalog: Catalog | None
+    scope: Scope
     model_files: dict[Path, Signature]
-
-    @property
-    def labels(self) -> Sequence[Any] | None:
-        model = self.edge.model
-        return model.labels if model is not None else self.config.edge.labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +40,7 @@ class Setup(Loaded):
 
 
 def load(
-    config: Config, content: bytes, previous: Loaded | None = None, model: LoadedModel | None = None
+    config: Config, previous: Loaded | None = None, model: LoadedModel | None = None
 ) -> Loaded:
     """Read the files that a config names, keeping `previous`'s model if it is unchanged."""
     # Taken before loading, so that a swap during the load is noticed afterwards.
@@ -59,16 +53,15 @@ def load(
     read = [*named, *edge.kind_files, *(edge.model.files if edge.model else ())]
     files = {path: before.get(path) or signature(path) for path in read}
     _try_together(edge, config)
-    catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
-    version = hashlib.sha256(content + edge.version.encode()).hexdigest()[:12]
-    loaded = Loaded(config, version, edge, catalog, files)
+    version = hashlib.sha256(config.source + edge.version.encode()).hexdigest()[:12]
+    loaded = Loaded(config, version, edge, config.scope(edge.version), files)
     _check_class_names(loaded)
     return loaded
 
 
 def _check_class_names(loaded: Loaded) -> None:
     """A misspelt name would silently protect nothing."""
-    known = [class_name(label) for label in loaded.labels or ()]
+    known = [class_name(label) for label in loaded.edge.labels or ()]
     policy = loaded.config.policy
     named: dict[str, Iterable[str]] = {
         "policy.always_escalate": policy.always_escalate,
@@ -94,7 +87,8 @@ def _try_together(edge: Edge, config: Config) -> None:
     if edge.model is None or edge.calibration is None or example is None:
         return
     try:
-        edge.evidence(scores_of(edge.model.run([edge.model.prepare(example)]), [None]))
+        output = edge.read_output(edge.model.run([edge.model.prepare(example)]))
+        edge.evidence(scores_of(output, [None]))
     except CalibrationError as error:
         raise ConfigError(f"the calibrator {config.calibrator} does not fit: {error}") from error
 
@@ -107,12 +101,12 @@ def _same_model(config: Config, previous: Loaded) -> bool:
 
 def attach(loaded: Loaded, ledger: Ledger, previous: Setup | None = None) -> Setup:
     """Give a loaded config its monitor and guard, keeping those that the change leaves alone."""
-    config, version = loaded.config, loaded.edge.version
+    config, scope = loaded.config, loaded.scope
 
     def unchanged(*sections: str) -> bool:
         return (
             previous is not None
-            and previous.edge.version == version
+            and previous.scope == scope
             and all(getattr(previous.config, name) == getattr(config, name) for name in sections)
         )
 
@@ -120,16 +114,16 @@ def attach(loaded: Loaded, ledger: Ledger, previous: Setup | None = None) -> Set
     if previous and unchanged("monitor") and previous.config.guard.correctness == level:
         monitor = previous.monitor
     else:
-        monitor = Monitor(ledger, config.monitor, Scope(version), level=level)
+        monitor = Monitor(ledger, config.monitor, scope, level=level)
     if previous and unchanged("guard", "policy"):
         guard = previous.guard
     else:
-        guard = Guard(ledger, config.guard, config.policy, Scope(version), names=answer_names)
+        guard = Guard(ledger, config.guard, config.policy, scope, names=loaded.edge.kind.names)
     return Setup(
         config,
         loaded.config_version,
         loaded.edge,
-        loaded.catalog,
+        scope,
         loaded.model_files,
         monitor,
         guard,

@@ -10,8 +10,9 @@ from keepgate.cli.options import add_config_argument
 from keepgate.cloud.backends import open_backend
 from keepgate.cloud.protocol import CloudFailure
 from keepgate.cloud.trial import try_cloud
-from keepgate.config.load import parse_config, read_config
+from keepgate.config.load import parse_file, read_config
 from keepgate.config.reference import json_schema
+from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
@@ -32,27 +33,42 @@ def run(args: argparse.Namespace) -> int:
     if args.schema:
         print(json.dumps(json_schema(), indent=2))
         return 0
-    content = read_config(args.config)
-    config = parse_config(content, args.config)
-    loaded = load(config, content)
-    Access(config.server)
-    backend = open_backend(config.cloud, loaded.labels, loaded.catalog) if config.cloud else None
+    file = parse_file(read_config(args.config), args.config)
+    Access(file.shared.server)
+    if args.cascade is not None or len(file.cascades) == 1:
+        _check(file.choose(args.cascade), args)
+        return 0
+    problems = []
+    for name in file.cascades:
+        try:
+            _check(file.choose(name), args)
+            print()
+        except ConfigError as error:
+            problems.append(f"cascade {name}: {error}")
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return 0
+
+
+def _check(config: Config, args: argparse.Namespace) -> None:
+    loaded = load(config)
+    backend = open_backend(config.cloud, loaded.edge.kind) if config.cloud else None
     cloud = "none, so unsure answers fall back or abstain"
     if config.cloud and backend:
         cloud = f"{config.cloud.kind}, {backend.endpoint.url if backend.endpoint else 'a plug-in'}"
-    print(f"{args.config} is valid (config_version {loaded.config_version})")
+    what = f"{config.name} in {args.config}" if config.stored_as else args.config
+    print(f"{what} is valid (config_version {loaded.config_version})")
     for name, text in (_describe(loaded) | {"cloud": cloud}).items():
         print(f"{name:<11} {text}")
     if args.cloud:
         print("", *_round_trip(loaded, args.input), sep="\n")
-    return 0
 
 
 def _describe(loaded: Loaded) -> dict[str, str]:
     config, edge = loaded.config, loaded.edge
     model = f"none: each request carries its own answer (version {edge.fingerprint})"
     if edge.model is not None:
-        classes = f", {len(loaded.labels)} classes" if loaded.labels else ""
+        classes = f", {len(edge.labels)} classes" if edge.labels else ""
         model = f"{config.edge.model or config.edge.plugin} ({edge.fingerprint[:12]}{classes})"
     calibrator = "none, so confidence passes through"
     if edge.calibration is not None:
@@ -77,7 +93,7 @@ def _round_trip(loaded: Loaded, given: str | None) -> list[str]:
                 f"--input is not JSON ({error}); put text in double quotes"
             ) from None
     try:
-        return try_cloud(loaded.config.cloud, example, loaded.labels, loaded.catalog)
+        return try_cloud(loaded.config.cloud, example, loaded.edge.kind)
     except CloudFailure as failure:
         raise ConfigError(
             f"the cloud gave no usable answer ({failure}); check the cloud section, "

@@ -2,10 +2,9 @@ import argparse
 from pathlib import Path
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import load
 from keepgate.cli.options import add_config_argument
-from keepgate.config.load import parse_config, read_config
-from keepgate.config.schema import Config
+from keepgate.config.load import parse_file, read_config
+from keepgate.config.server import ServerSettings
 from keepgate.core.logs import start_logging
 from keepgate.http.access import Access
 from keepgate.http.server import listen, run_loop, serve
@@ -23,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    def access(config: Config) -> Access:
-        settings = config.server
+    def access(settings: ServerSettings) -> Access:
         if args.allow_unauthenticated:
             settings = settings.model_copy(update={"allow_unauthenticated": True})
         return Access(settings, args.host)
@@ -32,9 +30,9 @@ def run(args: argparse.Namespace) -> int:
     start_logging()
     path = Path(args.config).absolute()
     content = read_config(path)
-    config = parse_config(content, path)
-    access(config)
-    service = Service(load(config, content), (path, content))
+    file = parse_file(content, path)
+    access(file.shared.server)
+    service = Service(file, (path, content), only=args.cascade)
     with listen(args.host, args.port) as listener:
         run_loop(serve(service, listener, access))
     return 0
