@@ -7,6 +7,7 @@ from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
 from keepgate.http.dashboard.verdict import judge
+from keepgate.monitor.follower import follow
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import add_labels, decision, sqlite_ledger
@@ -27,13 +28,12 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
     settings = GuardSettings(**{"limit": 0.05, **guarding})
     guard = Guard(ledger, settings, Policy(high=0.5), Scope(version))
     monitor = Monitor(ledger, MonitorSettings(), Scope(version))
-    guard.step(START)
+    follow(ledger, [guard], START)
     if rows:
         ledger.append(rows)
     if truths:
         add_labels(ledger, [Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
-    guard.step(START + 1 + later)
-    monitor.refresh(START + 1 + later)
+    follow(ledger, [monitor, guard], START + 1 + later)
     return {**monitor.stats(), "guard": guard.status()}
 
 

@@ -5,6 +5,7 @@ import pytest
 from keepgate.core.decision import Label, Scope
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
+from keepgate.monitor.follower import follow
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import add_labels, decision
@@ -78,7 +79,7 @@ def test_a_burst_of_labels_and_a_large_state_do_not_empty_the_ledger(connect):
 
 def test_retention_biases_no_figure(ledger):
     def truth(monitor):
-        monitor.refresh(NOW)
+        follow(ledger, [monitor], NOW)
         stats = monitor.stats()
         return stats["sources"]["truth"]["edge_error"], sum(stats["decisions"].values())
 

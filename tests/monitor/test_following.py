@@ -34,7 +34,7 @@ def test_replicas_restarts_and_a_direct_calculation_agree():
     replicas = [live.monitor, live.new_monitor(), live.new_monitor()]
     for _ in range(80):
         busy_hour(live, rng, made)
-        rng.choice(replicas).refresh(live.now)
+        live.follow(rng.choice(replicas))
         if rng.random() < 0.2:
             replicas[rng.randrange(3)] = live.new_monitor()
     first, *others = (flat(live.stats(each)) for each in replicas)
@@ -63,7 +63,9 @@ def test_a_restart_reads_only_what_came_after_the_checkpoint(monkeypatch):
     live.decide(7)
     read, decisions_after = [], live.ledger.decisions_after
     monkeypatch.setattr(
-        live.ledger, "decisions_after", lambda *a: read.extend(r := decisions_after(*a)) or r
+        live.ledger,
+        "decisions_after",
+        lambda *a, **k: read.extend(r := decisions_after(*a, **k)) or r,
     )
     stats = live.stats(live.new_monitor())
     assert (stats["decisions"]["kept"], stats["sources"]["truth"]["kept_error"]) == (507, 0.1)
@@ -77,7 +79,7 @@ def test_a_rebuild_shows_nothing_until_it_is_whole(monkeypatch):
     monkeypatch.setattr(follower, "_ROWS_PER_READ", 10)
     monkeypatch.setattr(monitor, "_REBUILD_STEP", 0)
     rebuilt = live.new_monitor(bins=5)
-    rebuilt.refresh(live.now)
+    live.follow(rebuilt)
     stats = rebuilt.stats()
     assert stats["window"]["status"] == stats["warnings"][0]["code"] == "rebuilding"
     assert (stats["decisions"]["kept"], stats["sources"]["estimate"]["kept_error"]) == (None, None)
@@ -108,8 +110,8 @@ def test_memory_and_the_checkpoint_stop_growing_once_the_window_is_full():
     for _ in range(250):
         live.decide()
         live.now += HOUR
-        live.monitor.refresh(live.now)
-    held = live.monitor._follower
+        live.follow(live.monitor)
+    held = live.monitor._running
     assert len(held.tallies.buckets) == BUCKETS
     assert len(live.ledger.load_checkpoint(held._name)) <= BUCKETS + 2
 

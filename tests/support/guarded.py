@@ -8,6 +8,7 @@ from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
+from keepgate.monitor.follower import follow
 from support.decisions import add_labels, decision, sqlite_ledger
 
 
@@ -28,13 +29,12 @@ class Bench:
         guard = Guard(
             self.ledger, settings, policy or self.policy, Scope(version), lambda answer: [answer]
         )
-        guard.step(self.now)
+        follow(self.ledger, [guard], self.now)
         return guard
 
     def step(self, *guards, after=1.0):
         self.now += after
-        for guard in guards or (self.guard,):
-            guard.step(self.now)
+        follow(self.ledger, guards or [self.guard], self.now)
 
     def decide(self, confidence, cloud_up=True, wrong=None, **fields):
         """Record what the policy in force does. With `wrong`, the cloud's answers are given."""

@@ -1,6 +1,7 @@
 """A ledger and a monitor on a clock that the test moves."""
 
 from keepgate.core.decision import Label, Scope
+from keepgate.monitor.follower import follow
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import add_labels, decision, sqlite_ledger
@@ -40,10 +41,13 @@ class Watched:
             self.ledger, [Label(id=d.id, label=label, complaint=complaint) for d in decisions]
         )
 
+    def follow(self, *consumers):
+        follow(self.ledger, consumers, self.now)
+
     def stats(self, monitor=None):
         monitor = monitor or self.monitor
         for _ in range(100):
-            monitor.refresh(self.now)
+            self.follow(monitor)
             if monitor.stats()["window"]["status"] != "rebuilding":
                 break
         return monitor.stats()

@@ -53,7 +53,7 @@ def weighted_mean(labels: Rows, values: Floats) -> float:
     return float(np.average(values, weights=labels["stake"].astype(np.float64)))
 
 
-def _culprits(rows: Rows, log_bets: Floats, new: Rows) -> Rows:
+def _alarming_run(rows: Rows, log_bets: Floats, new: Rows) -> Rows:
     """The stretch that raised the alarm, and not an older one that fell short of it."""
     _, start, stop = best_run(log_bets, int(np.searchsorted(rows["time"], new["time"].min())))
     return rows[min(start, stop - 1) : stop]
@@ -66,7 +66,7 @@ def watch_kept_error(
     if not alarm.bet(0, error_bets(new["wrong"], limit, new["stake"]), ERROR_SHARES, level):
         return None
     rows = in_time_order(pick(counted, counted["kept_error"]))
-    run = _culprits(rows, error_bets(rows["wrong"], limit, rows["stake"]), new)
+    run = _alarming_run(rows, error_bets(rows["wrong"], limit, rows["stake"]), new)
     return Finding(
         float(run["time"][0]),
         f"{run['wrong'].sum()} of {len(run)} labelled kept answers were wrong; "
@@ -111,7 +111,7 @@ def watch_calibration(
         if not alarm.bet(group, _gap_bets(latest, allowed), _GAP_SHARES, level):
             continue
         rows = in_time_order(pick(counted, counted["calibration"] & (_groups(counted) == group)))
-        run = _culprits(rows, _gap_bets(rows, allowed), latest)
+        run = _alarming_run(rows, _gap_bets(rows, allowed), latest)
         claimed = weighted_mean(run, run["confidence"])
         right = weighted_mean(run, ~run["wrong"])
         return Finding(

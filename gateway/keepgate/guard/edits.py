@@ -4,12 +4,12 @@ import msgspec
 
 from keepgate.core.policy import Policy
 from keepgate.guard.alarms import Alarm
+from keepgate.guard.rules import Rules
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State, digest
-from keepgate.guard.watch import Watch
 
 
-def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: float) -> Watch:
+def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: float) -> Rules:
     """Put the configured thresholds in force, and keep whatever evidence still applies."""
     values = settings.model_dump()
     edited = {name for name, value in values.items() if old.settings.get(name, value) != value}
@@ -24,9 +24,9 @@ def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: floa
             early=old.early,
             history=old.history,
         )
-    watch = Watch(settings, policy, state)
+    rules = Rules(settings, policy, state)
     if old.raised:
-        watch.record(now, "yielded", "kept_error", "the config was edited; its thresholds apply")
+        rules.record(now, "yielded", "kept_error", "the config was edited; its thresholds apply")
 
     alarmed = old.raised or old.kept_error.since is not None
     if alarmed:
@@ -35,15 +35,15 @@ def yield_to_edit(old: State, settings: GuardSettings, policy: Policy, now: floa
         state.kept_error.restart()
         state.labels["kept_error"] = False
     if old.kept_error.since is not None:
-        if not (settings.limit and watch.configured_error().error > settings.limit):
+        if not (settings.limit and rules.configured_error().error > settings.limit):
             state.kept_error = Alarm()
-            watch.record(now, "cleared", "kept_error", "no labels speak against the edited config")
+            rules.record(now, "cleared", "kept_error", "no labels speak against the edited config")
         elif settings.action == "adapt" and "action" in edited and state.policy == old.policy:
-            watch.raise_thresholds(now)
+            rules.raise_thresholds(now)
 
     if edited & {"calibration_tolerance", "label_delay", "source", "correctness"}:
         if old.calibration.since is not None:
-            watch.record(now, "cleared", "calibration", "the config was edited; judging afresh")
+            rules.record(now, "cleared", "calibration", "the config was edited; judging afresh")
         state.calibration = Alarm()
         state.labels["calibration"] = False
-    return watch
+    return rules

@@ -1,10 +1,10 @@
-"""The guard: follows the ledger, raises alarms and sets the thresholds in force."""
+"""The guard: takes in decisions and labels, raises alarms and sets the thresholds in force."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from prometheus_client import Metric
@@ -12,61 +12,77 @@ from prometheus_client import Metric
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.core.policy import Policy
+from keepgate.guard.batch import Batch, BatchMaker, Cursors
 from keepgate.guard.edits import yield_to_edit
-from keepgate.guard.reader import Cursors, Reader
+from keepgate.guard.rows import RowMaker
+from keepgate.guard.rules import Rules
 from keepgate.guard.settings import GuardSettings
-from keepgate.guard.state import State, Store, digest
+from keepgate.guard.state import SharedState, State, digest
 from keepgate.guard.status import describe, metrics
-from keepgate.guard.watch import Watch
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import DecisionLog, StateStore
+from keepgate.monitor.follower import Cursor, Follower
 
 log = logging.getLogger(__name__)
 
 # Events are saved at once. Anything else can be read from the logs again after a restart, and is
 # saved seldom enough to write little more than the ledger does.
 _SAVE_BUSY, _SAVE_QUIET, _BUSY_ENTRIES = 30.0, 600.0, 1000
-_ATTEMPTS = 3
+_BACKLOG = 5_000
+"""How far back a guard with no stored state starts, and the most traffic that any looks back on."""
+_STRETCHES_PER_PASS = 8
+
+
+class GuardLedger(DecisionLog, StateStore, Protocol):
+    """The parts of the ledger that the guard uses."""
 
 
 class Guard:
-    """Call `step` from one thread; everything else is safe from any."""
+    """Only the follower's thread calls `catch_up`; everything else is safe from any."""
 
     policy: Policy
     """The policy in force."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: GuardLedger,
         settings: GuardSettings,
         policy: Policy,
         scope: Scope,
         names: Callable[[Any], Sequence[str]] = lambda answer: (),
     ) -> None:
         self._ledger, self._settings, self._configured = ledger, settings, policy
-        self._reader = Reader(ledger, settings, scope)
-        self._store = Store(ledger, settings, policy, scope)
-        self._names = names
+        self._scope = scope
+        self._batches = BatchMaker(ledger, settings, scope)
+        self._rows = RowMaker(settings, policy, names)
+        self._store = SharedState(ledger, settings, policy, scope)
         self._started = False
         self._unsaved_entries = 0
         self.policy = policy
-        self._watch = self._new_watch(Cursors())
+        self._rules = self._new_rules(Cursors())
         # A gateway must start without its ledger; the first step that works opens it again.
         with suppress(Unavailable):
             self._open(time.time())
         self._publish()
 
-    def step(self, now: float) -> None:
-        """Take in what is new in the ledger. After Unavailable, simply call it again later."""
-        watch, cursors = self._watch, self._watch.state.cursors
+    def catch_up(self, follower: Follower, now: float) -> None:
+        """After Unavailable, simply call it again later."""
+        rules, cursors = self._rules, self._rules.state.cursors
         try:
-            self._catch_up(now)
-            for _ in range(_ATTEMPTS):
-                if self._advance(now):
+            # Asked first, because it is what notices that the ledger began again.
+            oldest = follower.ends.decisions - _BACKLOG
+            self._load_shared_state(now)
+            for _ in range(_STRETCHES_PER_PASS):
+                at = self._rules.state.cursors
+                cursor = Cursor(max(at.decisions, oldest), at.revisions)
+                stretch = follower.after(self._scope, cursor)
+                self._absorb(self._batches.make(stretch, at, now), now)
+                if not self._save_if_due(now):
+                    self._adopt(self._store.reload())
+                elif stretch.last:
                     break
-                self._adopt(self._store.reload())
         finally:
             # A raised threshold applies here even if it could not be stored.
-            if self._watch is not watch or watch.state.cursors != cursors:
+            if self._rules is not rules or rules.state.cursors != cursors:
                 self._publish()
 
     def status(self) -> dict[str, Any]:
@@ -79,29 +95,30 @@ class Guard:
     def collect(self) -> Iterable[Metric]:
         return metrics(self._status)
 
-    def _new_watch(self, cursors: Cursors) -> Watch:
+    def _new_rules(self, cursors: Cursors) -> Rules:
         settings, policy = self._settings, self._configured
         state = State(settings=settings.model_dump(), policy=digest(policy), cursors=cursors)
-        return Watch(settings, policy, state)
+        return Rules(settings, policy, state)
 
     def _open(self, now: float) -> None:
         settings, policy = self._settings, self._configured
         state, edited = self._store.open()
         if state is None:
-            self._watch = self._new_watch(Cursors.near_end(self._ledger))
+            decisions, revisions = (max(end - _BACKLOG, 0) for end in self._ledger.log_ends())
+            self._rules = self._new_rules(Cursors(decisions, revisions, decisions))
         elif edited:
-            self._watch = yield_to_edit(state, settings, policy, now)
+            self._rules = yield_to_edit(state, settings, policy, now)
         else:
-            self._watch = Watch(settings, policy, state)
-        self._must_save = edited or state is None
+            self._rules = Rules(settings, policy, state)
+        self._must_save = edited or state is None or not self._store.exists
         self._ledger_name = self._ledger.name
 
     def _adopt(self, state: State | None) -> None:
         if state is not None:
-            self._watch = Watch(self._settings, self._configured, state)
+            self._rules = Rules(self._settings, self._configured, state)
             self._must_save, self._unsaved_entries = False, 0
 
-    def _catch_up(self, now: float) -> None:
+    def _load_shared_state(self, now: float) -> None:
         if not self._started:
             # Another replica may have moved since this guard was built.
             self._open(now)
@@ -109,31 +126,32 @@ class Guard:
         if self._ledger.name != self._ledger_name:
             # The database began again. What the guard has learnt still holds.
             self._adopt(self._store.reload())
-            self._watch.state.cursors = Cursors()
+            self._rules.state.cursors = Cursors()
             self._ledger_name, self._must_save = self._ledger.name, True
         self._adopt(self._store.poll())
 
-    def _advance(self, now: float) -> bool:
+    def _absorb(self, batch: Batch, now: float) -> None:
+        if batch.cursors != self._rules.state.cursors:
+            self._rules.absorb(batch, self._rows, now)
+            self._unsaved_entries += len(batch.traffic) + len(batch.labelled) + 1
+
+    def _save_if_due(self, now: float) -> bool:
         """False if another replica saved first, so that this work must be done on its state."""
-        watch, state = self._watch, self._watch.state
-        news = self._reader.read(state.cursors, now)
-        if news.cursors != state.cursors:
-            watch.absorb(news, now)
-            self._unsaved_entries += len(news.traffic) + len(news.labelled) + 1
+        rules, state = self._rules, self._rules.state
         pause = _SAVE_BUSY if self._unsaved_entries >= _BUSY_ENTRIES else _SAVE_QUIET
         overdue = self._unsaved_entries and abs(now - state.saved) >= pause
-        if watch.unsaved or self._must_save or overdue:
-            if not self._store.save(state, now, signal=bool(watch.unsaved)):
+        if rules.unsaved or self._must_save or overdue:
+            if not self._store.save(state, now, signal=bool(rules.unsaved)):
                 return False
-            for event in watch.unsaved:
+            for event in rules.unsaved:
                 level = logging.WARNING if event.event in ("alarm", "moved") else logging.INFO
                 log.log(level, "guard, %s, %s: %s", event.alarm, event.event, event.reason)
-            watch.unsaved, self._must_save, self._unsaved_entries = [], False, 0
+            rules.unsaved, self._must_save, self._unsaved_entries = [], False, 0
         return True
 
     def _publish(self) -> None:
-        low, high = self._watch.thresholds
+        low, high = self._rules.thresholds
         if (low, high) != (self.policy.low, self.policy.high):
             self.policy = self._configured.model_copy(update={"low": low, "high": high})
-        self._status = describe(self._watch)
-        self._history = self._watch.state.history
+        self._status = describe(self._rules)
+        self._history = self._rules.state.history

@@ -3,16 +3,16 @@
 import numpy as np
 
 from keepgate.core.policy import Policy
-from keepgate.guard.reader import News
-from keepgate.guard.rows import Rows, join, keepable, label_rows, pick, traffic_rows
+from keepgate.guard.batch import Batch
+from keepgate.guard.rows import RowMaker, Rows, hashed_ids, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State
 
 _TRAFFIC_ROWS = 2048
 
 
-def remember_traffic(state: State, news: News, settings: GuardSettings, policy: Policy) -> None:
-    new = traffic_rows(news.traffic, settings, policy)
+def remember_traffic(state: State, batch: Batch, maker: RowMaker) -> None:
+    new = maker.traffic(batch.traffic)
     traffic = join(state.traffic[-(_TRAFFIC_ROWS - len(new)) :], new)
     kept = int(new["kept"].sum())
     state.kept_chance.note(pick(traffic, traffic["kept"]), kept)
@@ -20,21 +20,23 @@ def remember_traffic(state: State, news: News, settings: GuardSettings, policy: 
     state.traffic = traffic
 
 
-def sort_out_labels(
-    state: State, news: News, settings: GuardSettings, policy: Policy
-) -> tuple[Rows, bool]:
-    """Apply corrections in place. Returns the first-time labels, and whether a verdict changed."""
-    held, changed = state.labels, False
-    first_time = [d for id, d in news.labelled.items() if id not in news.corrected]
-    new = label_rows(first_time, settings, policy)
-    repeats = label_rows([news.labelled[id] for id in news.corrected], settings, policy)
-    if settings.label_delay:
+def apply_corrections(state: State, batch: Batch, maker: RowMaker) -> tuple[Rows, bool]:
+    """Returns the first-time labels, and whether a label already held has changed or gone."""
+    before = len(state.labels)
+    if batch.withdrawn:
+        gone = np.isin(state.labels["id"], hashed_ids(batch.withdrawn))
+        state.labels = pick(state.labels, ~gone)
+    held, changed = state.labels, len(state.labels) < before
+    first_time = [d for id, d in batch.labelled.items() if id not in batch.corrected]
+    new = maker.labels(first_time)
+    repeats = maker.labels([batch.labelled[id] for id in batch.corrected])
+    if maker.settings.label_delay:
         # A label can reach a decision just as it falls due, and so be read from both logs.
         known = np.isin(new["id"], held["id"])
         new, repeats = pick(new, ~known), join(repeats, pick(new, known))
     if len(repeats):
         _, at, source = np.intersect1d(held["id"], repeats["id"], return_indices=True)
-        changed = bool((held["wrong"][at] != repeats["wrong"][source]).any())
+        changed |= bool((held["wrong"][at] != repeats["wrong"][source]).any())
         held["wrong"][at] = repeats["wrong"][source]
     new["stake"] = np.where(
         new["kept"], state.kept_chance.stakes(new), state.other_chance.stakes(new)

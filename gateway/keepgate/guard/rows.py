@@ -1,16 +1,19 @@
 """Decisions as the arrays that the guard computes on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
-from keepgate.core.policy import REASON_NAMES, Policy, Reason
+from keepgate.core.judgement import Grade
+from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
-from keepgate.kinds.compare import answer_names, compare
+from keepgate.monitor.sources import CHANCE_FIELD, UNVETOED, drawn_judgement
 
 Rows = NDArray[np.void]
 Mask = NDArray[np.bool_]
@@ -36,8 +39,6 @@ LABEL = np.dtype(
         ("calibration", "?"),
     ]
 )
-
-_UNVETOED = frozenset(REASON_NAMES[: Reason.LOW_CONFIDENCE + 1])
 
 
 def pick(rows: Rows, which: Mask) -> Rows:
@@ -65,45 +66,43 @@ def keepable(rows: Rows, high: float) -> Mask:
     return mask
 
 
-def traffic_rows(
-    decisions: Sequence[Decision],
-    settings: GuardSettings,
-    policy: Policy,
-    dtype: np.dtype[np.void] = TRAFFIC,
-) -> Rows:
-    rows = np.zeros(len(decisions), dtype)
-    rows["time"] = [d.time for d in decisions]
-    rows["confidence"] = np.array([d.confidence for d in decisions], dtype=np.float64)
-    if settings.source == "truth":
-        rows["chance"] = [d.review_chance for d in decisions]
-    else:
-        rows["chance"] = [d.cloud_chance for d in decisions]
-    rows["kept"] = [d.outcome == "kept" for d in decisions]
-    rows["escalated"] = [d.outcome == "escalated" for d in decisions]
-    rows["vetoed"] = [d.reason not in _UNVETOED for d in decisions]
-    if by_class := policy.high_by_class:
-        rows["class_held"] = rows["confidence"] < [
-            max((by_class.get(name, 0.0) for name in answer_names(d.edge_prediction)), default=0.0)
-            for d in decisions
-        ]
-    return rows
+def hashed_ids(ids: Iterable[str]) -> NDArray[np.uint64]:
+    return np.frombuffer(
+        b"".join([blake2b(id.encode(), digest_size=8).digest() for id in ids]), "<u8"
+    )
 
 
-def label_of(decision: Decision, source: str) -> Any:
-    """What the edge answer is judged against; None unless the decision was drawn at random."""
-    if source == "truth":
-        return decision.label if decision.review and decision.review_chance > 0 else None
-    return decision.cloud_prediction if decision.cloud_drawn and decision.cloud_chance > 0 else None
+@dataclass(frozen=True, slots=True)
+class RowMaker:
+    settings: GuardSettings
+    policy: Policy
+    names: Callable[[Any], Sequence[str]]
+    """The names in an answer, which `policy.high_by_class` goes by."""
 
+    def traffic(self, decisions: Sequence[Decision], dtype: np.dtype[np.void] = TRAFFIC) -> Rows:
+        rows = np.zeros(len(decisions), dtype)
+        rows["time"] = [d.time for d in decisions]
+        rows["confidence"] = np.array([d.confidence for d in decisions], dtype=np.float64)
+        rows["chance"] = list(map(attrgetter(CHANCE_FIELD[self.settings.source]), decisions))
+        rows["kept"] = [d.outcome == "kept" for d in decisions]
+        rows["escalated"] = [d.outcome == "escalated" for d in decisions]
+        rows["vetoed"] = [d.reason not in UNVETOED for d in decisions]
+        if self.policy.high_by_class:
+            own_high = [self._class_threshold(d.edge_prediction) for d in decisions]
+            rows["class_held"] = rows["confidence"] < own_high
+        return rows
 
-def label_rows(decisions: Sequence[Decision], settings: GuardSettings, policy: Policy) -> Rows:
-    """Labelled decisions in the order they were made, which says nothing about their labels."""
-    rows = traffic_rows(decisions, settings, policy, LABEL)
-    digests = b"".join([blake2b(d.id.encode(), digest_size=8).digest() for d in decisions])
-    rows["id"] = np.frombuffer(digests, "<u8")
-    results = [compare(d.edge_prediction, label_of(d, settings.source)) for d in decisions]
-    by_tool = settings.correctness == "tool"
-    wrong = {each: not (each.correct_tool if by_tool else each.correct) for each in set(results)}
-    rows["wrong"] = [wrong[result] for result in results]
-    # Decisions of one batch may share a time.
-    return rows.take(np.lexsort((rows["id"], rows["time"])))
+    def labels(self, decisions: Sequence[Decision]) -> Rows:
+        """Labelled decisions in the order they were made, which says nothing about their labels."""
+        rows = self.traffic(decisions, LABEL)
+        rows["id"] = hashed_ids(d.id for d in decisions)
+        by_tool = self.settings.correctness == "tool"
+        wrong = {each: not (each.correct_tool if by_tool else each.correct) for each in Grade}
+        judgements = [drawn_judgement(d, self.settings.source) for d in decisions]
+        rows["wrong"] = [wrong[each.grade] for each in judgements if each is not None]
+        # Decisions of one batch may share a time.
+        return rows.take(np.lexsort((rows["id"], rows["time"])))
+
+    def _class_threshold(self, answer: Any) -> float:
+        names = () if answer is None else self.names(answer)
+        return max((self.policy.high_by_class.get(name, 0.0) for name in names), default=0.0)

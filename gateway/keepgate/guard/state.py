@@ -14,12 +14,12 @@ from keepgate.core.errors import ConfigError
 from keepgate.core.fields import Section
 from keepgate.core.policy import Policy
 from keepgate.guard.alarms import Alarm
+from keepgate.guard.batch import Cursors
 from keepgate.guard.early import EarlyWarning
-from keepgate.guard.reader import Cursors
 from keepgate.guard.rows import LABEL, TRAFFIC, Rows
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import LeastChance
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.protocol import StateStore
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class State(msgspec.Struct, kw_only=True):
     history: list[Event] = []
 
 
-class _Newest(msgspec.Struct):
+class _NewestConfig(msgspec.Struct):
     """The config that started last. It is stored again after each event, as a cheap signal."""
 
     format: int
@@ -97,7 +97,7 @@ class _Header(msgspec.Struct):
     format: int
 
 
-_Stored = TypeVar("_Stored", State, _Newest)
+_Stored = TypeVar("_Stored", State, _NewestConfig)
 
 
 def digest(*sections: Section) -> str:
@@ -138,24 +138,32 @@ def _decode(value: bytes, kind: type[_Stored]) -> _Stored | None:
         return None
 
 
-class Store:
+class SharedState:
     """One state for each edge version and config, so replicas in mid-rollout never fight."""
 
     _SIDE_BY_SIDE, _ABANDONED = 60.0, 1800.0
 
     def __init__(
-        self, ledger: Ledger, settings: GuardSettings, policy: Policy, scope: Scope
+        self, ledger: StateStore, settings: GuardSettings, policy: Policy, scope: Scope
     ) -> None:
         self._ledger = ledger
+        self._inherited: SharedState | None = None
+        if scope.inherits is not None:
+            earlier = Scope(scope.edge_version, scope.inherits)
+            self._inherited = SharedState(ledger, settings, policy, earlier)
         self._config = digest(settings, policy)
         self._newest_name = scope.state_name(f"guard/{scope.edge_version}")
         self._name = f"{self._newest_name}/{self._config}"
         self._revision = self._signal = 0
         self._announce = False
 
-    def _newest(self) -> tuple[int, _Newest | None]:
+    @property
+    def exists(self) -> bool:
+        return self._revision > 0
+
+    def _newest(self) -> tuple[int, _NewestConfig | None]:
         stored = self._ledger.load_state(self._newest_name)
-        return (stored.revision, _decode(stored.value, _Newest)) if stored else (0, None)
+        return (stored.revision, _decode(stored.value, _NewestConfig)) if stored else (0, None)
 
     def open(self) -> tuple[State | None, bool]:
         """The state to go on from, and whether it was another config's."""
@@ -163,6 +171,9 @@ class Store:
         self._revision = -1
         own = self.reload()
         self._announce = newest is None or newest.config != self._config
+        if newest is None and own is None and self._inherited:
+            # Moving a config under `cascades:`, or back, must not end an alarm.
+            return self._inherited.open()
         if newest is None or newest.config == self._config:
             return own, False
         stored = self._ledger.load_state(f"{self._newest_name}/{newest.config}")
@@ -208,7 +219,7 @@ class Store:
         while signal or self._announce:
             revision, newest = self._newest()
             if newest is None or self._announce:
-                newest = _Newest(FORMAT, self._config, now)
+                newest = _NewestConfig(FORMAT, self._config, now)
             if self._ledger.save_state(self._newest_name, msgspec.msgpack.encode(newest), revision):
                 signal = self._announce = False
         return True

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.guard import early
 from keepgate.guard.alarms import Alarm
-from keepgate.guard.watch import Watch
+from keepgate.guard.rules import Rules
 
 
 def _alarm(alarm: Alarm | early.EarlyWarning, idle: str, level: int, unit: str) -> dict[str, Any]:
@@ -26,21 +26,21 @@ def _alarm(alarm: Alarm | early.EarlyWarning, idle: str, level: int, unit: str) 
     }
 
 
-def _message(watch: Watch, unanswered: float | None) -> str:
-    state = watch.state
-    if watch.settings.limit is None:
+def _message(rules: Rules, unanswered: float | None) -> str:
+    state = rules.state
+    if rules.settings.limit is None:
         return "No error budget is set; add guard.limit to the config to get an alarm."
     if state.kept_error.since is None:
         if state.raised:
             return "The alarm is over; the thresholds return as fresh labels certify them."
         if not state.labels["kept"].any():
-            due = " older than guard.label_delay" if watch.settings.label_delay else ""
+            due = " older than guard.label_delay" if rules.settings.label_delay else ""
             return f"No kept answer{due} has a label yet, so the error budget is not being checked."
         return "No sign that kept error is above the limit."
     if state.contained:
         return "The configured thresholds are not safe now; the raised ones hold the budget."
     message = f"Kept error passed the limit ({state.kept_error.detail})."
-    if state.raised and watch.high == NEVER:
+    if state.raised and rules.high == NEVER:
         message += " Nothing is kept until labels on the other answers certify a threshold."
     elif state.raised:
         message += " The thresholds are raised."
@@ -49,25 +49,25 @@ def _message(watch: Watch, unanswered: float | None) -> str:
     return message
 
 
-def describe(watch: Watch) -> dict[str, Any]:
-    state, settings = watch.state, watch.settings
+def describe(rules: Rules) -> dict[str, Any]:
+    state, settings = rules.state, rules.settings
     level = settings.labels_between_false_alarms
     kept = _alarm(state.kept_error, "quiet" if settings.limit else "off", level, "kept labels")
     if state.contained:
         kept["state"] = "contained"
     idle = "learning" if state.early.learning else "quiet"
-    unanswered = watch.unanswered_share()
+    unanswered = rules.unanswered_share()
     return {
         "alarm": kept["state"] == "firing",
-        "message": _message(watch, unanswered),
+        "message": _message(rules, unanswered),
         "action": settings.action,
         "source": settings.source,
         "limit": settings.limit,
         "labels": state.labels_read,
         "adapting": state.raised is not None,
         "configured": {
-            "low": finite_or_none(watch.configured.low),
-            "high": finite_or_none(watch.configured.high),
+            "low": finite_or_none(rules.configured.low),
+            "high": finite_or_none(rules.configured.high),
         },
         "unanswered_share": unanswered,
         "alarms": {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from keepgate.core.decision import OUTCOMES
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.monitor.figures import Population, Sample
-from keepgate.monitor.tallies import Draw
+from keepgate.monitor.tallies import Draw, Sum
 
 LOW_RESPONSE = 0.8
 _NOTABLE_SHARE = 0.01
@@ -32,6 +32,23 @@ def caveats(population: Population) -> list[dict[str, str]]:
             "enter no figure; lengthen monitor.window to count them."
         )
         found.append({"source": "truth", "code": "late_labels", "message": message})
+    if unjudged := round(sum(population.row("truth/unjudged", o, 1)[0] for o in OUTCOMES)):
+        message = (
+            f"{unjudged} cloud answers were called wrong with no label, which leaves the edge's "
+            "other answer unjudged. Edge error, ECE and what-ifs leave those out, so they may be "
+            "off either way; send the label instead."
+        )
+        found.append({"source": "truth", "code": "unjudged_edge", "message": message})
+    truth = population.samples["truth"]
+    for name in population.settings.max_miss:
+        if (maybe := round(truth.maybe_missed(name)[Sum.COUNT])) and truth.miss_rate(name)[
+            1
+        ].value is None:
+            message = (
+                f"The miss rate of {name!r} is unknown: {maybe} answers were called wrong with no "
+                "label, and any of them may have been one. Send the label instead."
+            )
+            found.append({"source": "truth", "code": "unnamed_errors", "message": message})
     return found
 
 

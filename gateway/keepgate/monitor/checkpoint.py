@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from keepgate.core.decision import Scope
+from keepgate.monitor.follower import Cursor
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import Blocks, Key
 
@@ -28,10 +29,17 @@ class Position(msgspec.Struct):
     first_bucket: int
     slices: dict[str, tuple[int, int]]
 
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.decisions, self.revisions)
+
 
 def checkpoint_name(settings: MonitorSettings, scope: Scope) -> str:
     shape = (settings.window, settings.bins, settings.max_slices, sorted(settings.max_miss))
-    digest = hashlib.sha256(msgspec.json.encode([scope.edge_version, shape])).hexdigest()
+    # A flat config keeps its released name. Others' tallies differ by what they inherit.
+    inherited = [scope.inherits] if scope.cascade else []
+    described = msgspec.json.encode([scope.edge_version, shape, *inherited])
+    digest = hashlib.sha256(described).hexdigest()
     return scope.state_name(f"monitor/{_FORMAT}/{digest[:16]}")
 
 

@@ -19,7 +19,9 @@ MIN_COVERAGE = 0.9
 STRICT_COVERAGE = 0.99
 """The same for figures about a part, where the unlabelled rest is likely to be the worst of it."""
 
-_POWER_OF_WEIGHT = np.array([0, 1, 2, 1, 1, 2, 1, 2])
+_WEIGHT_EXPONENTS = np.array([0, 1, 2, 1, 1, 2, 1, 2])
+"""How often the weight is a factor in each column of `Sum`. Scaling every weight by s leaves a
+count alone, scales a sum of weights by s, and a sum of squared weights by s squared."""
 
 
 class Rate(NamedTuple):
@@ -50,7 +52,7 @@ class Stratum:
         """Sums over some of this stratum's labels, as sums over the decisions they stand for."""
         # Corrections add and subtract, which leaves dust where no label is left.
         present = sums[..., :1] > 0.5
-        result: Floats = sums * present * self.scale**_POWER_OF_WEIGHT
+        result: Floats = sums * present * self.scale**_WEIGHT_EXPONENTS
         return result
 
 

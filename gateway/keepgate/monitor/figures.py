@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepgate.core.decision import OUTCOMES
-from keepgate.kinds.compare import Result
+from keepgate.core.judgement import Grade
 from keepgate.monitor import estimator
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE, Rate, Stratum, tidy
 from keepgate.monitor.settings import MonitorSettings
@@ -29,15 +29,15 @@ LABEL_SOURCES = ("truth", "cloud")
 SOURCES = (*LABEL_SOURCES, "estimate")
 SERVED = ("kept", "fallback")
 RESULT_NAMES = {
-    Result.RIGHT: "right_call",
-    Result.WRONG_ARGUMENTS: "wrong_arguments",
-    Result.WRONG: "wrong_tool",
-    Result.RIGHT_NO_TOOL: "right_no_tool",
-    Result.MISSED_CALL: "missed_call",
+    Grade.RIGHT: "right_call",
+    Grade.WRONG_ARGUMENTS: "wrong_arguments",
+    Grade.WRONG: "wrong_tool",
+    Grade.RIGHT_NO_TOOL: "right_no_tool",
+    Grade.MISSED_CALL: "missed_call",
 }
 
 
-def named(name: str, rate: Rate) -> dict[str, Any]:
+def rate_fields(name: str, rate: Rate) -> dict[str, Any]:
     return {name: rate.value, f"{name}_low": rate.low, f"{name}_high": rate.high}
 
 
@@ -86,9 +86,9 @@ class Population:
             "coverage": tidy(rated / count) if count else 0.0,
             "ece": None,
             "ece_noise_floor": None,
-            **named("edge_error", Rate(self.expected_error(OUTCOMES))),
-            **named("served_error", Rate(self.expected_error(SERVED))),
-            **named("kept_error", Rate(self.expected_error(["kept"]))),
+            **rate_fields("edge_error", Rate(self.expected_error(OUTCOMES))),
+            **rate_fields("served_error", Rate(self.expected_error(SERVED))),
+            **rate_fields("kept_error", Rate(self.expected_error(["kept"]))),
         }
 
     def summary(self, level: Level) -> dict[str, Any]:
@@ -107,8 +107,8 @@ class Population:
         return {
             "mean_label_delay": round(delay / labels, 3) if labels else None,
             "cloud_labels": both.labels,
-            **named("cloud_error", both.error(OUTCOMES, level, MIN_COVERAGE)),
-            **named("escalated_error", both.error(["escalated"], level)),
+            **rate_fields("cloud_error", both.error(OUTCOMES, level, MIN_COVERAGE)),
+            **rate_fields("escalated_error", both.error(["escalated"], level)),
         }
 
 
@@ -167,11 +167,17 @@ class Sample:
         drawn = self.draws[outcome][Draw.DRAWN]
         return tidy(self.strata[outcome].labels / drawn) if drawn else None
 
+    def maybe_missed(self, name: str) -> list[float]:
+        """`Sum`'s columns for the answers called wrong with no label, which may be this class."""
+        sums: list[float] = self.scaled(f"/miss/{name}/maybe", 1)[0].tolist()
+        return sums
+
     def miss_rate(self, name: str) -> tuple[int, Rate]:
         """Of the decisions whose label names a class, the share kept as something else."""
         [sums] = self.scaled(f"/miss/{name}/sums", 1)
         strata = list(self.strata.values())
-        labels, unlabelled = round(sums[Sum.COUNT]), estimator.unlabelled(strata)
+        labels = round(sums[Sum.COUNT])
+        unlabelled = estimator.unlabelled(strata) + self.maybe_missed(name)[Sum.W]
         # A rare class may sit mostly in a small outcome, so coverage counts against its own size.
         if not labels or sums[Sum.W] < STRICT_COVERAGE * (sums[Sum.W] + unlabelled):
             return labels, Rate()
@@ -180,9 +186,9 @@ class Sample:
     def at_level(self, level: Level) -> dict[str, Any]:
         return {
             **calibration_error(self.calibration_bins, level),
-            **named("edge_error", self.error(OUTCOMES, level, MIN_COVERAGE)),
-            **named("served_error", self.error(SERVED, level)),
-            **named("kept_error", self.error(["kept"], level)),
+            **rate_fields("edge_error", self.error(OUTCOMES, level, MIN_COVERAGE)),
+            **rate_fields("served_error", self.error(SERVED, level)),
+            **rate_fields("kept_error", self.error(["kept"], level)),
         }
 
     def summary(self, level: Level) -> dict[str, Any]:
@@ -203,15 +209,15 @@ class Sample:
         }
         for name, goal in self._population.settings.max_miss.items():
             labels, rate = self.miss_rate(name)
-            summary["misses"][name] = {"goal": goal, "labels": labels, **named("rate", rate)}
+            summary["misses"][name] = {"goal": goal, "labels": labels, **rate_fields("rate", rate)}
         if results := self.results():
             summary["levels"] = {each: self.at_level(each) for each in LEVELS}
             summary["results"] = results
         return summary
 
     def results(self) -> dict[str, dict[str, Any]]:
-        """The five kinds of result of a tool call; empty unless the labels are tool calls."""
-        table, shape = f"{self._source}/results", (len(Result), 2)
+        """The share of each grade; empty unless the judgements tell all five apart."""
+        table, shape = f"{self._source}/results", (len(Grade), 2)
         blocks = {
             outcome: self._population.block(table, outcome, *shape) for outcome in self.strata
         }
@@ -224,8 +230,8 @@ class Sample:
         overall = _shares(np.sum(list(mass.values()), axis=0) * (self.coverage >= MIN_COVERAGE))
         kept = _shares(mass["kept"])
         return {
-            name: {"labels": round(count), "share": overall[kind], "kept_share": kept[kind]}
-            for (kind, name), count in zip(RESULT_NAMES.items(), np.ravel(labels), strict=True)
+            name: {"labels": round(count), "share": overall[grade], "kept_share": kept[grade]}
+            for (grade, name), count in zip(RESULT_NAMES.items(), np.ravel(labels), strict=True)
         }
 
 

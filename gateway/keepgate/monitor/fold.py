@@ -9,9 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
-from keepgate.core.policy import REASON_NAMES, Reason
-from keepgate.kinds.compare import Result, answer_names, compare
+from keepgate.core.judgement import Grade, Judgement
 from keepgate.monitor.settings import MonitorSettings
+from keepgate.monitor.sources import (
+    CHANCE_FIELD,
+    UNVETOED,
+    drawn_judgement,
+    has_feedback,
+    was_drawn,
+)
 from keepgate.monitor.tallies import BUCKETS, EVERY_SLICE, Blocks, Floats, merge
 from keepgate_calibrators.metrics import bin_index, width_edges
 
@@ -23,8 +29,7 @@ THRESHOLDS = np.concatenate([np.arange(100) / 100, np.arange(991, 1001) / 1000])
 """The thresholds at which a what-if is exact. Its tables have one more bin, for vetoed answers."""
 HISTOGRAM_EDGES = width_edges(20)
 
-_UNVETOED = frozenset(REASON_NAMES[: Reason.LOW_CONFIDENCE + 1])
-_WRONG = np.array([[not each.correct, not each.correct_tool] for each in Result], dtype=float)
+_WRONG = np.array([[not each.correct, not each.correct_tool] for each in Grade], dtype=float)
 
 
 class _Rows:
@@ -84,7 +89,7 @@ class _Rows:
                 merge(self._into.setdefault(bucket, {}), {key: np.full((1, 1), float(count))})
 
     def threshold_bins(self, confidence: Floats) -> Indexes:
-        allowed = np.array([reason in _UNVETOED for reason in self.values("reason")])
+        allowed = np.array([reason in UNVETOED for reason in self.values("reason")])
         index = np.searchsorted(THRESHOLDS[1:], confidence, side="right")
         return np.where(allowed & ~np.isnan(confidence), index, len(THRESHOLDS))
 
@@ -92,6 +97,10 @@ class _Rows:
 def _bins(confidence: Floats, edges: Floats) -> Indexes:
     """One bin past the last holds the answers that have no confidence."""
     return np.where(np.isnan(confidence), len(edges) - 1, bin_index(confidence, edges))
+
+
+def _grades(judgements: Sequence[Judgement]) -> Indexes:
+    return np.array([each.grade for each in judgements], dtype=np.intp)
 
 
 def _label_sums(weight: Any, confidence: Floats, wrong: Floats) -> list[Any]:
@@ -102,17 +111,17 @@ def _label_sums(weight: Any, confidence: Floats, wrong: Floats) -> list[Any]:
     return [1, weight, squared, rated, weight * call, squared * call, weight * tool, squared * tool]
 
 
-class Fold:
-    """Collects changes to the tallies."""
+class TallyChanges:
+    """What some decisions add to each bucket, or take from it."""
 
     def __init__(self, settings: MonitorSettings) -> None:
-        self.changes: dict[int, Blocks] = {}
+        self.buckets: dict[int, Blocks] = {}
         self._settings = settings
         self._width = settings.window / BUCKETS
         self._edges = width_edges(settings.bins)
 
     def _rows(self, entries: Sequence[Entry]) -> _Rows:
-        return _Rows(entries, self._width, self.changes)
+        return _Rows(entries, self._width, self.buckets)
 
     def traffic(self, entries: Sequence[Entry]) -> None:
         """What is known of a decision when it is made, and never changes."""
@@ -128,49 +137,46 @@ class Fold:
         rows.add("lead/peak", [self._width - rows.time % self._width], by_slice=False)
         rows.count_names("reason")
         rows.count_names("cloud_failure")
-        for source, chance_field, drawn_field in (
-            ("truth", "review_chance", "review"),
-            ("cloud", "cloud_chance", "cloud_drawn"),
-        ):
-            chance = rows.column(chance_field)
+        for source, drawn_field in (("truth", "review"), ("cloud", "cloud_drawn")):
+            chance = rows.column(CHANCE_FIELD[source])
             reachable = chance > 0
             inverse = np.divide(1, chance, out=np.zeros_like(chance), where=reachable)
             rows.add(f"{source}/draw", [rows.column(drawn_field) * reachable, reachable, inverse])
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Everything that a label or a cloud answer bears on."""
-        truth, cloud, both, apart = [], [], [], []
+        truth, cloud, both, unjudged, apart = [], [], [], [], []
         for entry in entries:
             each = entry[0]
-            reviewed = each.label is not None and each.review and each.review_chance > 0
-            if reviewed:
-                truth.append(entry)
-            if each.cloud_prediction is not None and each.cloud_drawn and each.cloud_chance > 0:
+            if drawn_judgement(each, "cloud") is not None:
                 cloud.append(entry)
-                if reviewed:
+            feedback = has_feedback(each)
+            if reviewed := feedback and was_drawn(each, "truth"):
+                (unjudged if each.judgement is None else truth).append(entry)
+                if each.cloud_judgement is not None and was_drawn(each, "cloud"):
                     both.append(entry)
-            if each.complaint is not None or (each.label is not None and not reviewed):
+            if each.complaint is not None or (feedback and not reviewed):
                 apart.append(entry)
         if truth:
             rows = self._rows(truth)
             arrived = np.fmax(rows.column("label_time"), rows.time)
-            weight = 1 / rows.column("review_chance")
-            self._source("truth", rows, rows.values("label"), weight, arrived)
+            self._source("truth", rows, rows.values("judgement"), arrived)
             rows.add("truth/delay", [arrived - rows.time])
         if cloud:
             rows = self._rows(cloud)
-            weight = 1 / rows.column("cloud_chance")
-            self._source("cloud", rows, rows.values("cloud_prediction"), weight, rows.time)
+            self._source("cloud", rows, rows.values("agreement"), rows.time)
         if both:
             rows = self._rows(both)
-            results = [compare(each.cloud_prediction, each.label) for each in rows.decisions]
+            wrong = _WRONG[_grades(rows.values("cloud_judgement"))]
             weight = 1 / (rows.column("review_chance") * rows.column("cloud_chance"))
-            rows.add("both", _label_sums(weight, np.zeros(len(both)), _WRONG[results]))
+            rows.add("both", _label_sums(weight, np.zeros(len(both)), wrong))
             rows.add("both/peak", [weight, rows.time])
+        if unjudged:
+            self._rows(unjudged).add("truth/unjudged", [1])
         if apart:
             rows = self._rows(apart)
             complaints = [each.complaint is not None for each in rows.decisions]
-            undrawn = [each.label is not None and not each.review for each in rows.decisions]
+            undrawn = [has_feedback(each) and not each.review for each in rows.decisions]
             rows.add("apart", [np.array(complaints), np.array(undrawn), 0])
 
     def late(self, entries: Sequence[Entry]) -> None:
@@ -179,11 +185,10 @@ class Fold:
             self._rows(entries).add("apart", [0, 0, 1])
 
     def _source(
-        self, source: str, rows: _Rows, labels: list[Any], weight: Floats, arrived: Floats
+        self, source: str, rows: _Rows, judgements: list[Judgement], arrived: Floats
     ) -> None:
-        answers = rows.values("edge_prediction")
-        results = np.array(list(map(compare, answers, labels)), dtype=np.intp)
-        wrong, bins = _WRONG[results], len(self._edges)
+        grades, weight = _grades(judgements), 1 / rows.column(CHANCE_FIELD[source])
+        wrong, bins = _WRONG[grades], len(self._edges)
         confidence, raw = rows.column("confidence"), rows.column("raw_confidence")
         sums = _label_sums(weight, confidence, wrong)
         rows.add(source, sums, _bins(confidence, self._edges), bins)
@@ -193,15 +198,16 @@ class Fold:
         raw_sums = _label_sums(weight, raw, wrong)
         rows.add(f"{source}/raw", raw_sums, _bins(raw, self._edges), bins, False)
 
-        calls = np.array([isinstance(label, list) for label in labels])
-        if calls.any():
-            rows.add(f"{source}/results", [calls, calls * weight], results, len(Result))
-        if self._settings.max_miss:
-            true_names = list(map(answer_names, labels))
-            given_names = list(map(answer_names, answers))
-            kept = np.array([outcome == "kept" for outcome in rows.outcomes])
-            for name in self._settings.max_miss:
-                member = np.array([name in names for names in true_names])
-                missed = kept & np.array([name not in names for names in given_names])
-                sums = _label_sums(weight, confidence, np.column_stack([missed, missed]))
-                rows.add(f"{source}/miss/{name}/sums", [member * column for column in sums])
+        detailed = np.array([each.detailed for each in judgements])
+        if detailed.any():
+            rows.add(f"{source}/results", [detailed, detailed * weight], grades, len(Grade))
+        for name in self._settings.max_miss:
+            member = np.array([name in (each.names or ()) for each in judgements])
+            omitted = np.array([name not in each.given_names for each in judgements])
+            missed = omitted & (np.array(rows.outcomes) == "kept")
+            sums = _label_sums(weight, confidence, np.column_stack([missed, missed]))
+            rows.add(f"{source}/miss/{name}/sums", [member * column for column in sums])
+            # Called wrong with no label: it may have been this class.
+            maybe = omitted & np.array([each.names is None for each in judgements])
+            if maybe.any():
+                rows.add(f"{source}/miss/{name}/maybe", [maybe * column for column in sums])

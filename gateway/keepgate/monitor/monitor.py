@@ -11,10 +11,10 @@ from prometheus_client import Metric
 
 from keepgate.core.decision import OUTCOMES, Scope
 from keepgate.core.errors import Unavailable
-from keepgate.ledger.protocol import Ledger
 from keepgate.monitor import metrics, views
-from keepgate.monitor.follower import Follower, Overtaken
+from keepgate.monitor.follower import Follower
 from keepgate.monitor.review import review_chance
+from keepgate.monitor.running import MonitorLedger, RunningTallies
 from keepgate.monitor.settings import MonitorSettings, ReviewSettings
 from keepgate.monitor.snapshot import Snapshot
 from keepgate.monitor.tallies import Level, first_bucket
@@ -22,42 +22,43 @@ from keepgate.monitor.tallies import Level, first_bucket
 log = logging.getLogger(__name__)
 
 _REBUILD_STEP = 1.0
-"""Seconds that one refresh spends on a rebuild, so that its thread gets on with other work."""
+"""Seconds that one pass spends on a rebuild, so that its thread gets on with other work."""
 _SAVE_INTERVAL = 60.0
 _SAVE_AFTER_ROWS = 2_500
 """Bounds what a start after a crash has to read again."""
 
 
 class Monitor:
-    """`refresh` and `save` block on the ledger. All else is quick, and safe from any thread."""
+    """`catch_up` and `save` block on the ledger. All else is quick, and safe from any thread."""
 
     def __init__(
-        self, ledger: Ledger, settings: MonitorSettings, scope: Scope, level: Level = "call"
+        self, ledger: MonitorLedger, settings: MonitorSettings, scope: Scope, level: Level = "call"
     ) -> None:
         self._ledger, self._settings, self._scope = ledger, settings, scope
         self._level = level
         self._lock = threading.Lock()
-        self._follower: Follower | None = None
-        self._published: tuple[Any, ...] | None = None
+        self._running: RunningTallies | None = None
         self._snapshot = Snapshot(settings, level)
         self._pace: tuple[int, float | None] = (0, None)
         self._caught_up = False
         self._problem: str | None = None
         self._now = self._saved_at = self._since = 0.0
 
-    def refresh(self, now: float | None = None) -> None:
-        """Catch up with the ledger. If it cannot be read, the figures say that they are stale."""
+    def catch_up(self, follower: Follower, now: float) -> None:
+        """If this fails, the figures say that they are stale."""
         with self._lock:
-            self._now = time.time() if now is None else now
+            self._now = now
             try:
-                self._follow()
+                self._read(follower)
                 self._problem = None
             except Unavailable as error:
                 self._problem = str(error)
-            self._publish()
-            self._pace = self._snapshot.pace(self._now)
-
-    step = refresh
+            except Exception:
+                self._problem = "keepgate failed, and its log has the cause"
+                raise
+            finally:
+                self._publish()
+                self._pace = self._snapshot.pace(now)
 
     def save(self) -> None:
         """Store the tallies now, so that the next start has nothing to read again."""
@@ -67,24 +68,24 @@ class Monitor:
     def stats(self) -> dict[str, Any]:
         """The monitor's part of /v1/stats. Nested values are shared: do not alter them."""
         snapshot = self._snapshot
-        status = "rebuilding" if not snapshot.whole else "current"
+        status = "rebuilding" if not snapshot.complete else "current"
         warnings = snapshot.caveats
         if self._problem is not None:
             status = "stale"
             message = f"The figures are not being updated: {self._problem}."
             warnings = [{"source": "all", "code": status, "message": message}, *warnings]
-        elif not snapshot.whole:
+        elif not snapshot.complete:
             message = "The figures are being rebuilt from the ledger, and are unknown until then."
             warnings = [{"source": "all", "code": status, "message": message}]
         summary = snapshot.summary
         arrivals = {s: summary["sources"][s]["last_label_time"] for s in ("truth", "cloud")}
         return {
             **summary,
-            **({} if snapshot.whole else {"decisions": dict.fromkeys(OUTCOMES)}),
+            **({} if snapshot.complete else {"decisions": dict.fromkeys(OUTCOMES)}),
             "window": {
                 "status": status,
                 "seconds": self._settings.window,
-                "since": self._since if snapshot.whole else None,
+                "since": self._since if snapshot.complete else None,
                 "edge_version": self._scope.edge_version,
                 "level": self._level,
                 "ledger": self._ledger.name or None,
@@ -114,58 +115,61 @@ class Monitor:
 
     def review_chance(self, review: ReviewSettings) -> float:
         """The chance with which to draw the next decisions for review."""
-        pace = self._pace if self._snapshot.whole else None
+        pace = self._pace if self._snapshot.complete else None
         return review_chance(review, self._settings.window, pace)
 
     def collect(self) -> Iterable[Metric]:
         snapshot = self._snapshot
         yield from metrics.figure_metrics(self.stats())
         # Partial or stale sums would be averaged with those of the replicas that are current.
-        if snapshot.whole and self._problem is None:
+        if snapshot.complete and self._problem is None:
             yield from metrics.fleet_metrics(
                 snapshot.population, self._level, snapshot.ledger, self._scope.edge_version
             )
 
-    def _follow(self) -> None:
+    def _read(self, follower: Follower) -> None:
         start = (self._ledger, self._settings, self._scope, self._now)
-        for _ in range(3):
-            if self._follower is None:
+        deadline = time.monotonic() + _REBUILD_STEP
+        while True:
+            if self._running is None:
                 self._caught_up = False
-                self._follower = Follower.resume(*start) or Follower.rebuild(*start)
-            follower = self._follower
-            deadline = math.inf if self._caught_up else time.monotonic() + _REBUILD_STEP
-            try:
-                self._caught_up = follower.advance(self._now, deadline)
-            except Overtaken:
+                self._running = RunningTallies.resume(*start) or RunningTallies.rebuild(*start)
+            running = self._running
+            stretch = follower.after(self._scope, running.position.cursor)
+            if stretch.gap or running.outdated(self._now):
                 log.warning("the ledger's history changed; rebuilding the live figures")
-                self._follower, self._caught_up = None, False
-                continue
-            overdue = abs(self._now - self._saved_at) >= _SAVE_INTERVAL
-            if follower.rows_unsaved >= (1 if overdue else _SAVE_AFTER_ROWS):
-                self._save()
-            if self._follower is follower:
-                return
+                self._running, self._caught_up = None, False
+            else:
+                running.add(stretch)
+                self._caught_up |= stretch.last
+            out_of_time = not self._caught_up and time.monotonic() > deadline
+            if stretch.last or out_of_time:
+                overdue = abs(self._now - self._saved_at) >= _SAVE_INTERVAL
+                if running.rows_unsaved >= (1 if overdue else _SAVE_AFTER_ROWS):
+                    self._save()
+                # Saving may adopt another replica's tallies, which have more to read.
+                if out_of_time or self._running is running:
+                    return
 
     def _save(self) -> None:
-        if self._follower is None or not self._follower.rows_unsaved:
+        if self._running is None or not self._running.rows_unsaved:
             return
         self._saved_at = self._now
         try:
-            self._follower = self._follower.save(self._now)
+            self._running = self._running.save(self._now)
         except Unavailable as error:
             # A full disk can still be read, and the tallies can always be rebuilt.
             log.debug("the live figures were not saved: %s", error)
 
     def _publish(self) -> None:
-        follower = self._follower
-        if follower is None or not self._caught_up:
-            if self._snapshot.whole:
-                self._snapshot, self._published = Snapshot(self._settings, self._level), None
+        running = self._running
+        if running is None or not self._caught_up:
+            if self._snapshot.complete:
+                self._snapshot = Snapshot(self._settings, self._level)
             return
-        tallies, position = follower.tallies, follower.position
+        tallies = running.tallies
         dropped = tallies.drop_before(first_bucket(self._now, self._settings.window))
-        self._since = max(tallies.first * tallies.width, position.complete_since)
-        state = (position.lineage, position.decisions, position.revisions)
-        if dropped or state != self._published:
-            self._published = state
-            self._snapshot = Snapshot(self._settings, self._level, tallies, follower.ledger_name)
+        self._since = max(tallies.first * tallies.width, running.position.complete_since)
+        if dropped or running.unpublished:
+            running.unpublished = False
+            self._snapshot = Snapshot(self._settings, self._level, tallies, running.ledger_name)

@@ -33,7 +33,7 @@ class Snapshot:
         ledger: str = "",
     ) -> None:
         self._settings, self._level, self.ledger = settings, level, ledger
-        self.whole = tallies is not None
+        self.complete = tallies is not None
         self._total = {} if tallies is None else dict(tallies.total)
         self.buckets = {} if tallies is None else dict(tallies.buckets)
 

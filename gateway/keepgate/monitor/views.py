@@ -9,7 +9,7 @@ from keepgate.core.decision import OUTCOMES
 from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.monitor import estimator
 from keepgate.monitor.estimator import MIN_COVERAGE, Rate, Stratum, tidy
-from keepgate.monitor.figures import SERVED, Population, Sample, calibration_error, named
+from keepgate.monitor.figures import SERVED, Population, Sample, calibration_error, rate_fields
 from keepgate.monitor.fold import HISTOGRAM_EDGES, THRESHOLDS
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import (
@@ -65,8 +65,8 @@ def history(
 def _point(sample: Sample, level: Level) -> dict[str, Any]:
     return {
         "labels": sample.labels,
-        **named("kept_error", sample.error(["kept"], level)),
-        **named("served_error", sample.error(SERVED, level)),
+        **rate_fields("kept_error", sample.error(["kept"], level)),
+        **rate_fields("served_error", sample.error(SERVED, level)),
         **_calibration(sample.calibration_bins, level),
     }
 
@@ -105,7 +105,7 @@ def _diagram(sample: Sample, table: str, edges: list[float], level: Level) -> di
                     "labels": labels,
                     "share": tidy(row[Sum.W] / sums[:, Sum.W].sum()),
                     "confidence": tidy(row[Sum.W_CONFIDENCE] / row[Sum.W]),
-                    **named("accuracy", Rate(value, low, high)),
+                    **rate_fields("accuracy", Rate(value, low, high)),
                 }
             )
     return {**_calibration(sums, level), "bins": bins}
@@ -158,12 +158,12 @@ def what_if(population: Population, low: float, high: float, level: Level) -> di
         sources[source] = {
             "labels": sum(stratum.labels for stratum in in_kept),
             "coverage": tidy(estimator.coverage(in_kept)),
-            **named("kept_error", estimator.error_rate(in_kept, level)),
-            **named("outage_error", estimator.error_rate(strata(source, served), level)),
+            **rate_fields("kept_error", estimator.error_rate(in_kept, level)),
+            **rate_fields("outage_error", estimator.error_rate(strata(source, served), level)),
         }
     sources["estimate"] = {
-        **named("kept_error", expected_error(kept)),
-        **named("outage_error", expected_error(served)),
+        **rate_fields("kept_error", expected_error(kept)),
+        **rate_fields("outage_error", expected_error(served)),
     }
     used = [*THRESHOLDS.tolist(), NEVER]
     return {

@@ -12,11 +12,11 @@ import numpy as np
 from keepgate.core.decision import Decision
 from keepgate.core.policy import REASON_NAMES, Policy, Reason
 from keepgate.monitor.figures import Population
-from keepgate.monitor.fold import Entry, Fold
+from keepgate.monitor.fold import Entry, TallyChanges
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import EVERY_SLICE, merged
 from keepgate_loadtest.studies.guard.pools import score_pools
-from keepgate_loadtest.studies.guard.simulation import Pool
+from keepgate_loadtest.studies.guard.simulation import Pool, judged
 from keepgate_models.bundled import fashion_test_sample
 
 
@@ -63,6 +63,8 @@ class _Stretch:
 
     def _make_entry(self, row: int, review: int, audit: int) -> Entry:
         pool, kept = self._pool, bool(self.kept[row])
+        answer = int(pool.prediction[row])
+        labelled = review == 2 or (review and not kept)
         decision = Decision(
             id="",
             time=0.0,
@@ -70,15 +72,15 @@ class _Stretch:
             config_version="",
             outcome="kept" if kept else "escalated",
             reason=REASON_NAMES[self._reasons[row]],
-            edge_prediction=int(pool.prediction[row]),
+            edge_prediction=answer,
             raw_confidence=None,
             confidence=float(pool.confidence[row]),
             review_chance=self._rate,
             review=review > 0,
-            label=int(pool.label[row]) if review == 2 or (review and not kept) else None,
+            judgement=judged(answer, pool.label[row]) if labelled else None,
             cloud_chance=self._rate if kept else 1.0,
             cloud_drawn=audit > 0 or not kept,
-            cloud_prediction=int(pool.cloud[row]) if audit == 2 or not kept else None,
+            agreement=judged(answer, pool.cloud[row]) if audit == 2 or not kept else None,
         )
         return decision, EVERY_SLICE, 1
 
@@ -97,12 +99,14 @@ def measure(
     covered: Counter[str] = Counter()
     estimates: dict[str, list[tuple[float, float]]] = {source: [] for source in rates}
     for seed in range(runs):
-        rng, fold = np.random.default_rng(seed), Fold(settings)
+        rng, changes = np.random.default_rng(seed), TallyChanges(settings)
         for stretch in stretches:
             entries = stretch.draw(decisions // len(stretches), rng)
-            fold.traffic(entries)
-            fold.labels(entries)
-        for source, sample in Population(merged(fold.changes.values()), settings).samples.items():
+            changes.traffic(entries)
+            changes.labels(entries)
+        for source, sample in Population(
+            merged(changes.buckets.values()), settings
+        ).samples.items():
             value, low, high = sample.error(["kept"], "call")
             # A run with no interval counts as a miss.
             if value is not None and low is not None and high is not None:

@@ -10,13 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision, Outcome, Scope
+from keepgate.core.judgement import Grade, Judgement
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide
-from keepgate.guard.guard import Guard
+from keepgate.guard.guard import Guard, GuardLedger
 from keepgate.guard.settings import GuardSettings
-from keepgate.ledger.protocol import Ledger, Revision, StoredState
+from keepgate.ledger.protocol import Horizon, Revision, StoredState
+from keepgate.monitor.follower import follow
 from keepgate_calibrators.certification import RiskCurve
 
 REQUESTS_PER_SECOND = 100
+_RIGHT, _WRONG = Judgement(Grade.RIGHT, "study"), Judgement(Grade.WRONG, "study")
+
+
+def judged(answer: int, label: int) -> Judgement:
+    return _RIGHT if answer == label else _WRONG
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +69,15 @@ class _Logs:
     def log_ends(self) -> tuple[int, int]:
         return len(self.decisions), len(self.revisions)
 
-    def decisions_after(self, sequence: int, limit: int) -> list[tuple[int, Decision]]:
+    def horizon(self) -> Horizon:
+        return Horizon()
+
+    def decisions_after(
+        self, sequence: int, limit: int, scope: Scope
+    ) -> list[tuple[int, Decision]]:
         return list(enumerate(self.decisions[sequence : sequence + limit], sequence + 1))
 
-    def revisions_after(self, sequence: int, limit: int) -> list[Revision]:
+    def revisions_after(self, sequence: int, limit: int, scope: Scope) -> list[Revision]:
         return self.revisions[sequence : sequence + limit]
 
     def load_state(self, name: str) -> StoredState | None:
@@ -98,7 +110,8 @@ class Simulation:
 
     def __init__(self, policy: Policy, settings: GuardSettings, rate: float, seed: Any) -> None:
         self._logs = _Logs()
-        self.guard = Guard(cast(Ledger, self._logs), settings, policy, Scope("edge"))
+        self._ledger = cast(GuardLedger, self._logs)
+        self.guard = Guard(self._ledger, settings, policy, Scope("edge"))
         self.total = Tally()
         self._by_cloud, self._rate = settings.source == "cloud", rate
         self._rng = np.random.default_rng(seed)
@@ -125,7 +138,7 @@ class Simulation:
                 each.kept_wrong += int(batch.wrong[kept].sum())
                 each.kept_labels += int(drawn[kept].sum())
             start = time.thread_time()
-            self.guard.step(self.total.requests / REQUESTS_PER_SECOND)
+            follow(self._ledger, [self.guard], self.total.requests / REQUESTS_PER_SECOND)
             tally.guard_seconds += time.thread_time() - start
         return tally
 
@@ -151,12 +164,12 @@ class Simulation:
                 review=drawn,
                 cloud_chance=1.0 if reason else rate,
                 cloud_drawn=drawn or bool(reason),
-                cloud_prediction=cloud if reason else None,
+                agreement=judged(prediction, cloud) if reason else None,
             )
             logs.decisions.append(decision)
             if drawn and not (self._by_cloud and reason):
-                answer = {"cloud_prediction": cloud} if self._by_cloud else {"label": label}
-                after = msgspec.structs.replace(decision, **answer)
+                field, against = ("agreement", cloud) if self._by_cloud else ("judgement", label)
+                after = msgspec.structs.replace(decision, **{field: judged(prediction, against)})
                 logs.revisions.append(
                     Revision(len(logs.revisions) + 1, decision.time, decision, after, sequence)
                 )

@@ -4,8 +4,8 @@ import numpy as np
 
 from keepgate.core.policy import NEVER, Policy, finite_or_none
 from keepgate.guard import adapt, alarms, early, memory
-from keepgate.guard.reader import News
-from keepgate.guard.rows import Rows, join, keepable, pick
+from keepgate.guard.batch import Batch
+from keepgate.guard.rows import RowMaker, Rows, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import Event, EventKind, Freshness, State
 
@@ -15,7 +15,7 @@ _DECISIONS_TO_JUDGE_CLOUD = 100
 _SETTLING_ERRORS = 25
 
 
-class Watch:
+class Rules:
     def __init__(self, settings: GuardSettings, configured: Policy, state: State) -> None:
         self.settings, self.configured, self.state = settings, configured, state
         self.unsaved: list[Event] = []
@@ -47,14 +47,14 @@ class Watch:
         self.state.history = history
         self.unsaved = [*self.unsaved[1 - MAX_HISTORY :], event]
 
-    def absorb(self, news: News, now: float) -> None:
+    def absorb(self, batch: Batch, maker: RowMaker, now: float) -> None:
         state, self._now = self.state, now
-        state.cursors = news.cursors
-        if news.traffic:
-            memory.remember_traffic(state, news, self.settings, self.configured)
-            self._watch_traffic(news)
-        if news.labelled:
-            self._watch_labels(news)
+        state.cursors = batch.cursors
+        if batch.traffic:
+            memory.remember_traffic(state, batch, maker)
+            self._watch_traffic(batch)
+        if batch.labelled or batch.withdrawn:
+            self._watch_labels(batch, maker)
         if (limit := self.settings.limit) and (state.kept_error.since is not None or state.raised):
             self._review_kept_error(limit)
             self._check_containment()
@@ -75,10 +75,10 @@ class Watch:
     def _since_raised(self, rows: Rows) -> Rows:
         return pick(rows, rows["time"] > self.state.raised_at)
 
-    def _watch_traffic(self, news: News) -> None:
+    def _watch_traffic(self, batch: Batch) -> None:
         warning = self.state.early
         since = warning.since
-        warning.observe(news.traffic, self._now)
+        warning.observe(batch.traffic, self._now)
         if since is None and warning.detail:
             self._note("alarm", "traffic", warning.detail)
         elif since is not None and warning.since is None:
@@ -91,9 +91,9 @@ class Watch:
             self.state.early = early.EarlyWarning()
             self._note("relearned", "traffic", "the change lasted a week, and is the new reference")
 
-    def _watch_labels(self, news: News) -> None:
+    def _watch_labels(self, batch: Batch, maker: RowMaker) -> None:
         state, settings = self.state, self.settings
-        new, corrected = memory.sort_out_labels(state, news, settings, self.configured)
+        new, corrected = memory.apply_corrections(state, batch, maker)
         # While an alarm is on, betting again would tell nothing, unless the thresholds can move.
         if settings.limit and (state.kept_error.since is None or settings.action == "adapt"):
             now_kept = new["kept"] & keepable(new, self.high)
@@ -142,7 +142,7 @@ class Watch:
         self.state.fresh.better_than = None
         self._recertify("kept error passed the limit", *self._fresh())
 
-    def _due(self, fresh: Freshness) -> bool:
+    def _time_to_review(self, fresh: Freshness) -> bool:
         """Whether enough labels have come for another look. If so, drop those that went stale."""
         state = self.state
         if state.labels_read < fresh.next_review:
@@ -156,7 +156,7 @@ class Watch:
 
     def _review_calibration(self) -> None:
         state = self.state
-        if not self._due(state.calibration_fresh):
+        if not self._time_to_review(state.calibration_fresh):
             return
         fresh = pick(state.labels, state.labels["time"] >= state.calibration_fresh.start)
         if alarms.calibrated_again(fresh, state.calibration_sure, self._tolerance):
@@ -166,7 +166,7 @@ class Watch:
     def _review_kept_error(self, limit: float) -> None:
         state = self.state
         start = state.fresh.start
-        if not self._due(state.fresh):
+        if not self._time_to_review(state.fresh):
             return
         if state.raised and state.labels_read >= state.fresh.next_certificate:
             trend = "the error fell" if state.fresh.better_than else "the error rose"

@@ -1,0 +1,158 @@
+"""The tallies as they grow with the logs, and are resumed from and saved to a checkpoint."""
+
+import secrets
+from typing import Protocol, Self
+
+import msgspec
+
+from keepgate.core.decision import Scope
+from keepgate.ledger.protocol import HEAD, CheckpointChange, CheckpointStore, DecisionLog, Revision
+from keepgate.monitor import checkpoint
+from keepgate.monitor.checkpoint import Position
+from keepgate.monitor.fold import Entry, TallyChanges
+from keepgate.monitor.follower import Cursor, Stretch
+from keepgate.monitor.settings import MonitorSettings
+from keepgate.monitor.slices import SliceRegistry
+from keepgate.monitor.sources import has_feedback
+from keepgate.monitor.tallies import EVERY_SLICE, Blocks, Tallies, first_bucket
+
+_CLOCK_SLACK_BUCKETS = 8
+"""The replicas' clocks may differ by this much."""
+
+
+class MonitorLedger(DecisionLog, CheckpointStore, Protocol):
+    """The parts of the ledger that the monitor uses."""
+
+
+class RunningTallies:
+    """One lineage of tallies. It is used by one thread at a time."""
+
+    def __init__(
+        self,
+        ledger: MonitorLedger,
+        settings: MonitorSettings,
+        scope: Scope,
+        position: Position,
+        buckets: dict[int, Blocks] | None = None,
+    ) -> None:
+        self._ledger, self._settings, self._scope = ledger, settings, scope
+        self.ledger_name = ledger.name
+        self.position = position
+        self.tallies = Tallies(settings.window, position.first_bucket, buckets)
+        self.rows_unsaved = 0
+        self.unpublished = True
+        self._slices = SliceRegistry(settings.max_slices, position.slices)
+        self._name = checkpoint.checkpoint_name(settings, scope)
+
+    @classmethod
+    def resume(
+        cls, ledger: MonitorLedger, settings: MonitorSettings, scope: Scope, now: float
+    ) -> Self | None:
+        """From the stored checkpoint, if there is one that can still be followed on from."""
+        parts = ledger.load_checkpoint(checkpoint.checkpoint_name(settings, scope))
+        position = checkpoint.unpack_position(parts.pop(HEAD, None))
+        if (
+            position is None
+            or position.cursor.beyond(Cursor(*ledger.log_ends()))
+            or position.cursor.behind(ledger.horizon())
+        ):
+            return None
+        buckets = {}
+        for number, part in parts.items():
+            if (blocks := checkpoint.unpack_blocks(part)) is None:
+                return None
+            buckets[number] = blocks
+        resumed = cls(ledger, settings, scope, position, buckets)
+        return None if resumed.outdated(now) else resumed
+
+    @classmethod
+    def rebuild(
+        cls, ledger: MonitorLedger, settings: MonitorSettings, scope: Scope, now: float
+    ) -> Self:
+        """From the window's start, or from the horizon: before it, only labelled rows are left."""
+        floor, revisions = ledger.log_ends()
+        horizon = ledger.horizon()
+        first = ledger.first_sequence(scope, now - settings.window)
+        if first is not None:
+            floor, revisions = max(first - 1, horizon.decisions), horizon.revisions
+        position = Position(
+            lineage=secrets.token_hex(8),
+            floor=floor,
+            complete_since=horizon.time,
+            decisions=floor,
+            revisions=revisions,
+            first_bucket=first_bucket(now, settings.window),
+            slices={},
+        )
+        return cls(ledger, settings, scope, position)
+
+    def outdated(self, now: float) -> bool:
+        """The ledger began again, or the clock went back to buckets that have been dropped."""
+        oldest_wanted = first_bucket(now, self._settings.window) + _CLOCK_SLACK_BUCKETS
+        return self._ledger.name != self.ledger_name or self.tallies.first > oldest_wanted
+
+    def add(self, stretch: Stretch) -> None:
+        if rows := len(stretch.decisions) + len(stretch.revisions):
+            changes, width = TallyChanges(self._settings), self.tallies.width
+            admit = self._slices.admit
+            entries = [
+                (each, admit(each.slice, number, int(each.time // width)), 1)
+                if each.slice
+                else (each, EVERY_SLICE, 1)
+                for number, each in stretch.decisions
+            ]
+            changes.traffic(entries)
+            changes.labels(entries)
+            self._add_revisions(changes, stretch.revisions)
+            self.tallies.add(changes.buckets)
+            self.unpublished = True
+        # Passing other cascades' rows is saved too, or retention would overtake the checkpoint.
+        self.rows_unsaved += rows or stretch.until != self.position.cursor
+        self.position.decisions, self.position.revisions = stretch.until
+
+    def _add_revisions(self, changes: TallyChanges, revisions: list[Revision]) -> None:
+        changed: list[Entry] = []
+        late: list[Entry] = []
+        for revision in revisions:
+            before, after = revision.before, revision.after
+            name = self._slices.find(after.slice, revision.decision_sequence)
+            if revision.time - after.time > self._settings.window:
+                if has_feedback(after) and not has_feedback(before):
+                    late.append(
+                        (msgspec.structs.replace(after, time=revision.time), EVERY_SLICE, 1)
+                    )
+            elif revision.decision_sequence > self.position.floor:
+                changed += ((before, name, -1), (after, name, 1))
+        changes.labels(changed)
+        changes.late(late)
+
+    def save(self, now: float) -> Self:
+        """Store what has changed. Returns the tallies to go on with.
+
+        Those are others where a replica stored its own lineage first: all then adopt it, which
+        is how they come to agree even on what retention and the limit on slices leave out.
+        """
+        position, tallies, window = self.position, self.tallies, self._settings.window
+        head = self._ledger.load_checkpoint(self._name, head_only=True).get(HEAD)
+        stored = checkpoint.unpack_position(head)
+        if self._ledger.name != self.ledger_name:
+            return self
+        whole = stored is None or stored.lineage != position.lineage
+        if stored is not None and whole:
+            if adopted := self.resume(self._ledger, self._settings, self._scope, now):
+                return adopted
+        elif stored is not None and stored.cursor.beyond(position.cursor):
+            return self
+
+        position.first_bucket, position.slices = tallies.first, self._slices.places
+        parts = {
+            number: ((number + 1) * tallies.width + window, checkpoint.pack_blocks(blocks))
+            for number, blocks in tallies.buckets.items()
+            if whole or number in tallies.unsaved
+        }
+        newest = max([now, *((number + 1) * tallies.width for number in tallies.buckets)])
+        parts[HEAD] = (newest + 2 * window, checkpoint.pack_position(position))
+        if self._ledger.save_checkpoint(self._name, CheckpointChange(now, head, parts, whole)):
+            tallies.unsaved.clear()
+            self.rows_unsaved = 0
+        return self

@@ -1,0 +1,27 @@
+"""What a stored decision counts as. The monitor and the guard both go by this."""
+
+from keepgate.core.decision import Decision
+from keepgate.core.judgement import Judgement
+from keepgate.core.policy import REASON_NAMES, Reason
+
+UNVETOED = frozenset(REASON_NAMES[: Reason.LOW_CONFIDENCE + 1])
+"""The reasons that only the thresholds gave, so that other thresholds could keep the answer."""
+CHANCE_FIELD = {"truth": "review_chance", "cloud": "cloud_chance"}
+
+
+def was_drawn(decision: Decision, source: str) -> bool:
+    """Only a random draw may enter an estimate."""
+    if source == "truth":
+        return decision.review and decision.review_chance > 0
+    return decision.cloud_drawn and decision.cloud_chance > 0
+
+
+def drawn_judgement(decision: Decision, source: str) -> Judgement | None:
+    """How a source judged the edge's answer; None unless the decision was drawn for it."""
+    judgement = decision.judgement if source == "truth" else decision.agreement
+    return judgement if judgement is not None and was_drawn(decision, source) else None
+
+
+def has_feedback(decision: Decision) -> bool:
+    """Calling the cloud's answer wrong may leave the edge's unjudged."""
+    return decision.judgement is not None or decision.cloud_judgement is not None
