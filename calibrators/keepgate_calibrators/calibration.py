@@ -9,6 +9,7 @@ import msgspec
 from keepgate_calibrators.checks import CalibrationError
 from keepgate_calibrators.novelty import Novelty
 from keepgate_calibrators.refined import Fitted
+from keepgate_models.text import decode_text
 
 FORMAT_VERSION = 1
 
@@ -44,16 +45,17 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
     """Read a calibration file, or raise CalibrationError."""
     remedy = "write it again with `keepgate tune --write`"
     try:
-        content = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = Path(path).read_bytes()
     except OSError as error:
         raise CalibrationError(
             f"cannot read the calibrator {path} ({error.strerror}); correct the path, or {remedy}"
         ) from error
     try:
+        content = decode_text(data)
         version = msgspec.json.decode(content, type=_Header).version
         if version == FORMAT_VERSION:
             return msgspec.json.decode(content, type=Calibration)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise CalibrationError(f"{path} is not a usable calibrator: {error}; {remedy}") from error
     raise CalibrationError(
         f"{path} has format version {version}, and this keepgate reads version {FORMAT_VERSION}; "

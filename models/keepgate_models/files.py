@@ -11,6 +11,7 @@ from keepgate_models.graph import Graph, read_graph
 from keepgate_models.protocol import ModelError
 from keepgate_models.runtime import open_session
 from keepgate_models.settings import ModelSettings, distinct
+from keepgate_models.text import decode_text
 
 
 class ModelFiles:
@@ -47,14 +48,13 @@ def read_labels(settings: ModelSettings, files: ModelFiles) -> list[Any] | None:
         return settings.labels
     data = files.read(settings.labels_file, "edge.labels_file", shapes_scores=False)
     try:
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        lines = [line.strip() for line in data.decode(encoding).splitlines()]
+        lines = [line.strip() for line in decode_text(data).splitlines()]
         if not any(lines):
             raise ValueError("it is empty")
         return distinct([line for line in lines if line])
     except ValueError as error:
         raise ModelError(
-            f"{settings.labels_file} must be UTF-8 text with one class to a line: {error}"
+            f"{settings.labels_file} must be text with one class to a line: {error}"
         ) from error
 
 

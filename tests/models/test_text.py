@@ -1,70 +1,70 @@
-import numpy as np
+"""Bytes to text, for files as people save them."""
+
+import random
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from keepgate_models import InputError, ModelError
-from support.onnx_models import answer, load, node, save_model, tensor, word_model
-
-
-@pytest.fixture
-def build(tmp_path):
-    def build(length="t", **text):
-        return load(
-            word_model(tmp_path, length), text={"tokenizer": tmp_path / "tokenizer.json", **text}
-        )
-
-    return build
+from keepgate.offline.records.read import read_records
+from keepgate_models.text import decode_text
 
 
-def tokens(model, example):
-    return {name: value[0].tolist() for name, value in model.prepare(example).items()}
+def files_of(names):
+    rows = "".join(f"0.{n},{names[n % 2]},{names[n % 3 % 2]}\r\n" for n in range(60))
+    return [
+        "\n".join(names),
+        f"edge:\n  labels: [{', '.join(names)}]\npolicy: {{low: 0.5, high: 0.8}}\n",
+        f"confidence,prediction,label\r\n{rows}",
+    ]
 
 
-def test_texts_of_any_length_are_answered_in_order(build):
-    texts = ["good", "bad bad film", np.array([b"good good"], object), "", "bad"]
-    output = answer(build(), *texts)
-    assert (output.logits + 2).tolist() == [[0, 1], [2, 0], [0, 2], [0, 0], [1, 0]]
-    assert output.features is None
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("names", ["5°C 9°C", "🙂 🙁", "猫 犬cat", "→ ✓", "żółć kot", "é a"])
+def test_unicode_is_never_taken_for_a_code_page(names, encoding):
+    for text in files_of(names.split()):
+        assert decode_text(text.encode(encoding)) == text
 
 
-def test_a_pair_gets_its_token_types_and_ready_tokens_pass_through(build):
-    model = build()
-    pair = tokens(model, ["good", "bad"])
-    assert pair == {"input_ids": [2, 4, 3], "attention_mask": [1] * 3, "token_type_ids": [0, 0, 1]}
-    assert tokens(model, pair) == pair
+@settings(derandomize=True, deadline=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufeff")))
+def test_any_valid_utf8_is_read_as_utf8(text):
+    assert decode_text(text.encode()) == text
 
 
-def test_long_text_is_cut(build):
-    assert tokens(build(max_length=3), "good " * 9)["input_ids"] == [2, 4, 4]
-    assert len(tokens(build(), "good " * 1_000_000)["input_ids"]) == 512
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        ("café thé", "cp1252"),
+        ("Größe Tür", "cp1252"),
+        ("5°C 9°C", "cp1252"),
+        ("кошка собака", "cp1251"),
+        ("Брак Годен", "cp1251"),
+    ],
+)
+def test_windows_code_pages_are_told_apart(names, encoding):
+    for text in files_of(names.split()):
+        assert decode_text(text.encode(encoding)) == text
 
 
-def test_a_fixed_length_is_padded_and_masked(build):
-    padded = tokens(build(length=4), "good")
-    assert (padded["input_ids"], padded["attention_mask"]) == ([2, 4, 1, 1], [1, 1, 0, 0])
-    with pytest.raises(ModelError, match="takes 4 tokens"):
-        build(length=4, max_length=8)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("rows", [1000, 1_000_000])
+def test_one_accent_among_numbers(rows, encoding):
+    half = "0.123456,1,\n" * (rows // 2)
+    text = f"confidence,correct,slice\n{half}0.5,1,café\n{half}"
+    assert "café" in decode_text(text.encode(encoding)).split(",")[rows + 4]
 
 
-@pytest.mark.parametrize("example", [3, None, [], ["a", 3], ["a", "b", "c"], "\ud800", {"a": 1}])
-def test_anything_else_is_refused(build, example):
-    with pytest.raises(InputError, match="input"):
-        build().prepare(example)
+def test_cyrillic_classes_in_windows_1251_records(tmp_path):
+    path = tmp_path / "records.csv"
+    path.write_bytes(
+        files_of(["кошка", "собака"])[2].encode("cp1251")
+    )
+    records = read_records(path)
+    assert set(records.scores.predictions) == {"кошка", "собака"}
+    assert "not UTF-8" in records.table.notes[0]
 
 
-def test_the_tokenizer_is_hashed_and_watched(build, tmp_path):
-    model, tokenizer = build(), tmp_path / "tokenizer.json"
-    assert tokenizer in model.files
-    assert build(max_length=8).fingerprint != model.fingerprint
-    tokenizer.write_text(tokenizer.read_text().replace("good", "fine"))
-    assert load(model.files[0], text={"tokenizer": tokenizer}).fingerprint != model.fingerprint
-    tokenizer.write_text("{}")
-    with pytest.raises(ModelError, match=r"not a tokenizer\.json"):
-        load(model.files[0], text={"tokenizer": tokenizer})
-
-
-def test_an_input_that_no_tokenizer_makes_is_named(tmp_path):
-    path = word_model(tmp_path)
-    inputs = [tensor("input_ids", ("n", 2)), tensor("boxes", ("n", 2))]
-    save_model(path, [node("Add", "input_ids boxes", "y")], inputs, [tensor("y", ("n", 2))])
-    with pytest.raises(ModelError, match="cannot fill the input 'boxes'"):
-        load(path, text={"tokenizer": tmp_path / "tokenizer.json"})
+def test_binary_data_is_refused():
+    with pytest.raises(UnicodeError, match="save it as UTF-8"):
+        decode_text(random.Random(0).randbytes(1000))

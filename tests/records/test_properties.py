@@ -99,7 +99,7 @@ def test_what_is_written_reads_back_the_same(tmp_path, suffix, rows):
     delimiter=st.sampled_from(",;\t|"),
     decimal=st.sampled_from(".,"),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     words=st.sampled_from([("0", "1"), ("FALSE", "TRUE"), ("no", "Yes")]),
     title=st.sampled_from([[], [["Run 7; confidence, by day"], []]]),

@@ -1,6 +1,5 @@
 """Reads a config file, and says by name what is wrong with it."""
 
-import codecs
 import difflib
 import os
 import re
@@ -25,6 +24,7 @@ from keepgate.config.schema import (
 )
 from keepgate.core.errors import ConfigError
 from keepgate.core.names import class_name
+from keepgate_models.text import decode_text
 
 _SMALLEST = "policy: {low: 0.5, high: 0.8}"
 
@@ -69,20 +69,12 @@ def read_config(path: Path) -> bytes:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def decode_config(content: bytes, path: Path) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
 def parse_config(content: bytes, path: Path, name: str | None = None) -> Config:
     return parse_file(content, path).choose(name)
 
 
 def parse_file(content: bytes, path: Path) -> ConfigFile:
-    values = _parse_yaml(decode_config(content, path), path)
+    values = _parse_yaml(content, path)
     if values is None:
         raise ConfigError(f"{path} is empty; it needs at least `{_SMALLEST}`")
     if not isinstance(values, dict):
@@ -166,10 +158,12 @@ def _validated(
         raise ConfigError(f"{origin}: {'; '.join(problems)}") from None
 
 
-def _parse_yaml(text: str, path: Path) -> Any:
+def _parse_yaml(content: bytes, path: Path) -> Any:
     # The parser's own messages quote the file, which may hold a password.
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        return YAML(typ="safe", pure=True).load(decode_text(content))
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not text: {error}") from None
     except DuplicateKeyError as error:
         key = str(error.problem).split(" with value")[0].removeprefix("found duplicate key ")
         line = error.problem_mark.line + 1

@@ -10,6 +10,7 @@ import msgspec
 
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.kinds.values import check_json
+from keepgate_models.text import decode_text
 
 MAX_REQUEST_TOOLS_BYTES = 512 * 1024
 _CPU_SECONDS = 0.5
@@ -106,10 +107,7 @@ def _read_tool(tool: Any, index: int) -> dict[str, Any]:
 def load_catalog(path: Path) -> Catalog:
     """Read a JSON file holding a list of tools, or `{"tools": [...]}`. Raises ConfigError."""
     try:
-        # Editors and shells on Windows write a byte-order mark, or UTF-16.
-        raw = Path(path).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        tools = msgspec.json.decode(text)
+        tools = msgspec.json.decode(decode_text(Path(path).read_bytes()))
         if isinstance(tools, dict) and "tools" in tools:
             tools = tools["tools"]
         if tools == []:

@@ -7,6 +7,7 @@ import httpx
 from tqdm import tqdm
 
 from keepgate.core.errors import KeepgateError
+from keepgate.core.files import write_atomically
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller import ToolCaller
 from keepgate_models.toolcaller.home_requests import CLINC_FILE, HWU64_FOLD
@@ -33,9 +34,7 @@ def fetch(folder: Path | None = None, host: str = GITHUB) -> Path:
                 if not content.startswith(starts[name]):
                     raise ValueError(f"{name} is not what was published")
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                partial = folder / f"{name}.{os.getpid()}.part"
-                partial.write_bytes(content)
-                partial.replace(folder / name)
+                write_atomically(folder / name, content)
     except (httpx.HTTPError, OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise KeepgateError(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from keepgate_models.text import decode_text
 from keepgate_models.toolcaller.tagging import as_arguments
 
 Part = Literal["train", "validation", "calibration", "test"]
@@ -83,7 +84,7 @@ def _call_part(split: str, text: str) -> Part:
 
 
 def _json_lines(path: Path, read: Callable[[Any], Row]) -> Iterator[Row]:
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+    for number, line in enumerate(decode_text(path.read_bytes()).split("\n"), 1):
         try:
             if line.strip():
                 yield read(json.loads(line))
@@ -106,7 +107,7 @@ def _from_fold(folder: Path) -> Iterator[Request]:
     fold = next((each for each in folds if (each / "testset").is_dir()), folder)
     for split, files in ("test", "testset/csv/*.csv"), ("train", "trainset/*.csv"):
         for file in sorted(fold.glob(files)):
-            table = io.StringIO(file.read_text("utf-8-sig"))
+            table = io.StringIO(decode_text(file.read_bytes()))
             for row in csv.DictReader(table, delimiter=";"):
                 text = row["answer_from_anno"].strip()
                 slots = tuple(_SLOT.findall(row["answer_annotation"]))
@@ -120,7 +121,7 @@ def _out_of_scope(folder: Path) -> Iterator[Request]:
         for split, text in _json_lines(lines, lambda row: (row["split"], row["text"])):
             splits[split].append(text)
     elif file := next(filter(Path.is_file, published), None):
-        content = json.loads(file.read_text("utf-8-sig"))
+        content = json.loads(decode_text(file.read_bytes()))
         splits = {split: [text for text, _ in content[f"oos_{split}"]] for split in splits}
     for text in splits["train"] + splits["val"]:
         yield Request(text, "train")

@@ -13,6 +13,7 @@ from keepgate.core.errors import ConfigError
 from keepgate_models import Model, ModelError, ModelSettings, load_model
 from keepgate_models.inspection import UnknownOutput, UnknownScores
 from keepgate_models.onnx_model import OnnxModel, ToolCallerModel
+from keepgate_models.text import decode_text
 
 Ask = Callable[[str, str, Sequence[str]], str]
 """Given a key, a question and the choices, returns the user's choice."""
@@ -73,7 +74,7 @@ def _beside(model: Path, name: str) -> Path | None:
 
 def _read_json(path: Path | None) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_bytes()) if path else None
+        values = json.loads(decode_text(path.read_bytes())) if path else None
     except (OSError, ValueError):
         return {}
     return values if isinstance(values, dict) else {}

@@ -1,6 +1,5 @@
 """Opening a CSV, JSON Lines or NPZ file as a Table. The content decides the format."""
 
-import codecs
 import gc
 import gzip
 import io
@@ -10,7 +9,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain, repeat
 from os import PathLike
 from pathlib import Path
@@ -33,16 +31,10 @@ from keepgate.offline.records.table import (
     column_name,
     stack_blocks,
 )
+from keepgate_models.text import match_text
 
 _BLOCK_BYTES = 1 << 20
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1": "a Parquet file",
@@ -166,23 +158,6 @@ def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     return Table(((name, "row"),), columns, np.arange(1, rows + 1))
 
 
-def _encoding(stream: IO[bytes], start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if start.count(0) > len(start) // 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
-            decoder.decode(block)
-    except UnicodeDecodeError:
-        return "cp1252"
-    finally:
-        stream.seek(0)
-    return "utf-8"
-
-
 def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
     start = stream.read(4096)
     stream.seek(0)
@@ -193,7 +168,9 @@ def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
     for mark, kind in _OTHER_FORMATS.items():
         if start.startswith(mark):
             raise RequestError(f"{name} is {kind}; save the rows as CSV, JSON Lines or NPZ")
-    encoding = _encoding(stream, start)
+    # Only the encoding is kept, so that a large file is not held in memory while it is parsed.
+    encoding = match_text(stream.read()).encoding.replace("utf_8", "utf_8_sig")
+    stream.seek(0)
     with io.TextIOWrapper(stream, encoding=encoding, newline="") as text:
         opening = "".join(text.read(65536).split())
         text.seek(0)
@@ -205,8 +182,10 @@ def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
             table = _json_array(name, text, interest)
         else:
             table = read_delimited(name, text, interest)
-    if encoding == "cp1252":
-        table.notes.append(f"{name} is not UTF-8, and was read as Windows-1252")
+    if not encoding.startswith("utf"):
+        table.notes.append(
+            f"{name} is not UTF-8, and was read as {encoding}; if names look wrong, use UTF-8"
+        )
     return table
 
 
@@ -246,7 +225,7 @@ def read_table(path: str | PathLike[str], interest: Interest) -> Table:
                     seekable = stream if stream.seekable() else io.BytesIO(stream.read())
                     table = _read(name, seekable, interest)
     except UnicodeError as error:
-        raise RequestError(f"{name} is not readable text ({error}); save it as UTF-8") from error
+        raise RequestError(f"{name} is not readable text: {error}") from error
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise RequestError(f"{name} is damaged or cut short ({error}); save it again") from error
     except OSError as error:

@@ -32,6 +32,7 @@ from keepgate.offline.records.table import (
 )
 from keepgate_models import Model, ModelSettings
 from keepgate_models.inputs.numeric import match_names
+from keepgate_models.text import decode_text
 
 COLUMNS = ("input", "label", "slice", "weight", "key")
 _OTHER_NAMES = {
@@ -41,8 +42,8 @@ _OTHER_NAMES = {
 _IMAGES = (".png", ".jpg", ".jpeg")
 _READERS: dict[str, Callable[[Path], Any]] = {
     **dict.fromkeys(_IMAGES, Path.read_bytes),
-    ".txt": lambda path: path.read_text(encoding="utf-8-sig").strip(),
-    ".json": lambda path: parse_json(path.read_text(encoding="utf-8-sig")),
+    ".txt": lambda path: decode_text(path.read_bytes()).strip(),
+    ".json": lambda path: parse_json(decode_text(path.read_bytes())),
     ".npy": lambda path: np.load(path, allow_pickle=False),
 }
 
