@@ -2,6 +2,22 @@
 
 const PATIENCE_MS = 15_000;
 
+/** The cascade that this page is about. Null for a flat config. */
+export let model = new URLSearchParams(location.search).get("model") || null;
+
+/** Stays with the cascade that the gateway chose, whatever a later edit puts first. */
+export function keepTo(name) {
+  if (model !== null || name === null) return;
+  model = name;
+  const url = new URL(location.href);
+  url.searchParams.set("model", name);
+  try {
+    history.replaceState(null, "", url);
+  } catch {
+    // Browsers refuse this where the address holds a key.
+  }
+}
+
 export class Refused extends Error {
   constructor(status, message) {
     super(message);
@@ -11,7 +27,9 @@ export class Refused extends Error {
 
 export async function call(path, method = "GET", body = undefined) {
   // Not the document's own URL: that may hold a key, and fetch refuses such a URL.
-  const response = await fetch(new URL(path, location.origin + location.pathname), {
+  const url = new URL(path, location.origin + location.pathname);
+  if (model !== null) url.searchParams.set("model", model);
+  const response = await fetch(url, {
     method,
     body,
     headers: body ? { "content-type": "application/json" } : {},

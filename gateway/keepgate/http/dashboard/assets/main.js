@@ -1,7 +1,8 @@
 // Polls the gateway, and hands each reply to the parts of the page.
 
-import { call, cause } from "./api.js";
+import { call, cause, keepTo, model } from "./api.js";
 import { showCalibration } from "./calibration.js";
+import { showCascades } from "./cascades.js";
 import { showDemo } from "./demo.js";
 import { byId, fill, h } from "./dom.js";
 import { clock, count, duration } from "./format.js";
@@ -43,12 +44,17 @@ function showFrame({ stats, ledger, cloud }, source) {
 
 function draw() {
   if (!latest) return;
-  byId("figures").hidden = false;
+  byId("figures").hidden = !latest.stats;
+  if (!latest.stats) {
+    for (const id of ["scope", "banners", "gauge", "tiles"]) fill(id);
+    showAnswer(latest.verdict);
+    return;
+  }
   for (const show of PARTS) show(latest, chosenSource ?? latest.stats.guard.source);
 }
 
 function showOffline(error) {
-  const since = latest ? ` The figures below are from ${clock(latest.time)}.` : "";
+  const since = latest?.stats ? ` The figures below are from ${clock(latest.time)}.` : "";
   const detail = `The last update failed: ${cause(error)}.${since} This page keeps trying.`;
   showAnswer({ state: "unknown", headline: "Unknown: no word from the gateway", detail, doubts: [] });
 }
@@ -58,11 +64,13 @@ async function poll() {
   let failure = null;
   try {
     latest = await call("dashboard/overview");
+    keepTo(latest.model);
   } catch (error) {
     failure = error;
   }
   timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
   document.body.classList.toggle("offline", failure !== null);
+  showCascades(latest?.picker, model);
   if (failure) showOffline(failure);
   else draw();
 }

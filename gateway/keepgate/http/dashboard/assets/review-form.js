@@ -1,4 +1,4 @@
-// The controls that give one decision its label: a class, or a list of calls.
+// The controls that give one decision its label, in the form that its kind of answer asks for.
 
 import { h, note } from "./dom.js";
 
@@ -17,12 +17,12 @@ function saveOnEnter(field, save) {
   return h("button", { type: "button", onclick: save }, "Save");
 }
 
-function classForm({ answer }, { classes }, submit) {
+function classForm({ answer, classes }, submit) {
   const field = h("input", { type: "text", autocomplete: "off", autocapitalize: "off" });
   field.setAttribute("list", "review-classes");
   const save = saveOnEnter(field, () => {
     const name = field.value.trim();
-    if (name) submit(classes.find((each) => each.name === name)?.json ?? JSON.stringify(name), name);
+    if (name) submit({ label: classes.find((each) => each.name === name)?.json ?? JSON.stringify(name) }, name);
   });
   // With more classes than keys, buttons for the first few would draw labels toward them.
   const keyed = classes.length <= CLASS_KEYS.length ? classes : [];
@@ -30,8 +30,8 @@ function classForm({ answer }, { classes }, submit) {
     answer === null ? h("p", "What is the true class?") : [h("p", "The edge answered:"), h("pre", answer)],
     h(
       "div.choices",
-      answer !== null && keyButton("y", "That is right", () => submit(answer, answer)),
-      keyed.map(({ name, json }, n) => keyButton(CLASS_KEYS[n], name, () => submit(json, name))),
+      answer !== null && keyButton("y", "That is right", () => submit({ label: answer }, answer)),
+      keyed.map(({ name, json }, n) => keyButton(CLASS_KEYS[n], name, () => submit({ label: json }, name))),
       keyButton("t", "Type a class", () => field.focus()),
     ),
     h("label", h("small", classes.length ? "Any class, also one that the model does not have" : "The true class"), field),
@@ -40,8 +40,8 @@ function classForm({ answer }, { classes }, submit) {
   ];
 }
 
-function callForm({ answer }, { tools }, submit) {
-  const start = answer && answer !== "[]" ? answer : '[{"name": "", "arguments": {}}]';
+/** The edge's answer as `text`, one-key `choices`, and a field for a label in JSON. */
+function typedForm({ text, choices, start, what }, submit) {
   const field = h("textarea", { rows: 4, value: start, spellcheck: false, autocapitalize: "off" });
   const problem = h("p.bad", { role: "alert" });
   const save = saveOnEnter(field, () => {
@@ -51,23 +51,41 @@ function callForm({ answer }, { tools }, submit) {
       problem.textContent = `Not saved: this is not JSON (${error.message}).`;
       return;
     }
-    submit(field.value, "your calls");
+    submit({ label: field.value }, `your ${what}`);
   });
   return [
-    answer === null
+    text === null
       ? h("p", "The edge gave no answer. What is the right one?")
-      : [h("p", "The edge answered:"), h("pre", answer === "[]" ? "no tool" : answer)],
-    h(
-      "div.choices",
-      answer !== null && keyButton("y", "Right, arguments too", () => submit(answer, "the edge's answer")),
-      keyButton("n", "No tool applies", () => submit("[]", "no tool")),
-      keyButton("t", "Type the right calls", () => field.focus()),
-    ),
-    h("label", h("small", "The right calls, as JSON. Enter saves, Escape leaves."), field),
+      : [h("p", "The edge answered:"), h("pre", text)],
+    h("div.choices", choices, keyButton("t", `Type the right ${what}`, () => field.focus())),
+    h("label", h("small", `The right ${what}, as JSON. Enter saves, Escape leaves.`), field),
     problem,
     save,
+  ];
+}
+
+function callForm({ answer, tools }, submit) {
+  const choices = [
+    answer !== null && keyButton("y", "Right, arguments too", () => submit({ label: answer }, "the edge's answer")),
+    keyButton("n", "No tool applies", () => submit({ label: "[]" }, "no tool")),
+  ];
+  const start = answer && answer !== "[]" ? answer : '[{"name": "", "arguments": {}}]';
+  return [
+    typedForm({ text: answer === "[]" ? "no tool" : answer, choices, start, what: "calls" }, submit),
     tools.length > 0 && note(`Tools: ${tools.join(", ")}`),
   ];
 }
 
-export const reviewForm = (item, queue, submit) => h("div", (item.calls ? callForm : classForm)(item, queue, submit));
+function jsonForm({ answer, text }, submit) {
+  // The reviewer sees the edge's answer, also where the cloud's was served.
+  const judge = (correct, name) => () => submit({ correct, about: '"edge"' }, name);
+  const choices = answer !== null && [
+    keyButton("y", "Right", judge("true", "right")),
+    keyButton("n", "Wrong", judge("false", "wrong")),
+  ];
+  return typedForm({ text, choices, start: answer ?? "", what: "answer" }, submit);
+}
+
+const FORMS = { class: classForm, calls: callForm, json: jsonForm };
+
+export const reviewForm = (item, submit) => h("div", FORMS[item.form](item, submit));

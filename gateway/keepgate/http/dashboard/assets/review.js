@@ -1,6 +1,6 @@
 // The review queue: fetches drawn decisions, and sends each label as feedback.
 
-import { call, cause } from "./api.js";
+import { call, cause, model } from "./api.js";
 import { byId, empty, fill, h } from "./dom.js";
 import { count } from "./format.js";
 import { keyButton, reviewForm } from "./review-form.js";
@@ -25,7 +25,7 @@ function show(item, otherwise) {
   const focused = section.contains(document.activeElement);
   current = item;
   byId("review-item").replaceChildren(
-    item ? h("div.item", reviewInput(item, queue), reviewForm(item, queue, submit)) : empty(otherwise),
+    item ? h("div.item", reviewInput(item, queue), reviewForm(item, submit)) : empty(otherwise),
   );
   byId("review-moves").replaceChildren(
     ...[item && keyButton("s", "Skip", skip), previous && keyButton("b", "Back, to correct the last label", back)].filter(Boolean),
@@ -57,12 +57,14 @@ function refusal(error) {
   return `Not saved: ${cause(error)}.`;
 }
 
-/** `label` is JSON text, and is sent as written so that no number in it is rounded. */
-async function submit(label, name) {
+/** The values of `fields` are JSON text, sent as written so that no number in them is rounded. */
+async function submit(fields, name) {
   if (busy) return;
   busy = true;
   try {
-    const reply = await call("v1/feedback", "POST", `{"id": ${JSON.stringify(current.id)}, "label": ${label}}`);
+    const all = { id: JSON.stringify(current.id), model: JSON.stringify(model), ...fields };
+    const body = Object.entries(all).map(([field, json]) => `"${field}": ${json}`);
+    const reply = await call("v1/feedback", "POST", `{${body.join(", ")}}`);
     labelled.add(current.id);
     const warnings = (reply.warnings ?? []).map((text) => ` Note: ${text}.`).join("");
     say(`Saved: ${name}. You have labelled ${count(labelled.size)}.${warnings}`);

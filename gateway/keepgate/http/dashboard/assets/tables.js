@@ -53,10 +53,10 @@ function showSources({ sources, label_age, guard, warnings, feedback_apart }) {
   fill("warnings", listed.map(({ source, message }) => h("li", `${SOURCE_NAMES[source]}: ${message}`)));
 }
 
-function showTools({ sources, window }, source, task) {
+function showTools({ sources, window }, source, form) {
   const { levels, results } = sources[source];
   const words = WORDS[source];
-  byId("tools").hidden = !(task === "tools" || sources.truth.results || sources.cloud.results);
+  byId("tools").hidden = !(form === "calls" || sources.truth.results || sources.cloud.results);
   if (!results) {
     fill("tool-levels", empty(`There are no ${words.labels} on calls yet. ${words.remedy}`));
     fill("tool-results");
@@ -124,9 +124,9 @@ function showMisses({ sources }, source) {
   fill("miss-rates", table([judged, "Kept as something else", "Goal", `From ${WORDS[source].labels}`], rows));
 }
 
-export function showTables({ stats, task }, source) {
+export function showTables({ stats, form }, source) {
   showSources(stats);
-  showTools(stats, source, task);
+  showTools(stats, source, form);
   showSlices(stats, source);
   showMisses(stats, source);
 }

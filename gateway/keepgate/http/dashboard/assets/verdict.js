@@ -1,5 +1,6 @@
 // The first screen: the answer, the interval behind it, and a few figures for context.
 
+import { model } from "./api.js";
 import { byId, fill, h, note } from "./dom.js";
 import { WORDS, ago, count, exactPercent, interval, percent, sum, threshold } from "./format.js";
 
@@ -7,7 +8,7 @@ const SCALE_ENDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1];
 
 export function showAnswer({ state, headline, detail, doubts }) {
   byId("verdict").dataset.state = state;
-  document.title = `${headline} · keepgate`;
+  document.title = [headline, model, "keepgate"].filter(Boolean).join(" · ");
   fill("headline", headline);
   fill("detail", detail);
   fill("doubts", doubts.map((text) => h("li", text)));
