@@ -4,11 +4,18 @@ import asyncio
 import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
+from urllib.parse import urlencode
 
 import httpx
 import msgspec
 
-from keepgate.core.errors import KeepgateError, RequestError, Unavailable, UnknownDecision
+from keepgate.core.errors import (
+    KeepgateError,
+    RequestError,
+    Unavailable,
+    UnknownDecision,
+    UnknownModel,
+)
 from keepgate.core.messages import BatchReply, DecisionReply, ErrorReply, FeedbackReply, Reply
 from keepgate.core.parsing import to_body
 
@@ -28,6 +35,7 @@ class GatewayError(KeepgateError):
 class PredictOptions(TypedDict, total=False):
     """A request's fields other than `input`."""
 
+    model: str | None
     key: str | int | None
     slice: str | None
     local_only: bool
@@ -39,7 +47,8 @@ class PredictOptions(TypedDict, total=False):
 class _Wire:
     """What the two clients share: everything but the waiting."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, model: str | None) -> None:
+        self._model = model
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL:
@@ -54,6 +63,21 @@ class _Wire:
             if not (key.isascii() and key.isprintable()):
                 raise GatewayError("api_key must be the key alone, as one line of ASCII text")
             self._headers["authorization"] = f"Bearer {key}"
+
+    def batch(self, items: Sequence[Mapping[str, Any]], model: str | None) -> dict[str, Any]:
+        if model is not None:
+            return {"items": list(items), "model": model}
+        return {"items": list(map(self.addressed, items))}
+
+    def addressed(self, item: Any) -> Any:
+        """With the client's cascade, unless the item names one of its own."""
+        if self._model is None or not isinstance(item, Mapping) or item.get("model") is not None:
+            return item
+        return {**item, "model": self._model}
+
+    def stats_path(self, model: str | None) -> str:
+        model = model or self._model
+        return "/v1/stats" if model is None else f"/v1/stats?{urlencode({'model': model})}"
 
     def request(self, path: str, body: Any) -> httpx.Request:
         if body is None:
@@ -81,10 +105,15 @@ class _Wire:
         if status in (400, 413, 415, 422):
             raise RequestError(message)
         if status == 404 and "no such route" not in message:
-            raise UnknownDecision(message)
+            raise (UnknownDecision if "no decision has" in message else UnknownModel)(message)
         if status == 503:
             raise Unavailable(message)
         raise GatewayError(f"{self._base} answered HTTP {status}: {message}", status)
+
+
+def _feedback(**fields: Any) -> dict[str, Any]:
+    # Fields that are not used stay out, so that a gateway too old to know them still answers.
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _decision_path(id: str) -> str:
@@ -96,19 +125,20 @@ def _decision_path(id: str) -> str:
 class Client:
     """Safe from many threads. An input may be JSON values, a numpy array or an image's bytes.
 
-    Nothing is retried, since a repeated request would be a second decision. `tls` is for a gateway
-    whose certificate comes from your own authority.
+    Nothing is retried, since a repeated request would be a second decision. `model` names the
+    cascade, where the gateway has several. `tls` is for a certificate from your own authority.
     """
 
     def __init__(
         self,
         url: str = DEFAULT_URL,
         *,
+        model: str | None = None,
         api_key: str | None = None,
         timeout: float = 30.0,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._wire = _Wire(url, api_key)
+        self._wire = _Wire(url, api_key, model)
         self._http = httpx.Client(timeout=timeout, verify=tls or True, trust_env=False)
 
     def _call(self, kind: type[Value], path: str, body: Any = None) -> Value:
@@ -119,11 +149,14 @@ class Client:
         return self._wire.read(response, kind)
 
     def predict(self, input: Any = None, **options: Unpack[PredictOptions]) -> Reply:
-        return self._call(Reply, "/v1/predict", {"input": input, **options})
+        return self._call(Reply, "/v1/predict", self._wire.addressed({"input": input, **options}))
 
-    def predict_batch(self, items: Sequence[Mapping[str, Any]]) -> list[Reply]:
+    def predict_batch(
+        self, items: Sequence[Mapping[str, Any]], *, model: str | None = None
+    ) -> list[Reply]:
         """Each item is a whole request, such as `{"input": image, "key": "a"}`."""
-        return self._call(BatchReply, "/v1/predict/batch", {"items": list(items)}).items
+        batch = self._wire.batch(items, model)
+        return self._call(BatchReply, "/v1/predict/batch", batch).items
 
     def feedback(
         self,
@@ -132,18 +165,22 @@ class Client:
         *,
         key: str | int | None = None,
         complaint: bool = False,
+        correct: bool | None = None,
+        model: str | None = None,
     ) -> FeedbackReply:
-        item = {"id": id, "key": key, "label": label, "complaint": complaint}
-        return self._call(FeedbackReply, "/v1/feedback", item)
+        item = _feedback(
+            id=id, key=key, label=label, complaint=complaint, correct=correct, model=model
+        )
+        return self._call(FeedbackReply, "/v1/feedback", self._wire.addressed(item))
 
     def feedback_batch(self, items: Sequence[Mapping[str, Any]]) -> FeedbackReply:
-        return self._call(FeedbackReply, "/v1/feedback", list(items))
+        return self._call(FeedbackReply, "/v1/feedback", list(map(self._wire.addressed, items)))
 
     def decision(self, id: str) -> DecisionReply:
         return self._call(DecisionReply, _decision_path(id))
 
-    def stats(self) -> dict[str, Any]:
-        return self._call(dict, "/v1/stats")
+    def stats(self, model: str | None = None) -> dict[str, Any]:
+        return self._call(dict, self._wire.stats_path(model))
 
     def close(self) -> None:
         self._http.close()
@@ -162,6 +199,7 @@ class AsyncClient:
         self,
         url: str = DEFAULT_URL,
         *,
+        model: str | None = None,
         api_key: str | None = None,
         timeout: float = 30.0,
         tls: ssl.SSLContext | None = None,
@@ -169,7 +207,7 @@ class AsyncClient:
         # Here, so that the blocking client does not pay for importing aiohttp.
         from keepgate.cloud.transport import LeanClient
 
-        self._wire = _Wire(url, api_key)
+        self._wire = _Wire(url, api_key, model)
         self._timeout = timeout
         self._http = LeanClient(
             tls or (httpx.create_ssl_context() if url[:5].lower() == "https" else None)
@@ -184,11 +222,16 @@ class AsyncClient:
         return self._wire.read(response, kind)
 
     async def predict(self, input: Any = None, **options: Unpack[PredictOptions]) -> Reply:
-        return await self._call(Reply, "/v1/predict", {"input": input, **options})
+        return await self._call(
+            Reply, "/v1/predict", self._wire.addressed({"input": input, **options})
+        )
 
-    async def predict_batch(self, items: Sequence[Mapping[str, Any]]) -> list[Reply]:
+    async def predict_batch(
+        self, items: Sequence[Mapping[str, Any]], *, model: str | None = None
+    ) -> list[Reply]:
         """Each item is a whole request, such as `{"input": image, "key": "a"}`."""
-        return (await self._call(BatchReply, "/v1/predict/batch", {"items": list(items)})).items
+        batch = self._wire.batch(items, model)
+        return (await self._call(BatchReply, "/v1/predict/batch", batch)).items
 
     async def feedback(
         self,
@@ -197,18 +240,24 @@ class AsyncClient:
         *,
         key: str | int | None = None,
         complaint: bool = False,
+        correct: bool | None = None,
+        model: str | None = None,
     ) -> FeedbackReply:
-        item = {"id": id, "key": key, "label": label, "complaint": complaint}
-        return await self._call(FeedbackReply, "/v1/feedback", item)
+        item = _feedback(
+            id=id, key=key, label=label, complaint=complaint, correct=correct, model=model
+        )
+        return await self._call(FeedbackReply, "/v1/feedback", self._wire.addressed(item))
 
     async def feedback_batch(self, items: Sequence[Mapping[str, Any]]) -> FeedbackReply:
-        return await self._call(FeedbackReply, "/v1/feedback", list(items))
+        return await self._call(
+            FeedbackReply, "/v1/feedback", list(map(self._wire.addressed, items))
+        )
 
     async def decision(self, id: str) -> DecisionReply:
         return await self._call(DecisionReply, _decision_path(id))
 
-    async def stats(self) -> dict[str, Any]:
-        return await self._call(dict, "/v1/stats")
+    async def stats(self, model: str | None = None) -> dict[str, Any]:
+        return await self._call(dict, self._wire.stats_path(model))
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -9,7 +9,7 @@ from PIL import Image
 
 from keepgate.app.in_process import Cascade
 from keepgate.client import AsyncClient, Client, GatewayError
-from keepgate.core.errors import RequestError, Unavailable, UnknownDecision
+from keepgate.core.errors import RequestError, Unavailable, UnknownDecision, UnknownModel
 from support.clouds import FaultyCloud, hang, reply
 from support.gateway import Gateway
 from support.onnx_models import flatten_model
@@ -64,6 +64,19 @@ async def test_from_a_prediction_to_its_label(connect, url):
     stored = await client.decision(answer.id)
     assert (stored.label, stored.slice) == (2, "porch")
     assert (await client.stats())["sources"]["truth"]["labels"] == labels + 1
+
+
+async def test_a_named_model_and_feedback_without_a_label(connect, url):
+    client = connect(url, model="edge")
+    answer = await client.predict(THIRD)
+    await client.feedback(answer.id, correct=False)
+    stored = await client.decision(answer.id)
+    assert (stored.correct, stored.label) == (False, None)
+    lost = connect(url, model="a b&c")
+    for call in lost.stats(), lost.predict(THIRD), lost.predict_batch([{"input": THIRD}]):
+        with pytest.raises(UnknownModel, match="a b&c"):
+            await call
+    assert (await lost.predict(THIRD, model="edge")).prediction == 2
 
 
 async def test_a_batch_of_an_image_file_an_array_and_a_list(connect, url):

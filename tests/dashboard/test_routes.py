@@ -26,8 +26,8 @@ def test_the_queue_offers_drawn_decisions_from_the_whole_window_and_no_hint(gate
     places = [waiting.index(items[0]["id"]) / len(waiting) for items in offers]
     assert min(places) < 0.3 and max(places) > 0.7
     item = offers[0][0]
-    assert set(item) == {"id", "key", "slice", "time", "calls", "answer", "input"}
-    assert item["answer"] is None and item["input"] is None
+    assert set(item) == {"id", "key", "slice", "time", "input", "form", "classes", "answer", "text"}
+    assert item["answer"] is item["text"] is item["input"] is None
 
 
 def test_the_forecast_divides_the_labels_needed_by_those_that_kept_answers_get(gateway):

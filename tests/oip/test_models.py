@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import load
-from keepgate.config.load import validate_config
+from keepgate.config.load import validate_file
 from keepgate.core.parsing import to_json
 from keepgate.http.oip.infer import infer
 from keepgate.http.wire.calls import Call, Refusal
@@ -25,8 +24,8 @@ async def serve(tmp_path):
 
         async def start(model, cloud=None, high=0, **edge):
             edge = {"model": model, "scores": "logits", **edge}
-            config = validate_config({"edge": edge, "policy": {"high": high}}, tmp_path)
-            service = Service(load(config, b""), backend=cloud)
+            config = validate_file({"edge": edge, "policy": {"high": high}}, tmp_path)
+            service = Service(config, backend=cloud)
             await service.start()
             stack.push_async_callback(service.aclose)
             return service

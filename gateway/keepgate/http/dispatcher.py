@@ -6,7 +6,7 @@ There is no web framework, because its routing and dependency layers cost more t
 from collections.abc import Callable, Iterable
 
 from keepgate.app.service import Service
-from keepgate.config.schema import Config
+from keepgate.config.server import ServerSettings
 from keepgate.core.logs import set_log_level
 from keepgate.http.access import Access
 from keepgate.http.router import Route, Router
@@ -25,21 +25,21 @@ _PAGE_HEADERS = [
 
 class Dispatcher:
     def __init__(
-        self, service: Service, routes: Iterable[Route], access: Callable[[Config], Access]
+        self, service: Service, routes: Iterable[Route], access: Callable[[ServerSettings], Access]
     ) -> None:
         self._service = service
         self._router = Router(routes)
         self._make_access = access
         self._bodies = BodyReader()
-        self._prepare_reload(service.setup.config)()
-        service.reload_hook = self._prepare_reload
+        self._prepare_reload(service.server)()
+        service.check_reloads(self._prepare_reload)
 
-    def _prepare_reload(self, config: Config) -> Callable[[], None]:
-        access = self._make_access(config)
+    def _prepare_reload(self, settings: ServerSettings) -> Callable[[], None]:
+        access = self._make_access(settings)
 
         def apply() -> None:
-            self._access = access
-            set_log_level(config.server.log_level)
+            self._access, self._max_body = access, settings.max_body
+            set_log_level(settings.log_level)
 
         return apply
 
@@ -50,8 +50,7 @@ class Dispatcher:
             self._access.check(route.rights, headers)
             via = self._hops(headers[b"x-keepgate-via"]) if b"x-keepgate-via" in headers else ()
             if posted:
-                limit = self._service.setup.config.server.max_body
-                body = await self._bodies.read(receive, headers, limit)
+                body = await self._bodies.read(receive, headers, self._max_body)
             call = Call(body, headers, path, scope["query_string"], via)
             answer = await route.handler(self._service, call)
         except Exception as error:
@@ -66,7 +65,7 @@ class Dispatcher:
 
     def _hops(self, header: bytes) -> tuple[str, ...]:
         via = tuple(name.strip() for name in header.decode("latin-1").split(","))
-        if self._service.path.name in via or len(via) >= MAX_HOPS:
+        if self._service.name in via or len(via) >= MAX_HOPS:
             raise Refusal(
                 508, "this request has come round in a loop of gateways; check each cloud.url"
             )

@@ -10,6 +10,7 @@ from keepgate.app.service import Service
 from keepgate.core.errors import BadItem, RequestError, single_item
 from keepgate.core.messages import BatchReply, reply_to
 from keepgate.core.parsing import BATCH, FEEDBACK, PREDICT
+from keepgate.http.oip.metadata import require_running
 from keepgate.http.wire.calls import Answer, Call, json_answer
 from keepgate.http.wire.files import file_answer
 
@@ -26,7 +27,8 @@ async def predict(service: Service, call: Call) -> Answer:
 
 
 async def predict_batch(service: Service, call: Call) -> Answer:
-    decisions = await service.decide(BATCH.from_json(call.body).items, call.via)
+    batch = BATCH.from_json(call.body)
+    decisions = await service.decide(batch.items, call.via, model=batch.model)
     return json_answer(BatchReply([reply_to(decision) for decision in decisions]))
 
 
@@ -43,7 +45,7 @@ async def decision(service: Service, call: Call) -> Answer:
 
 
 async def stats(service: Service, call: Call) -> Answer:
-    return json_answer(await service.stats())
+    return json_answer(await service.stats(call.query_value("model")))
 
 
 async def metrics(service: Service, call: Call) -> Answer:
@@ -60,7 +62,8 @@ async def health(service: Service, call: Call) -> Answer:
 
 
 async def readiness(service: Service, call: Call) -> Answer:
-    """The cloud and the ledger may be down: answers go on without them."""
+    """One running cascade is enough, and the cloud and the ledger may be down."""
+    require_running(service)
     return json_answer({"status": "ready"})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import example_input
+from keepgate.cascade.edge import Edge
 from keepgate.core.messages import (
     BatchReply,
     BatchRequest,
@@ -55,7 +55,7 @@ def document(routes: Iterable[Route], service: Service) -> Json:
         if not route.rights:
             operation["security"] = []
         # What takes a body is listed for each model, ready to be tried.
-        names = [service.setup.config.edge.name] if route.method == "POST" else ["{name}"]
+        names = service.names if route.method == "POST" else ["{name}"]
         for path in (template.replace("{name}", name) for name in names):
             parameters = [
                 {"name": name, "in": "path", "required": True, "schema": _TEXT}
@@ -107,34 +107,54 @@ def brief(summary: str) -> Callable[[Service], Json]:
     return lambda service: _operation(summary, {})
 
 
-def _example_request(service: Service) -> Json:
-    example = example_input(service.setup.edge.model) or [0.1, 0.9]
-    return {"input": example, "key": _KEY, "slice": "camera-3"}
+def _examples(service: Service, make: Callable[[Edge, Json], Json]) -> Json:
+    """`make`'s examples for each cascade. It is given the field that chooses the cascade."""
+    examples = {}
+    for cascade in service.running:
+        chosen, prefix = (
+            ({"model": cascade.name}, f"{cascade.name}: ") if service.named else ({}, "")
+        )
+        examples |= {prefix + name: each for name, each in make(cascade.setup.edge, chosen).items()}
+    return examples
+
+
+def _requests(edge: Edge, chosen: Json) -> Json:
+    tags = {"key": _KEY, "slice": "camera-3"}
+    if edge.model is None:
+        own = {"prediction": edge.kind.example, "confidence": 0.93}
+        return {"with your own engine": {**chosen, "input": "an input", "edge": own, **tags}}
+    example = edge.model.example() or ("some text" if edge.model.takes_text else [0.1, 0.9])
+    return {"for the edge model": {**chosen, "input": example, **tags}}
+
+
+def _batches(edge: Edge, chosen: Json) -> Json:
+    return {"one item": {**chosen, "items": list(_requests(edge, {}).values())}}
+
+
+def _labels(edge: Edge, chosen: Json) -> Json:
+    without_label = {"right or wrong": {**chosen, "key": _KEY, "correct": False}}
+    if (label := edge.kind.example) is None:
+        return without_label
+    by_key = {**chosen, "key": _KEY, "label": label}
+    return {"by key": by_key, "several by id": [{"id": _ID, "label": label}], **without_label}
 
 
 def predict(service: Service) -> Json:
-    own = {"input": "a photo", "edge": {"prediction": "dog", "confidence": 0.93}}
-    examples = {"for the edge model": _example_request(service), "with your own engine": own}
-    reply = _content(_schema(Reply), {"kept": _REPLY})
-    return _operation("Answer one example", reply, _content(_schema(PredictRequest), examples))
+    request = _content(_schema(PredictRequest), _examples(service, _requests))
+    return _operation("Answer one example", _content(_schema(Reply), {"kept": _REPLY}), request)
 
 
 def predict_batch(service: Service) -> Json:
-    request = _content(_schema(BatchRequest), {"one item": {"items": [_example_request(service)]}})
+    request = _content(_schema(BatchRequest), _examples(service, _batches))
     reply = _content(_schema(BatchReply), {"kept": {"items": [_REPLY]}})
     return _operation("Answer several examples, in order", reply, request)
 
 
 def feedback(service: Service) -> Json:
-    setup, item = service.setup, _schema(FeedbackRequest)
-    label = [] if setup.config.edge.task == "tools" else (setup.labels or ["cat"])[0]
-    examples = {
-        "by key": {"key": _KEY, "label": label},
-        "several by id": [{"id": _ID, "label": label}],
-    }
-    request = _content({"oneOf": [item, _list_of(item)]}, examples)
+    item = _schema(FeedbackRequest)
+    request = _content({"oneOf": [item, _list_of(item)]}, _examples(service, _labels))
     reply = _content(_schema(FeedbackReply), {"stored": {"accepted": 1}})
-    return _operation("Send true labels; the last one wins", reply, request)
+    return _operation("Send true labels, or right and wrong; the last one wins", reply, request)
 
 
 def decision(service: Service) -> Json:
@@ -143,7 +163,9 @@ def decision(service: Service) -> Json:
 
 
 def stats(service: Service) -> Json:
-    return _operation("Live figures, by source; null means unknown", _content(_OBJECT))
+    model = {"name": "model", "in": "query", "schema": _TEXT | {"enum": service.names}}
+    operation = _operation("Live figures, by source; null means unknown", _content(_OBJECT))
+    return operation | {"parameters": [model | {"required": len(service.names) > 1}]}
 
 
 def infer(service: Service) -> Json:

@@ -39,6 +39,7 @@ ROUTES: tuple[Route, ...] = (
     Route("GET", "/openapi.json", ANY_KEY, _describe_api),
     Route("GET", "/[dashboard/assets/{file}]", ADMIN, dashboard.asset),
     Route("GET", "/dashboard/overview", ADMIN, dashboard.show_overview),
+    Route("GET", "/dashboard/cascades", ADMIN, dashboard.show_cascades),
     Route("GET", "/dashboard/what-if", ADMIN, dashboard.show_what_if),
     Route("GET", "/dashboard/review", ADMIN, dashboard.show_review_queue),
 )

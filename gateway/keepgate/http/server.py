@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import uvicorn
 
 from keepgate.app.service import Service
-from keepgate.config.schema import Config
+from keepgate.config.server import ServerSettings
 from keepgate.core.errors import KeepgateError
 from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
@@ -52,7 +52,7 @@ def run_loop(work: Coroutine[Any, Any, Value]) -> Value:
 @asynccontextmanager
 async def open_server(
     service: Service,
-    access: Callable[[Config], Access] = lambda config: Access(config.server),
+    access: Callable[[ServerSettings], Access] = Access,
     routes: Iterable[Route] = ROUTES,
 ) -> AsyncIterator[uvicorn.Server]:
     """Starts the service, and closes it once the server has drained."""
@@ -86,7 +86,7 @@ async def open_server(
 
 
 async def serve(
-    service: Service, listener: socket.socket, access: Callable[[Config], Access]
+    service: Service, listener: socket.socket, access: Callable[[ServerSettings], Access]
 ) -> None:
     async with open_server(service, access) as server:
         host, port = listener.getsockname()[:2]

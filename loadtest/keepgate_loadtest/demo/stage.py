@@ -11,8 +11,6 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import load
-from keepgate.config.load import parse_config
 from keepgate.core.errors import KeepgateError
 from keepgate.http.router import Route
 from keepgate.http.routes import ROUTES
@@ -87,8 +85,7 @@ async def perform(
     controls: Sequence[Route] = (),
 ) -> None:
     """Serve until Ctrl-C, or until the traffic ends."""
-    content = config.read_bytes()
-    service = Service(load(parse_config(content, config), content), (config, content))
+    service = Service.from_path(config)
     async with open_server(service, routes=[*controls, *ROUTES]) as server:
         if hasattr(signal, "SIGHUP"):
             signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))

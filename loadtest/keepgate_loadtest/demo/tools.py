@@ -17,7 +17,7 @@ from keepgate.client import AsyncClient
 from keepgate.core.errors import KeepgateError
 from keepgate.core.messages import Reply
 from keepgate.http.server import run_loop
-from keepgate.kinds.compare import compare
+from keepgate.kinds.tool_calls import ToolCalls
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
 from keepgate_models import ModelError
@@ -74,6 +74,10 @@ def held_out_requests(data: Path) -> list[Request]:
     return requests
 
 
+def _is_right(answer: object, label: object) -> bool:
+    return answer is not None and ToolCalls().judge(answer, label).correct
+
+
 async def send_labelled(client: AsyncClient, service: Service, requests: Sequence[Request]) -> None:
     """Each request goes once: repeats would narrow the bounds without adding evidence."""
     printed = time.monotonic()
@@ -89,8 +93,8 @@ async def send_labelled(client: AsyncClient, service: Service, requests: Sequenc
                 [{"id": reply.id, "label": label} for reply, label in pairs]
             )
             sent += len(pairs)
-            edge_right += sum(compare(r.edge.prediction, label).correct for r, label in pairs)
-            served_right += sum(compare(r.prediction, label).correct for r, label in pairs)
+            edge_right += sum(_is_right(r.edge.prediction, label) for r, label in pairs)
+            served_right += sum(_is_right(r.prediction, label) for r, label in pairs)
             if began - printed >= PRINT_SECONDS:
                 printed = began
                 print(stage.figures_line(await service.stats()), flush=True)

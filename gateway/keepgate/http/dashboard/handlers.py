@@ -6,8 +6,9 @@ from importlib.resources import files
 from typing import Any
 
 from keepgate.app.service import Service
-from keepgate.core.errors import RequestError
+from keepgate.core.errors import RequestError, Unavailable, UnknownModel
 from keepgate.core.parsing import to_json
+from keepgate.http.dashboard import picker
 from keepgate.http.dashboard.overview import overview
 from keepgate.http.dashboard.review import review_queue
 from keepgate.http.wire.calls import JSON_HEADERS, Answer, Call
@@ -28,16 +29,29 @@ async def asset(service: Service, call: Call) -> Answer:
 
 
 async def show_overview(service: Service, call: Call, demo: bool = False) -> Answer:
-    return _data({**await overview(service), "demo": demo})
+    # A page that names no cascade gets the first sound one, and then keeps to it.
+    name = call.query_value("model") or min(service.names, key=service.problems.__contains__)
+    try:
+        shown = await overview(service, name)
+    except (Unavailable, UnknownModel) as error:
+        shown = {"verdict": picker.not_running(service.problems.get(name) or str(error))}
+    offered = service.named or name not in service.names
+    return _data({**shown, "model": name if offered else None, "picker": offered, "demo": demo})
+
+
+async def show_cascades(service: Service, call: Call) -> Answer:
+    return _data(await picker.choices(service))
 
 
 async def show_what_if(service: Service, call: Call) -> Answer:
     low, high = _threshold(call, "low"), _threshold(call, "high")
-    return _data(await asyncio.to_thread(service.setup.monitor.what_if, low, high))
+    monitor = service.cascade(call.query_value("model")).setup.monitor
+    return _data(await asyncio.to_thread(monitor.what_if, low, high))
 
 
 async def show_review_queue(service: Service, call: Call) -> Answer:
-    return _data(await asyncio.to_thread(review_queue, service.setup, service.ledger))
+    setup = service.cascade(call.query_value("model")).setup
+    return _data(await asyncio.to_thread(review_queue, setup, service.ledger))
 
 
 def _data(value: Any) -> Answer:

@@ -14,16 +14,17 @@ HISTORY_POINTS = 24
 """Each point is judged on its own labels, so more points would only mean wider bands."""
 
 
-async def overview(service: Service) -> dict[str, Any]:
-    stats, setup = await service.stats(), service.setup
+async def overview(service: Service, name: str) -> dict[str, Any]:
+    cascade = service.cascade(name)
+    stats, setup = await cascade.stats(), cascade.setup
     return {
         "time": time.time(),
-        "task": setup.config.edge.task,
+        "form": setup.edge.kind.review(None)["form"],
         "stats": stats,
         "verdict": judge(stats),
-        "cloud": service.link.health(),
-        "audits": service.auditor.health(),
-        "latency": service.path.counters.latency(),
+        "cloud": cascade.link.health(),
+        "audits": cascade.auditor.health(),
+        "latency": cascade.path.counters.latency(),
         "ledger": {"problem": service.recorder.problem, "unrecorded": service.recorder.unrecorded},
         "guard_history": setup.guard.history(),
         "threshold_steps": THRESHOLDS,

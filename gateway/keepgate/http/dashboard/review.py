@@ -5,9 +5,9 @@ from typing import Any
 
 from keepgate.cascade.setup import Setup
 from keepgate.core.decision import Decision
-from keepgate.core.parsing import to_json
+from keepgate.core.errors import RequestError
 from keepgate.http.dashboard.preview import preview
-from keepgate.kinds.compare import class_name
+from keepgate.kinds.base import AnswerKind
 from keepgate.ledger.protocol import Decisions
 
 BATCH = 5
@@ -15,40 +15,27 @@ BATCH = 5
 
 
 def review_queue(setup: Setup, ledger: Decisions) -> dict[str, Any]:
-    """A random few of the drawn decisions that have no label. Blocks.
-
-    Labels travel as JSON text, because a browser would round a long number in a call.
-    """
+    """A random few of the drawn decisions that nobody has judged. Blocks."""
     since = time.time() - setup.config.monitor.window
-    classes = [{"name": class_name(each), "json": _text(each)} for each in setup.labels or ()]
+    waiting = ledger.awaiting_review(setup.scope, since, BATCH)
     return {
-        "classes": classes,
-        "tools": sorted(setup.catalog.names) if setup.catalog else [],
         "stores_inputs": setup.config.ledger.store_inputs,
-        "items": [
-            _item(decision, setup, blind=bool(classes))
-            for decision in ledger.awaiting_review(
-                setup.config.scope(setup.edge.version), since, BATCH
-            )
-        ],
+        "items": [_item(decision, setup.edge.kind) for decision in waiting],
     }
 
 
-def _item(decision: Decision, setup: Setup, blind: bool) -> dict[str, Any]:
-    # Seeing an answer sways a label toward it. Confidence and outcome are never sent, and the
-    # answer only where a label could not be spelt without it.
-    answer = decision.edge_prediction
-    calls = isinstance(answer, list) or setup.config.edge.task == "tools"
+def _item(decision: Decision, kind: AnswerKind) -> dict[str, Any]:
+    # Confidence and outcome are never sent, because they would sway the label.
+    try:
+        form = kind.review(decision.edge_prediction)
+    except RequestError:
+        # An answer that a user's kind cannot describe is shown as JSON.
+        form = AnswerKind().review(decision.edge_prediction)
     return {
         "id": decision.id,
         "key": decision.key,
         "slice": decision.slice,
         "time": decision.time,
-        "calls": calls,
-        "answer": None if answer is None or (blind and not calls) else _text(answer),
         "input": None if decision.input is None else preview(decision.input),
+        **form,
     }
-
-
-def _text(value: Any) -> str:
-    return to_json(value).decode()

@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 
 from keepgate.app.service import Service
-from keepgate.cascade.setup import Setup
 from keepgate.core.errors import BadItem, RequestError
 from keepgate.core.messages import PredictRequest, Reply, reply_to
 from keepgate.core.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
@@ -25,6 +24,7 @@ from keepgate.core.oip.tensors import (
 from keepgate.core.parsing import Parser
 from keepgate.http.oip import served
 from keepgate.http.wire.calls import Answer, Call
+from keepgate_models.loaded_model import LoadedModel
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.encode()
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")
@@ -48,14 +48,14 @@ class _Output(NamedTuple):
 
 
 async def infer(service: Service, call: Call) -> Answer:
-    setup = served.find_model(service, name := call.path["name"])
-    request, arrays = _read(setup, call)
-    wanted, any_own = _wanted_outputs(request, setup)
+    setup, model = served.find_model(service, name := call.path["name"])
+    request, arrays = _read(model, call)
+    wanted, any_own = _wanted_outputs(request, model)
     rows = _rows(arrays, request.parameters, setup.config.server.max_batch)
 
     own_rows: list[Any] = []
     try:
-        decisions = await service.decide(rows, call.via, own_rows if any_own else None)
+        decisions = await service.decide(rows, call.via, own_rows if any_own else None, name)
     except BadItem as error:
         raise RequestError(
             f"row {error.index} (a shape's first dimension counts the rows): {error.problem}"
@@ -81,23 +81,23 @@ async def infer(service: Service, call: Call) -> Answer:
     return Answer(200, b"".join([head, *binary]), (_BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(head))))
 
 
-def _read(setup: Setup, call: Call) -> tuple[InferRequest, dict[str, Array]]:
+def _read(model: LoadedModel, call: Call) -> tuple[InferRequest, dict[str, Array]]:
     json_length = call.headers.get(_JSON_LENGTH)
     head, binary = split_body(call.body, json_length)
     if json_length is not None and not head:
-        return InferRequest([], parameters={"binary_data_output": True}), _bare(setup, call.body)
+        return InferRequest([], parameters={"binary_data_output": True}), _bare(model, call.body)
     request = _REQUEST.from_json(head)
     arrays = read_tensors(request.inputs, binary)
-    if not served.has_batch(setup):
+    if not model.batched:
         # Such a model's own clients send one example, without the dimension for rows.
-        ranks = {tensor.name: len(tensor.shape) for tensor in served.describe_inputs(setup)}
+        ranks = {tensor.name: len(tensor.shape) for tensor in served.describe_inputs(model)}
         arrays = {n: a[None] if a.ndim < ranks.get(n, 0) else a for n, a in arrays.items()}
     return request, arrays
 
 
-def _bare(setup: Setup, body: bytes) -> dict[str, Array]:
+def _bare(model: LoadedModel, body: bytes) -> dict[str, Array]:
     """A body with no JSON at all is one row of the model's only input."""
-    inputs = served.describe_inputs(setup)
+    inputs = served.describe_inputs(model)
     if len(inputs) != 1 or inputs[0].shape[1:].count(-1) > 1:
         raise RequestError(
             "a body without JSON needs a model with one input and at most one free dimension; "
@@ -112,10 +112,10 @@ def _bare(setup: Setup, body: bytes) -> dict[str, Array]:
     return read_tensors([tensor], memoryview(body))
 
 
-def _wanted_outputs(request: InferRequest, setup: Setup) -> tuple[Sequence[_Output], bool]:
+def _wanted_outputs(request: InferRequest, model: LoadedModel) -> tuple[Sequence[_Output], bool]:
     """The outputs to send, and whether any is the model's own."""
     binary = (request.parameters or {}).get("binary_data_output") is True
-    own_names = tuple([info.name for info in served.model_outputs(setup)])
+    own_names = tuple([info.name for info in model.outputs])
     if not request.outputs:
         return _every_output(own_names, binary), bool(own_names)
     wanted = {}

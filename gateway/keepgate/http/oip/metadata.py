@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from keepgate.app.service import Service
+from keepgate.core.errors import Unavailable
 from keepgate.core.oip.messages import TensorMetadata
 from keepgate.http.oip import served
 from keepgate.http.wire.calls import Answer, Call, json_answer
@@ -20,18 +21,25 @@ async def live(service: Service, call: Call) -> Answer:
     return json_answer({"live": True})
 
 
+def require_running(service: Service) -> None:
+    # Anyone may ask, so the refusal names no cascade and no cause.
+    if not service.running:
+        raise Unavailable("no cascade is running; the gateway's log says why")
+
+
 async def ready(service: Service, call: Call) -> Answer:
+    require_running(service)
     return json_answer({"ready": True, "live": True})
 
 
 async def model(service: Service, call: Call) -> Answer:
-    setup = served.find_model(service, name := call.path["name"])
+    setup, edge_model = served.find_model(service, name := call.path["name"])
     return json_answer(
         {
             "name": name,
             "platform": "keepgate" if setup.config.edge.plugin else "onnx_onnxv1",
-            "inputs": served.describe_inputs(setup),
-            "outputs": served.describe_outputs(setup),
+            "inputs": served.describe_inputs(edge_model),
+            "outputs": served.describe_outputs(edge_model),
         }
     )
 
@@ -43,8 +51,8 @@ async def model_ready(service: Service, call: Call) -> Answer:
 
 async def model_config(service: Service, call: Call) -> Answer:
     """The metadata again, in the form that Triton's clients read."""
-    setup = served.find_model(service, name := call.path["name"])
-    inputs, outputs = served.describe_inputs(setup), served.describe_outputs(setup)
+    setup, edge_model = served.find_model(service, name := call.path["name"])
+    inputs, outputs = served.describe_inputs(edge_model), served.describe_outputs(edge_model)
     return json_answer(
         {
             "name": name,

@@ -1,4 +1,4 @@
-"""The gateway seen as one model: its name, its inputs and its outputs."""
+"""A cascade seen as a model: its name, its inputs and its outputs."""
 
 import math
 from collections.abc import Sequence
@@ -7,19 +7,14 @@ from typing import Any
 from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
 from keepgate.core.messages import Reply
+from keepgate.core.names import class_name
 from keepgate.core.oip.messages import TensorMetadata
-from keepgate.core.parsing import to_json
 from keepgate.http.wire.calls import Refusal
-from keepgate.kinds.compare import class_name
+from keepgate_models.loaded_model import LoadedModel
+from keepgate_models.signature import TensorInfo
 
 PREFIX = "keepgate_"
 """Names a gateway's output even where the model has one of the same name."""
-
-
-def _text(prediction: Any) -> str:
-    if prediction is None:
-        return ""
-    return to_json(prediction).decode() if isinstance(prediction, list) else class_name(prediction)
 
 
 GATEWAY_OUTPUTS = {
@@ -35,49 +30,38 @@ GATEWAY_OUTPUTS = {
 def gateway_values(reply: Reply) -> tuple[Any, ...]:
     """In the order of GATEWAY_OUTPUTS."""
     confidence = math.nan if reply.confidence is None else reply.confidence
-    return _text(reply.prediction), confidence, reply.outcome, reply.reason, reply.id, reply.review
+    text = "" if reply.prediction is None else class_name(reply.prediction)
+    return text, confidence, reply.outcome, reply.reason, reply.id, reply.review
 
 
-def find_model(service: Service, name: str) -> Setup:
-    setup = service.setup
+def find_model(service: Service, name: str) -> tuple[Setup, LoadedModel]:
+    setup = service.cascade(name).setup
     if setup.edge.model is None:
-        raise Refusal(404, "this gateway has no edge.model to serve; use /v1/predict")
-    if name != setup.config.edge.name:
-        raise Refusal(
-            404,
-            f"there is no model {name[:100]!r}; use {setup.config.edge.name!r}, or set edge.name",
-        )
-    return setup
-
-
-def model_outputs(setup: Setup) -> Sequence[Any]:
-    return getattr(setup.edge.model, "outputs", ())
+        raise Refusal(404, f"{name!r} has no edge.model to serve; use /v1/predict")
+    return setup, setup.edge.model
 
 
 def gateway_output_names(own_names: Sequence[str]) -> list[str]:
     return [PREFIX + name if name in own_names else name for name in GATEWAY_OUTPUTS]
 
 
-def has_batch(setup: Setup) -> bool:
-    return getattr(setup.edge.model, "batched", True)
-
-
-def _batched(setup: Setup, info: Any) -> TensorMetadata:
+def _batched(model: LoadedModel, info: TensorInfo) -> TensorMetadata:
     # The gateway takes any number of rows, even for a model whose batch is fixed or absent.
-    row = info.shape[1:] if has_batch(setup) or info.shape[:1] == (1,) else info.shape
+    row = info.shape[1:] if model.batched or info.shape[:1] == (1,) else info.shape
     return TensorMetadata(info.name, info.datatype, [-1, *row])
 
 
-def describe_inputs(setup: Setup) -> list[TensorMetadata]:
+def describe_inputs(model: LoadedModel) -> list[TensorMetadata]:
     """Empty for a plugin that declares none."""
-    edge = setup.config.edge
-    if edge.image or edge.text or edge.task == "tools":
+    declared = [_batched(model, info) for info in model.inputs]
+    encodes_text = model.takes_text and [each.datatype for each in declared] != ["BYTES"]
+    if encodes_text or model.loaded_with.image:
         return [TensorMetadata("input", "BYTES", [-1, 1])]
-    return [_batched(setup, info) for info in getattr(setup.edge.model, "inputs", ())]
+    return declared
 
 
-def describe_outputs(setup: Setup) -> list[TensorMetadata]:
-    own = [_batched(setup, info) for info in model_outputs(setup)]
+def describe_outputs(model: LoadedModel) -> list[TensorMetadata]:
+    own = [_batched(model, info) for info in model.outputs]
     names = gateway_output_names([tensor.name for tensor in own])
     return own + [
         TensorMetadata(name, datatype, [-1])

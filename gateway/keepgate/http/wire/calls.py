@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from keepgate.core.errors import KeepgateError, Unavailable, UnknownDecision
+from keepgate.core.errors import KeepgateError, Unavailable, UnknownDecision, UnknownModel
 from keepgate.core.parsing import to_json
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def error_answer(error: Exception) -> Answer:
     headers: Headers = ()
     if isinstance(error, Refusal):
         status, headers = error.status, error.headers
-    elif isinstance(error, UnknownDecision):
+    elif isinstance(error, UnknownDecision | UnknownModel):
         status = 404
     elif isinstance(error, Unavailable):
         status, headers = 503, [(b"retry-after", b"1")]
