@@ -21,9 +21,6 @@ from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
 from keepgate.kinds.base import AnswerKind
-from keepgate.kinds.class_or_calls import ClassOrCalls
-from keepgate.kinds.classes import Classes
-from keepgate.kinds.tool_calls import ToolCalls
 from keepgate.ledger.protocol import StateStore
 
 logger = logging.getLogger(__name__)
@@ -43,10 +40,9 @@ class CloudLink:
         settings: CloudSettings | None,
         ledger: StateStore,
         *,
-        kind: AnswerKind | None = None,
+        kind: AnswerKind,
         scope: Scope = _FLAT,
         backend: CloudBackend | None = None,
-        **parts: Any,
     ) -> None:
         """A `backend` object replaces the one that the settings name; their limits still apply."""
         self._given = backend
@@ -61,7 +57,7 @@ class CloudLink:
         self._slots = Slots(_DEFAULTS.max_in_flight)
         self._auditing = False
         self._background: asyncio.Task[None] | None = None
-        self.configure(settings, kind=kind, **parts)
+        self.configure(settings, kind=kind)
 
     @property
     def configured(self) -> bool:
@@ -72,11 +68,8 @@ class CloudLink:
         """No call can ever go under this config."""
         return self._backend is None or zero_budget(self.settings) is not None
 
-    def configure(
-        self, settings: CloudSettings | None, *, kind: AnswerKind | None = None, **parts: Any
-    ) -> None:
+    def configure(self, settings: CloudSettings | None, *, kind: AnswerKind) -> None:
         """Raises ConfigError before changing anything. Keys and certificates are read again."""
-        kind = kind or ClassOrCalls(Classes(parts["labels"]), ToolCalls(parts["catalog"]))
         old, new = self.settings, settings or _DEFAULTS
         same_plugin = (old.plugin, old.options) == (new.plugin, new.options)
         given = self._given
