@@ -64,8 +64,8 @@ class _WireRequest(PredictRequest, kw_only=True, forbid_unknown_fields=True, gc=
             self.input = None  # type: ignore[assignment]
 
 
-class _WireBatch(msgspec.Struct, forbid_unknown_fields=True):
-    items: list[_WireRequest]
+class _WireBatch(BatchRequest, forbid_unknown_fields=True):
+    items: list[_WireRequest]  # type: ignore[assignment]
 
 
 _A_REQUEST = '{"input": [0.1, 0.9]}'
