@@ -6,8 +6,9 @@ import pytest
 from aiohttp import web
 
 from keepgate.cli.main import main
+from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate_loadtest.load.generator import Generator, Phase, Plan, open_session
-from keepgate_loadtest.load.phases import own_examples
+from keepgate_loadtest.load.phases import whole_requests
 from keepgate_loadtest.load.run import run_load
 from keepgate_loadtest.load.tally import Latencies
 from support.gateway import Gateway, own
@@ -82,7 +83,7 @@ def test_a_blank_label_is_no_label_rather_than_a_wrong_answer(tmp_path):
     data = tmp_path / "requests.jsonl"
     rows = [own("a", 0.9, label=label) for label in ("", " ", None, 0, [])]
     data.write_text("\n".join(map(json.dumps, rows)))
-    assert [label for _, label in own_examples(data, None)] == [None, None, None, 0, []]
+    assert [label for _, label in whole_requests(data, ClassOrCalls())] == [None, None, None, 0, []]
 
 
 def test_examples_that_do_not_fit_fail_in_the_gateways_words(tmp_path, capsys):

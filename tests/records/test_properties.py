@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import compare
+from keepgate.kinds.judging import grade
 from keepgate.offline.records.escape import escape, unescape
 from keepgate.offline.records.read import read_records
 from keepgate.offline.records.write import write_records
@@ -90,7 +90,9 @@ def test_what_is_written_reads_back_the_same(tmp_path, suffix, rows):
     assert records.scores.logits.tolist() == columns["logits"]
     assert (records.slices or [None] * len(rows)) == columns["slice"]
     for read, written in ((records.predictions, "prediction"), (records.labels, "label")):
-        assert all(compare(*pair).correct for pair in zip(read, columns[written], strict=True))
+        assert all(
+            grade(records.kind, *pair).correct for pair in zip(read, columns[written], strict=True)
+        )
 
 
 @seeded

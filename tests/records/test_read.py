@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import Result
+from keepgate.core.judgement import Grade
 from keepgate.offline.records.read import read_records
 from support.commands import write_rows
 from support.toolcalls import call
@@ -103,7 +103,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("logit_1,logit_2,label\n1,2,1\n", "no logits for class 0"),
         ('probabilities,label\n"[-2,2]",0\n', "line 2: .*are these logits"),
         ('probabilities,label\n"[0.2,0.3]",0\n', "line 2: probabilities sum to 0.5"),
-        ("confidence,prediction,label\n0.9,[],alarm\n", "line 2: .*list of tool calls"),
+        ("confidence,prediction,label\n0.9,[],alarm\n", "line 2: .*prediction's form"),
         ("confidence,correct,keepgate_format\n0.9,1,2\n", "format 2.*upgrade keepgate"),
         ("confidence,correct,model_hash\n0.9,1,a\n0.9,1,b\n", "mixes .* a and b"),
         ('{"confidence": 0.9, "correct": 1}\n{"confidence": 0.', "line 2: not JSON"),
@@ -198,7 +198,7 @@ def test_tool_calls_are_judged_at_both_levels(tmp_path):
     rows = [{"confidence": 0.9, "prediction": p, "label": y} for p, y in pairs]
     path = write_rows(tmp_path / "calls.jsonl", rows)
     records = read_records(path)
-    assert records.results.tolist() == list(Result)
+    assert records.results.tolist() == list(Grade)
     assert records.correct.tolist() == [True, False, False, True, False]
     assert read_records(path, correctness="tool").correct.tolist() == [1, 1, 0, 1, 0]
 

@@ -165,7 +165,9 @@ def test_the_tool_caller_is_scored_on_text(tmp_path):
     data = text_file(tmp_path, 'text,label\nlist my alarms,"[{""name"":""alarm_query""}]"\n42,[]\n')
     records = scored(command, data)
     assert (records.predictions[0][0]["name"], records.correct_tool[0]) == ("alarm_query", True)
-    assert "must be calls" in refusal(*command, text_file(tmp_path, "text,label\nhello,greet\n"))
+    assert "prediction's form" in refusal(
+        *command, text_file(tmp_path, "text,label\nhello,greet\n")
+    )
 
 
 def test_the_cloud_is_asked_up_to_a_limit_and_never_about_local_inputs(command, tmp_path):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from keepgate.kinds.catalog import load_catalog
-from keepgate.kinds.compare import compare
+from keepgate.kinds.judging import grade
+from keepgate.kinds.tool_calls import ToolCalls
 from keepgate_models import InputError, ModelError, ModelSettings, load_model
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller.home_requests import load_requests
@@ -137,7 +138,10 @@ def test_it_is_small_and_needs_no_extra():
 def test_accuracy_on_the_test_part(model):
     rows = [row for row in load_requests(Path(os.environ["KEEPGATE_DATA"])) if row.part == "test"]
     answers = model.run([row.text for row in rows]).predictions
-    results = [(row, compare(answer, row.label)) for answer, row in zip(answers, rows, strict=True)]
+    results = [
+        (row, grade(ToolCalls(), answer, row.label))
+        for answer, row in zip(answers, rows, strict=True)
+    ]
     calls = [result for row, result in results if row.tool]
     assert len(calls) == 1076
     assert np.mean([result.correct_tool for result in calls]) >= 0.85

@@ -20,7 +20,9 @@ POPULATION = 20_000
 
 def breaks_a_promise(tuning, truth):
     goal, wrong = tuning.goal, ~truth.correct
-    reasons = reasons_for(truth, Edge(None, tuning.calibration, UNVERSIONED, ""), tuning.policy)
+    reasons = reasons_for(
+        truth, Edge(None, truth.kind, tuning.calibration, UNVERSIONED, ""), tuning.policy
+    )
     kept, served = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
     labels = np.array(truth.labels, dtype=str) if goal.max_miss else None
     return (

@@ -4,9 +4,16 @@ import argparse
 import os
 import sys
 
+from keepgate.cascade.edge import kind_of
 from keepgate.cli.main import EXIT_BAD_INPUT
-from keepgate.cli.record_options import add_column_argument, print_notes
+from keepgate.cli.record_options import (
+    add_column_argument,
+    add_optional_config,
+    optional_config,
+    print_notes,
+)
 from keepgate.client import Client, GatewayError
+from keepgate.offline.records.answers import AsWritten
 from keepgate.offline.records.feedback import Delivery, read_labels
 
 KEY_VARIABLE = "KEEPGATE_API_KEY"
@@ -15,14 +22,19 @@ KEY_VARIABLE = "KEEPGATE_API_KEY"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the gateway, such as http://127.0.0.1:8000")
     parser.add_argument(
-        "labels", metavar="LABELS", help="a CSV, JSON Lines or NPZ file with label, and id or key"
+        "labels",
+        metavar="LABELS",
+        help="a CSV, JSON Lines or NPZ file with label or correct, and id or key",
     )
     add_column_argument(parser, "key=ticket")
+    add_optional_config(parser, "read the labels as this config's kind of answer")
     parser.epilog = f"If the gateway needs an API key, set {KEY_VARIABLE}."
 
 
 def run(args: argparse.Namespace) -> int:
-    labels = read_labels(args.labels, dict(args.column))
+    config = optional_config(args)
+    kind = kind_of(config) if config else AsWritten()
+    labels = read_labels(args.labels, dict(args.column), kind, args.cascade)
     print_notes(labels.table.notes)
     delivery = Delivery()
     url = args.url.rstrip("/").removesuffix("/v1/feedback")

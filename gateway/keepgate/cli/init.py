@@ -1,14 +1,21 @@
 """`keepgate init`: inspect a model and write a commented config."""
 
 import argparse
+import json
 import shlex
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from keepgate.cli.options import add_config_argument
+from keepgate.config.load import parse_config, parse_file, read_config
+from keepgate.config.rewrite import edit_config
 from keepgate.core.errors import ConfigError
+from keepgate.core.files import write_atomically
 from keepgate.offline.onboarding.discover import Discovery, discover
 from keepgate.offline.onboarding.template import config_text
 from keepgate_models.onnx_model import OnnxModel
@@ -40,27 +47,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config: Path = args.config
-    if config.exists() or config.is_symlink():
-        raise ConfigError(f"{config} already exists; move it away, or name another file with -c")
+    name: str | None = args.cascade
+    existing = _file_to_extend(config, name) if config.exists() or config.is_symlink() else None
     given: dict[str, Any] = {key: getattr(args, key) for key in _KEYS if getattr(args, key)}
     if given and args.model is None:
         raise ConfigError(f"--{next(iter(given)).replace('_', '-')} needs a model; name its file")
     found = discover(args.model, given, _ask) if args.model else None
-    config.parent.mkdir(parents=True, exist_ok=True)
-    text = config_text(found, config.parent)
-    with config.open("x", encoding="utf-8") as file:
-        file.write(text)
+    _write(config, existing, name, config_text(found, config.parent))
     if found:
         _describe(found)
-    print(f"Wrote {config} in shadow mode: it serves no edge answer until it is tuned. Next:")
-    option = f"-c {shlex.quote(str(config))}"
+    what = config if name is None else f"{name} to {config}"
+    print(f"Wrote {what} in shadow mode: it serves no edge answer until it is tuned. Next:")
+    file = f"-c {shlex.quote(str(config))}"
+    option = file if name is None else f"{file} --model {name}"
     if found:
         print(f"  keepgate score {option} YOUR-LABELLED-EXAMPLES -o records.csv")
     print(f"  keepgate tune records.csv --target 0.05 {option} --write")
-    print(f"  keepgate serve {option}")
+    print(f"  keepgate serve {file}")
     if not found:
         print("records.csv needs your engine's `confidence` and whether it was `correct`.")
     return 0
+
+
+def _file_to_extend(config: Path, name: str | None) -> bytes:
+    if name is None:
+        raise ConfigError(
+            f"{config} already exists; move it away, name another file with -c, or add a cascade "
+            "to it with --model NAME"
+        )
+    file = parse_file(content := read_config(config), config)
+    if not file.named:
+        raise ConfigError(
+            f"{config} is for one model; first move its sections, all but `server` and `ledger`, "
+            f"under `cascades:` and the name `{next(iter(file.cascades))}:`"
+        )
+    if name in file.cascades:
+        raise ConfigError(f"{config} already has a cascade named {name}; choose another name")
+    return content
+
+
+def _write(config: Path, existing: bytes | None, name: str | None, text: str) -> None:
+    if name is not None and existing is not None:
+        sections = YAML(typ="safe", pure=True).load(text)
+        edited = edit_config(existing, config, {("cascades", name): sections})
+        if read_config(config) != existing:
+            raise ConfigError(f"{config} changed meanwhile and is left alone; run this again")
+        write_atomically(config, edited)
+        return
+    if name is not None:
+        title, _, sections = text.partition("\n")
+        key = json.dumps(name, ensure_ascii=False)
+        text = f"{title}\ncascades:\n  {key}:\n{textwrap.indent(sections, '    ')}"
+        parse_config(text.encode(), config, name)
+    config.parent.mkdir(parents=True, exist_ok=True)
+    with config.open("x", encoding="utf-8") as file:
+        file.write(text)
 
 
 def _names(text: str) -> list[str]:

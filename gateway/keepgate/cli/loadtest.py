@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.feedback import KEY_VARIABLE
 from keepgate.cli.options import duration
-from keepgate.cli.record_options import positive_integer
+from keepgate.cli.record_options import add_optional_config, optional_config, positive_integer
 from keepgate.core.errors import RequestError
 from keepgate.http.server import run_loop
+from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo.images import write_cloud_config, write_gateway_config
 from keepgate_loadtest.load import phases, present
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"phases of equal length, from: {', '.join(phases.NAMES)}",
     )
     add("--data", type=Path, metavar="PATH", help="your own examples, in place of bundled images")
-    add("-c", "--config", type=Path, metavar="FILE", help="read --data as `score` does")
+    add_optional_config(parser, "read --data as `score` does, and judge by this config's kind")
     add("--feedback", type=float, default=0.2, metavar="SHARE", help="labels to send back (0.2)")
     add("--feedback-delay", type=duration, default="1s", help="how late they come (1s)")
     add("--json", action="store_true", help="print the result as JSON")
@@ -56,6 +58,7 @@ def _check(args: argparse.Namespace) -> None:
         "the URL must start with http:// or https://": args.url
         and not args.url.startswith(("http://", "https://")),
         "--data needs the URL of the gateway that it is for": args.data and not args.url,
+        "--model needs the URL of the gateway that serves it": args.cascade and not args.url,
         "-c only says how to read --data; add --data": args.config and not args.data,
         "--plot writes a web page; name it FILE.html, in a folder that exists": args.plot
         and not (args.plot.suffix == ".html" and args.plot.parent.is_dir()),
@@ -67,7 +70,14 @@ def _check(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
-    own = phases.own_examples(args.data, args.config) if args.data else None
+    config = optional_config(args)
+    edge = load_edge(config, calibrated=False) if config else None
+    kind = edge.kind if edge else ClassOrCalls()
+    own = None
+    if config and edge and edge.model:
+        own = phases.scored_examples(args.data, config.edge, edge.model, kind)
+    elif args.data:
+        own = phases.whole_requests(args.data, kind)
     with ExitStack() as stack:
         url, cloud = args.url, None
         if url is None:
@@ -76,13 +86,15 @@ def run(args: argparse.Namespace) -> int:
             url = stack.enter_context(ChildGateway(write_gateway_config(folder, cloud.url))).url
         plan = Plan(
             url.rstrip("/").removesuffix("/v1/predict"),
-            phases.build_phases(args.scenario.split(","), own, cloud),
+            phases.build_phases(args.scenario.split(","), own, cloud, args.cascade),
             args.duration,
             args.rate,
             args.connections or (256 if args.rate else 32),
             args.feedback,
             args.feedback_delay,
             os.environ.get(KEY_VARIABLE),
+            kind=kind,
+            model=args.cascade,
         )
         result = run_loop(run_load(plan))
     print(json.dumps(result, indent=2) if args.json else present.as_text(result))

@@ -2,10 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from keepgate.cascade.edge import kind_of
+from keepgate.cli.options import add_model_argument
+from keepgate.config.load import load_config
+from keepgate.config.schema import Config
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.read import read_records
 from keepgate.offline.records.records import Records
 from keepgate.offline.records.table import column_name
@@ -52,6 +56,15 @@ def add_output_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_optional_config(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("-c", "--config", type=Path, metavar="FILE", help=purpose)
+    add_model_argument(parser)
+
+
+def optional_config(args: argparse.Namespace) -> Config | None:
+    return None if args.config is None else load_config(args.config, args.cascade)
+
+
 def add_record_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "records",
@@ -89,20 +102,21 @@ def print_notes(notes: Iterable[str]) -> None:
 
 def records_from_args(
     args: argparse.Namespace,
-    classes: Sequence[Any] | None = None,
+    config: Config | None,
+    kind: AnswerKind | None = None,
     *,
-    keep_unlabelled: bool = False,
     lean: bool = False,
 ) -> Records:
-    """Read the records, and tell the user on standard error what the reader assumed."""
+    """Read all rows, labelled or not, and say on standard error what the reader assumed."""
     records = read_records(
         args.records,
         dict(args.column),
         dedupe_by=args.dedupe_by,
         source=args.source,
         correctness=args.correctness,
-        classes=classes,
-        keep_unlabelled=keep_unlabelled,
+        kind=kind or (kind_of(config) if config else None),
+        cascade=(config.stored_as or None) if config else args.cascade,
+        keep_unlabelled=True,
         lean=lean,
     )
     print_notes(records.notes)

@@ -59,10 +59,9 @@ def _describe(result: Replay, has_cloud: bool, calls: bool) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_config(args.config)
+    config = load_config(args.config, args.cascade)
     edge = load_edge(config)
-    classes = edge.model.labels if edge.model is not None else config.edge.labels
-    records = records_from_args(args, classes, keep_unlabelled=True)
+    records = records_from_args(args, config, edge.kind)
     result = replay(records, edge, config)
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())

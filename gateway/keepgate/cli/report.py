@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 from keepgate.cli.record_options import (
+    add_optional_config,
     add_record_arguments,
+    optional_config,
     positive_integer,
     records_from_args,
     share,
@@ -22,6 +24,7 @@ _MOST_BINS = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_record_arguments(parser)
+    add_optional_config(parser, "judge by this config's kind of answer")
     parser.add_argument(
         "--bins", type=positive_integer, default=15, metavar="N", help="ECE bins (default 15)"
     )
@@ -41,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.bins > _MOST_BINS:
         raise RequestError(f"--bins is {args.bins}; use at most {_MOST_BINS}")
     refuse_overwrite(args.html, args.records)
-    records = records_from_args(args, keep_unlabelled=True, lean=True)
+    records = records_from_args(args, optional_config(args), lean=True)
     require_labels(records)
     report = build_report(records, args.bins, args.target)
     if args.html is not None:

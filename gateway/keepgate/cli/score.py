@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from keepgate.cascade.edge import kind_of, load_edge
+from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument
 from keepgate.cli.record_options import (
     add_column_argument,
@@ -17,7 +17,6 @@ from keepgate.cli.record_options import (
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError, Unavailable
-from keepgate.kinds.catalog import load_catalog
 from keepgate.offline.records.write import format_of, refuse_overwrite, write_records
 from keepgate.offline.scoring.cloud import ask_cloud
 from keepgate.offline.scoring.examples import read_examples
@@ -67,30 +66,29 @@ def run(args: argparse.Namespace) -> int:
     refuse_overwrite(args.output, [args.data])
     if args.output is None and sys.stdout.isatty():
         raise RequestError("name a file for the records, as in -o records.csv, or redirect them")
-    config = load_config(args.config)
+    config = load_config(args.config, args.cascade)
     # The calibrator may still be an earlier model's: these records are for fitting the next.
-    model = load_edge(config, calibrated=False).model
-    if model is None:
+    edge = load_edge(config, calibrated=False)
+    if edge.model is None:
         raise ConfigError(f"{args.config} has no edge.model to run; `keepgate init` writes one")
     if args.cloud and config.cloud is None:
         raise ConfigError(f"{args.config} has no cloud section; add one, or leave out --cloud")
-    catalog = load_catalog(config.edge.catalog) if config.edge.catalog else None
 
-    examples = read_examples(args.data, dict(args.column), config.edge, model)
+    examples = read_examples(args.data, dict(args.column), config.edge, edge.model, edge.kind)
     try:
         if examples.labels is None and not args.cloud:
             raise examples.table.missing(
                 "label", "Name yours, as in --column label=truth, or use --cloud."
             )
         wide = wide or _vetoes_by_input(config)
-        columns = score(model, examples, catalog, math.inf if wide else _FEW_FEATURES)
+        columns = score(edge, examples, math.inf if wide else _FEW_FEATURES)
         if args.cloud and config.cloud is not None:
             columns |= ask_cloud(
                 examples,
                 args.cloud_limit,
                 config.cloud,
                 config.ledger,
-                kind_of(config, model),
+                edge.kind,
                 config.scope(),
             )
     finally:

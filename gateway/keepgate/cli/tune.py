@@ -3,9 +3,14 @@
 import argparse
 import json
 from dataclasses import replace
-from pathlib import Path
 
-from keepgate.cli.record_options import add_record_arguments, print_notes, records_from_args, share
+from keepgate.cli.record_options import (
+    add_optional_config,
+    add_record_arguments,
+    print_notes,
+    records_from_args,
+    share,
+)
 from keepgate.core.errors import RequestError
 from keepgate.offline.records.read import require_labels
 from keepgate.offline.records.records import Records
@@ -87,9 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="the familiar traffic that the veto may fire on (default: 0.05)",
     )
-    parser.add_argument(
-        "-c", "--config", type=Path, metavar="FILE", help="certify with this config's vetoes"
-    )
+    add_optional_config(parser, "certify with this config's vetoes and kind of answer")
     parser.add_argument(
         "--write", action="store_true", help="save the calibrator and update the config"
     )
@@ -102,15 +105,15 @@ def run(args: argparse.Namespace) -> int:
     goal = Goal(
         args.target, args.fallback_target, args.level, args.max_escalation, dict(args.max_miss)
     )
-    configured = None if args.config is None else Configured.load(args.config)
-    classes = configured.classes if configured else None
-    records = records_from_args(args, classes, keep_unlabelled=True)
+    configured = None if args.config is None else Configured.load(args.config, args.cascade)
+    config, kind = (configured.config, configured.edge.kind) if configured else (None, None)
+    records = records_from_args(args, config, kind)
     require_labels(records)
     if configured is not None:
         configured.check_model(records)
         goal = configured.complete_goal(goal)
     recipe = _recipe(args, configured, records)
-    tuning = tune(records, goal, recipe, configured.config.policy if configured else None)
+    tuning = tune(records, goal, recipe, config.policy if config else None)
 
     written, closing = None, ""
     if tuning.policy is None:
@@ -138,7 +141,7 @@ def _recipe(args: argparse.Namespace, configured: Configured | None, records: Re
         args.calibrator, args.by_slice, None if args.novelty == "none" else args.novelty
     )
     if configured is not None:
-        recipe = replace(recipe, classes=configured.classes)
+        recipe = replace(recipe, classes=configured.edge.labels)
         if args.novelty is None:
             recipe = configured.keep_novelty(recipe, records)
         if configured.edge.model is None and records.scores.logits is not None:

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import Comment, CommentedMap, Format, LineCol
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from keepgate.config.load import parse_config
+from keepgate.config.load import parse_file
 from keepgate.core.errors import ConfigError
 from keepgate.core.names import class_name
 from keepgate_models.text import match_text
@@ -19,7 +19,7 @@ from keepgate_models.text import match_text
 
 def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], Any]) -> bytes:
     """The config with these values, keyed like `("policy", "high")`. The result is valid."""
-    parse_config(content, path)
+    parse_file(content, path)
     found = match_text(content)
     text = str(found).replace("\r\n", "\n")
     yaml, values = _open(text)
@@ -30,6 +30,9 @@ def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], An
             section, expected = _unshared(section, key), expected.setdefault(key, {})
         _assign(section, keys[-1], value)
         expected[keys[-1]] = value
+        if keys[:-1] == ("cascades",):
+            # Their order says which takes over what a flat config stored, so a new one goes last.
+            section.move_to_end(_as_written(section, keys[-1]))
     edited = io.StringIO(newline="\r\n" if "\r\n" in str(found) else "\n")
     yaml.dump(values, edited)
     if _meaning(edited.getvalue()) != wanted:
@@ -40,7 +43,9 @@ def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], An
         )
     except UnicodeError:
         raise ConfigError(f"{path} cannot hold the new names; save it as UTF-8") from None
-    parse_config(result, path)
+    file = parse_file(result, path)
+    for name in {keys[1] for keys in changes if keys[0] == "cascades"}:
+        file.choose(name)
     return result
 
 

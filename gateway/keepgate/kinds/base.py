@@ -93,6 +93,14 @@ class AnswerKind:
             return value
         return text
 
+    def detailed(self, answer: Any) -> bool:
+        """Whether `judge` tells all five grades apart for this answer."""
+        return False
+
+    def counts(self, answer: Any) -> Mapping[str, int]:
+        """Numbers about the answer, which a report tests as causes of errors."""
+        return {}
+
     def with_tools(self, tools: list[Any] | None) -> "AnswerKind":
         """The kind for one request, given its `tools`."""
         return self

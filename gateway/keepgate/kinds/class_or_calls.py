@@ -1,7 +1,7 @@
 """The tasks `classification` and `tools`, where each answer's own shape says which it is."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -59,6 +59,12 @@ class ClassOrCalls(AnswerKind):
         if self._classifier and self._kind_of(answer) is self._classes:
             return None
         return self._calls.problem(answer)
+
+    def detailed(self, answer: Any) -> bool:
+        return self._kind_of(answer).detailed(answer)
+
+    def counts(self, answer: Any) -> Mapping[str, int]:
+        return self._kind_of(answer).counts(answer)
 
     def with_tools(self, tools: list[Any] | None) -> AnswerKind:
         if tools is None:

@@ -12,14 +12,18 @@ FEEDBACK = "feedback"
 """The judge, where a person said right or wrong."""
 
 
-def judge(kind: AnswerKind, answer: Any, label: Any) -> Judgement:
+def grade(kind: AnswerKind, answer: Any, label: Any) -> Grade:
     """No answer at all is wrong. Raises RequestError if a user's kind fails."""
-    found = kind.judge(label if answer is None else answer, label)
-    grade = found if isinstance(found, Grade) else Grade.RIGHT if found else Grade.WRONG
+    found = answer is not None and kind.judge(answer, label)
+    return found if isinstance(found, Grade) else Grade.RIGHT if found else Grade.WRONG
+
+
+def judge(kind: AnswerKind, answer: Any, label: Any) -> Judgement:
+    """The grade, with all else that a ledger stores of it."""
     return Judgement(
-        Grade.WRONG if answer is None else grade,
+        grade(kind, answer, label),
         f"{kind.name}/{kind.version}",
-        isinstance(found, Grade),
+        kind.detailed(label),
         tuple(kind.names(label)),
         () if answer is None else tuple(kind.names(answer)),
     )

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -43,6 +43,12 @@ class ToolCalls(AnswerKind):
 
     def problem(self, answer: Any) -> str | None:
         return None if self.catalog is None else self.catalog.problem(answer)
+
+    def detailed(self, answer: Any) -> bool:
+        return True
+
+    def counts(self, answer: Any) -> Mapping[str, int]:
+        return {"arguments": sum(len(call["arguments"]) for call in answer)}
 
     def with_tools(self, tools: list[Any] | None) -> "ToolCalls":
         return self if tools is None else ToolCalls(Catalog.from_tools(tools))

@@ -13,7 +13,9 @@ import aiohttp
 import msgspec
 
 from keepgate.core.errors import KeepgateError
-from keepgate.kinds.compare import compare
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.judging import grade
 from keepgate_loadtest.load.tally import Latencies, Tally
 
 TIMEOUT_SECONDS = 10.0
@@ -44,6 +46,9 @@ class Plan:
     feedback_delay: float
     api_key: str | None = None
     seed: int = 0
+    kind: AnswerKind = field(default_factory=ClassOrCalls)
+    model: str | None = None
+    """The cascade whose figures are read."""
 
 
 class Generator:
@@ -123,7 +128,7 @@ class Generator:
                 reply = msgspec.json.decode(text)
                 result = reply["outcome"]
                 if label is not None:
-                    correct = compare(reply["prediction"], label).correct
+                    correct = grade(self.plan.kind, reply["prediction"], label).correct
                     self._maybe_label(reply, label)
             else:
                 result = f"HTTP {response.status}"

@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepgate.cascade.edge import load_edge
 from keepgate.cli.record_options import print_notes
-from keepgate.config.load import load_config
-from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.errors import RequestError
 from keepgate.core.parsing import PREDICT, to_json
-from keepgate.kinds.read import is_blank, read_answer
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.values import is_blank
 from keepgate.offline.scoring.examples import read_examples
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.drift import SCENARIOS
 from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
 from keepgate_loadtest.load.generator import Phase
+from keepgate_models import Model, ModelSettings
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
 
 OUTAGE = "outage"
@@ -31,13 +31,11 @@ Example = tuple[dict[str, Any], Any]
 """A request, and its true label or None."""
 
 
-def own_examples(data: Path, config: Path | None) -> list[Example]:
-    if config is None:
-        return _requests(data)
-    settings = load_config(config)
-    if (model := load_edge(settings, calibrated=False).model) is None:
-        raise ConfigError(f"{config} has no edge.model; leave out -c, and send whole requests")
-    examples = read_examples(data, {}, settings.edge, model)
+def scored_examples(
+    data: Path, settings: ModelSettings, model: Model, kind: AnswerKind
+) -> list[Example]:
+    """Examples as `score` reads them."""
+    examples = read_examples(data, {}, settings, model, kind)
     print_notes(examples.table.notes)
     labels = examples.labels.tolist() if examples.labels else [None] * len(examples.table)
     # At random, as a folder for each class is in the order of its classes.
@@ -45,7 +43,7 @@ def own_examples(data: Path, config: Path | None) -> list[Example]:
     return [({"input": examples.input(row)}, labels[row]) for row in rows]
 
 
-def _requests(path: Path) -> list[Example]:
+def whole_requests(path: Path, kind: AnswerKind) -> list[Example]:
     examples: list[Example] = []
     remedy = "write one request a line, or add -c FILE to read examples as `score` does"
     try:
@@ -58,7 +56,7 @@ def _requests(path: Path) -> list[Example]:
                 request = msgspec.json.decode(line, type=dict[str, Any])
                 label = request.pop("label", None)
                 PREDICT.from_values(request)
-                examples.append((request, None if is_blank(label) else read_answer(label)))
+                examples.append((request, None if is_blank(label) else kind.read(label)))
             except (msgspec.DecodeError, RequestError) as error:
                 raise RequestError(f"{path}, line {number}: {error}; {remedy}") from None
     if not examples:
@@ -79,7 +77,10 @@ def _images(name: str) -> list[Example]:
 
 
 def build_phases(
-    names: Sequence[str], own: list[Example] | None, cloud: ChildGateway | None
+    names: Sequence[str],
+    own: list[Example] | None,
+    cloud: ChildGateway | None,
+    model: str | None = None,
 ) -> list[Phase]:
     """An outage stops `cloud`; someone else's cloud is cut off by marking requests local only."""
     phases: list[Phase] = []
@@ -94,7 +95,8 @@ def build_phases(
         cut_off = name == OUTAGE and cloud is None
         if name not in bodies:
             examples = own or _images("clean" if name == OUTAGE else name)
-            extra = {"local_only": True} if cut_off else {}
+            extra: dict[str, Any] = {"model": model} if model else {}
+            extra |= {"local_only": True} if cut_off else {}
             bodies[name] = [(to_json(request | extra), label) for request, label in examples]
         shown = name
         if cut_off:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from typing import Any
+from urllib.parse import quote
 
 from tqdm import tqdm
 
@@ -55,8 +56,11 @@ async def run_load(plan: Plan) -> dict[str, Any]:
 
 
 async def _figures(generator: Generator) -> dict[str, Any] | None:
+    model = generator.plan.model
     try:
-        stats = await generator.call("GET", "/v1/stats")
+        stats = await generator.call(
+            "GET", "/v1/stats" + (f"?model={quote(model)}" if model else "")
+        )
     except KeepgateError:
         return None
     truth = stats["sources"]["truth"]

@@ -80,7 +80,9 @@ def by_tune(sample: Records, truth: Records) -> tuple[Bools, Bools] | None:
     tuning = tune(sample, GOAL)
     if tuning.policy is None:
         return None
-    reasons = reasons_for(truth, Edge(None, tuning.calibration, UNVERSIONED, ""), tuning.policy)
+    reasons = reasons_for(
+        truth, Edge(None, truth.kind, tuning.calibration, UNVERSIONED, ""), tuning.policy
+    )
     return reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
 
 

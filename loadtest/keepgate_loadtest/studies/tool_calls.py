@@ -22,7 +22,8 @@ from keepgate.cascade.edge import load_edge
 from keepgate.config.load import load_config
 from keepgate.core.errors import KeepgateError
 from keepgate.core.policy import Reason, decide
-from keepgate.kinds.compare import compare
+from keepgate.kinds.judging import grade
+from keepgate.kinds.tool_calls import ToolCalls
 from keepgate.offline.records.read import read_records
 from keepgate.offline.records.replay import evidence_of
 from keepgate_calibrators.metrics import reliability
@@ -85,7 +86,9 @@ def _share(name: str, hits: NDArray[np.bool_]) -> str:
 
 
 def _accuracy(name: str, answers: Sequence[Any], test: Sequence[Request]) -> list[str]:
-    results = [compare(answer, row.label) for answer, row in zip(answers, test, strict=True)]
+    results = [
+        grade(ToolCalls(), answer, row.label) for answer, row in zip(answers, test, strict=True)
+    ]
     in_scope = np.array([row.tool is not None for row in test])
     tool = np.array([result.correct_tool for result in results])
     call = np.array([result.correct for result in results])
@@ -117,7 +120,9 @@ def measure(config_path: Path, test: Sequence[Request]) -> list[str]:
     lines.append(_share("error in an outage", ~right[reasons <= Reason.UNCERTAIN]))
 
     answers = cloud_model().run([row.text for row in test]).predictions
-    cloud = np.array([compare(a, row.label).correct for a, row in zip(answers, test, strict=True)])
+    cloud = np.array(
+        [grade(ToolCalls(), a, row.label).correct for a, row in zip(answers, test, strict=True)]
+    )
     wins, losses = int((cloud & ~right).sum()), int((right & ~cloud).sum())
     return [
         *lines,

@@ -6,12 +6,25 @@ from typing import Any
 import numpy as np
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import class_name
+from keepgate.core.names import class_name
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.values import check_json
 from keepgate.offline.records import cells
 from keepgate.offline.records.cells import Coded
 from keepgate.offline.records.escape import NO_VALUE
 from keepgate.offline.records.table import Table
 from keepgate_calibrators.scores import Floats
+
+
+class AsWritten(AnswerKind):
+    """Stands in where the answers' own kind is not at hand. It must never judge."""
+
+    def read(self, value: Any) -> Any:
+        check_json(value, "the answer")
+        return value
+
+    def from_text(self, text: str) -> Any:
+        return text
 
 
 def _implied_predictions(logits: Floats, classes: Sequence[Any] | None) -> Coded:
@@ -56,7 +69,11 @@ def _without_markers(predictions: Coded, confidence: Floats) -> Coded:
 
 
 def read_answers(
-    table: Table, confidence: Floats, logits: Floats | None, classes: Sequence[Any] | None
+    table: Table,
+    kind: AnswerKind,
+    confidence: Floats,
+    logits: Floats | None,
+    classes: Sequence[Any] | None,
 ) -> tuple[Coded | None, Coded | None, Coded | None]:
     """The edge's predictions, the labels and the cloud's predictions."""
     if classes is not None and logits is not None and len(classes) != logits.shape[1]:
@@ -66,7 +83,7 @@ def read_answers(
         )
     predictions, implied, from_ids = None, None, True
     if "prediction" in table:
-        as_written = _without_markers(cells.answers(table, "prediction"), confidence)
+        as_written = _without_markers(cells.answers(table, "prediction", kind), confidence)
         predictions = name_classes(as_written, classes)
         from_ids = predictions is not as_written
     elif logits is not None:
@@ -80,7 +97,7 @@ def read_answers(
             return None
         if implied is not None and table.columns[name].shape[1:] == (len(implied),):
             raise table.error(0, f"{name} has a number for each class; give the class itself")
-        found = cells.answers(table, name, names)
+        found = cells.answers(table, name, kind, names)
         if from_ids:
             found = name_classes(found, implied or classes)
         if implied is not None:

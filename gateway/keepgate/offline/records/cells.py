@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.read import read_answer
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.escape import NO_VALUE, SPREADSHEET_ERROR, to_cell, unescape
 from keepgate.offline.records.files import parse_json
 from keepgate.offline.records.table import Column, Table, as_text, is_text
@@ -207,10 +207,7 @@ def values(table: Table, name: str) -> list[Any]:
 
 
 def _parse_answer(cell: str) -> Any:
-    if not cell:
-        return None
-    if (text := unescape(cell)) != cell:
-        return text
+    """The JSON value that a cell which is not escaped most likely stands for."""
     if re.fullmatch(SPREADSHEET_ERROR, cell):
         raise ValueError("a spreadsheet's formula failed here; correct it, or empty the cell")
     if whole := _WHOLE.fullmatch(cell):
@@ -219,28 +216,37 @@ def _parse_answer(cell: str) -> Any:
         return int(float(cell))
     if cell.lower() in ("true", "false"):
         return cell.lower() == "true"
+    if not cell.startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return parse_json(cell)
     if not re.match(r"\{|\[\s*[]{\"'\d-]", cell):
         return cell
     try:
-        value = parse_json(cell)
-    except (ValueError, RecursionError):
-        try:
-            # pandas writes a list of calls the way Python prints it.
-            value = ast.literal_eval(cell)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise ValueError('write tool calls as JSON: [{"name": …, "arguments": {…}}]') from None
-    return read_answer(value)
+        # pandas writes a list the way Python prints it.
+        return ast.literal_eval(cell)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise ValueError("write a list or an object as JSON") from None
 
 
-def answers(table: Table, name: str, classes: Collection[str] | None = None) -> Coded:
-    """Each row's class or tool calls; None where the cell is empty.
+def answers(
+    table: Table, name: str, kind: AnswerKind, classes: Collection[str] | None = None
+) -> Coded:
+    """Each row's answer; None where the cell is empty.
 
     Given `classes`, a cell such as `NA` or `null` is empty too, unless it names one of them.
     """
 
     def parse(cell: str) -> Any:
-        if classes is not None and cell.lower() in NO_VALUE and cell not in classes:
+        if not cell or (classes is not None and cell.lower() in NO_VALUE and cell not in classes):
             return None
-        return _parse_answer(cell)
+        if (text := unescape(cell)) != cell:
+            return kind.read(text)
+        value = _parse_answer(cell)
+        if isinstance(value, int):
+            # To a kind whose answers are text, 3 is text.
+            with suppress(RequestError):
+                return kind.read(value)
+        return kind.read(value if isinstance(value, list | dict) else kind.from_text(cell))
 
     return parse_cells(table, name, parse)

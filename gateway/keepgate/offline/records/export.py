@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from keepgate.core.decision import Decision
-from keepgate.kinds.compare import compare
+from keepgate.offline.records.table import KIND_COLUMN
 from keepgate.offline.records.write import Block, write_records
 
 ABOUT_THE_REQUEST = (
@@ -23,8 +23,10 @@ ABOUT_THE_REQUEST = (
 ABOUT_THE_MODEL = (
     *("prediction", "confidence", "calibrated_confidence", "correct", "correct_tool", "flagged"),
     *("outcome", "reason", "margin", "novelty", "edge_version", "model_hash", "logits"),
+    KIND_COLUMN,
 )
 COLUMNS = (*ABOUT_THE_REQUEST, *ABOUT_THE_MODEL, "input")
+_PROVENANCE = ("cascade", "origin")
 _LOW_RESPONSE = 0.5
 _BLOCK_ROWS = 1000
 
@@ -37,11 +39,11 @@ class _Response:
     drawn: float = 0.0
     answered: float = 0.0
 
-    def add(self, drawn: bool, chance: float, answer: Any) -> None:
+    def add(self, drawn: bool, chance: float, answered: bool) -> None:
         self.decisions += 1
         if drawn:
             self.drawn += 1 / chance
-            self.answered += (answer is not None) / chance
+            self.answered += answered / chance
 
     def weight(self, chance: float) -> float:
         """As in the live monitor, an outcome's weights add up to its number of decisions."""
@@ -57,6 +59,9 @@ class Export:
     decisions and leaves out their answers."""
     model_hash: str | None = None
     inputs: bool = False
+    cascade: str = ""
+    """Its name now, which also stands for decisions from before it had one."""
+    kind: str = ""
     counts: Counter[str] = field(default_factory=Counter)
     _truth: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
     _cloud: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
@@ -82,29 +87,30 @@ class Export:
             if self.model_version is not None:
                 return False
         else:
-            stratum = _stratum(decision)
-            self._truth[stratum].add(decision.review, decision.review_chance, decision.label)
+            stratum, answered = _stratum(decision), _has_feedback(decision)
+            self._truth[stratum].add(decision.review, decision.review_chance, answered)
             self._cloud[stratum].add(
-                decision.cloud_drawn, decision.cloud_chance, decision.cloud_prediction
+                decision.cloud_drawn, decision.cloud_chance, decision.cloud_prediction is not None
             )
-            self.counts["labelled"] += decision.review and decision.label is not None
+            self.counts["labelled"] += decision.review and answered
         if not self.inputs:
             decision.input = None
         self.counts["rows"] += 1
         self.counts["inputs"] += decision.input is not None
-        self.counts["calls"] += isinstance(decision.edge_prediction, list)
+        self.counts["detailed"] += decision.judgement is not None and decision.judgement.detailed
         self.counts["logits"] += decision.logits is not None
         return True
 
     def _names(self) -> list[str]:
         unused = {
-            "correct_tool": not self.counts["calls"],
+            "correct_tool": not self.counts["detailed"],
+            KIND_COLUMN: not self.kind,
             "logits": not self.counts["logits"],
             "input": not self.inputs,
         }
         if self.model_version is None:
             unused |= dict.fromkeys(ABOUT_THE_MODEL, True)
-        return [name for name in COLUMNS if not unused.get(name)]
+        return [name for name in (*COLUMNS, *_PROVENANCE) if not unused.get(name)]
 
     def _blocks(self, decisions: Iterable[Decision]) -> Iterator[Block]:
         names, rows = self._names(), map(self._row, decisions)
@@ -115,22 +121,22 @@ class Export:
 
     def _row(self, decision: Decision) -> dict[str, Any]:
         stratum, sampled = _stratum(decision), decision.time > self._horizon
-        labelled = sampled and decision.review and decision.label is not None
+        labelled = sampled and decision.review and _has_feedback(decision)
         answered = sampled and decision.cloud_drawn and decision.cloud_prediction is not None
-        result = compare(decision.edge_prediction, decision.label) if labelled else None
+        label, judgement = _true_answer(decision), decision.judgement if labelled else None
         logits, stored = decision.logits, decision.input
         return {
             "id": decision.id,
             "key": decision.key,
             "time": datetime.fromtimestamp(decision.time, UTC).isoformat(timespec="milliseconds"),
             "slice": decision.slice,
-            "label": decision.label if labelled else None,
+            "label": label if labelled else None,
             "weight": self._truth[stratum].weight(decision.review_chance) if labelled else None,
             "cloud_prediction": decision.cloud_prediction if answered else None,
             "cloud_weight": self._cloud[stratum].weight(decision.cloud_chance)
             if answered
             else None,
-            "unweighted_label": None if labelled else decision.label,
+            "unweighted_label": None if labelled else label,
             "complaint_label": decision.complaint,
             "review": int(decision.review),
             "local_only": int(decision.local_only),
@@ -138,8 +144,8 @@ class Export:
             "prediction": decision.edge_prediction,
             "confidence": decision.raw_confidence,
             "calibrated_confidence": decision.confidence,
-            "correct": None if result is None else int(result.correct),
-            "correct_tool": None if result is None else int(result.correct_tool),
+            "correct": None if judgement is None else int(judgement.grade.correct),
+            "correct_tool": None if judgement is None else int(judgement.grade.correct_tool),
             "flagged": int(decision.reason == "edge_warning"),
             "outcome": decision.outcome,
             "reason": decision.reason,
@@ -149,6 +155,9 @@ class Export:
             "model_hash": self.model_hash,
             "logits": None if logits is None else np.frombuffer(logits, "<f8").tolist(),
             "input": None if stored is None else msgspec.json.decode(stored),
+            KIND_COLUMN: self.kind,
+            "cascade": self.cascade or None,
+            "origin": decision.origin or None,
         }
 
     def notes(self) -> Iterator[str]:
@@ -179,6 +188,24 @@ class Export:
                         else "none speaks for them"
                     )
                 )
+
+
+def _has_feedback(decision: Decision) -> bool:
+    said = (decision.label, decision.judgement, decision.cloud_judgement)
+    return any(each is not None for each in said)
+
+
+def _true_answer(decision: Decision) -> Any:
+    """The label, or else the answer that feedback called right."""
+    if decision.label is not None:
+        return decision.label
+    for answer, judgement in (
+        (decision.edge_prediction, decision.judgement),
+        (decision.cloud_prediction, decision.cloud_judgement),
+    ):
+        if judgement is not None and judgement.grade.correct:
+            return answer
+    return None
 
 
 def _version(stratum: str) -> str:

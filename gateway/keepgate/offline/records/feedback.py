@@ -11,12 +11,13 @@ import numpy as np
 from keepgate.client import Client
 from keepgate.core.errors import RequestError, Unavailable, UnknownDecision
 from keepgate.core.messages import FeedbackReply
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
 from keepgate.offline.records.files import read_table
 from keepgate.offline.records.read import FilePath, check_column_names
-from keepgate.offline.records.table import Interest, Table, column_name
+from keepgate.offline.records.table import FORMAT_COLUMN, Interest, Table, column_name
 
-COLUMNS = ("id", "key", "label", "complaint")
+COLUMNS = ("id", "key", "label", "correct", "correct_tool", "complaint")
 _BATCH = 1000
 _WAITS = (0.5, 1.5)
 _ITEM = re.compile(r"\Aitem (\d+): |`(?:\$)?\[(\d+)\]")
@@ -28,38 +29,56 @@ class Labels:
     items: list[dict[str, Any]]
 
 
-def read_labels(path: FilePath, own_names: Mapping[str, str]) -> Labels:
-    """Rows with a label, in the file's order. Where a row has both, `id` outranks `key`."""
+def read_labels(
+    path: FilePath, own_names: Mapping[str, str], kind: AnswerKind, cascade: str | None
+) -> Labels:
+    """Rows with feedback, in the file's order. `id` outranks `key`, and `label` `correct`."""
     check_column_names(own_names, COLUMNS)
     known = {*COLUMNS, *map(column_name, own_names.values())}
     table = read_table(path, Interest(known.__contains__)).renamed(own_names)
-    if "label" not in table:
-        raise table.missing("label", "Name yours, as in --column label=truth.")
+    if "label" not in table and "correct" not in table:
+        raise table.missing("label or correct", "Name yours, as in --column label=truth.")
     # An `id` column that the user did not choose is their own, once they have chosen a key.
     names = ["key"] if "key" in own_names and "id" not in own_names else ["id", "key"]
     handles = {name: cells.texts(table, name).tolist() for name in names if name in table}
     if not handles:
         raise table.missing("id or key", "Name yours, as in --column key=ticket.")
-    labels = cells.answers(table, "label", ())
+    said = _verdicts(table) if "correct" in table else [None] * len(table)
+    if "label" in table:
+        labels = zip(cells.answers(table, "label", kind, ()).tolist(), said, strict=True)
+        said = [verdict if label is None else {"label": label} for label, verdict in labels]
     complaints = np.zeros(len(table), bool)
     if "complaint" in table:
         complaints = cells.truths(table, "complaint")[0]
+    chosen = {} if cascade is None else {"model": cascade}
 
     items = []
-    for row, label in enumerate(labels.tolist()):
-        if label is not None:
+    for row, feedback in enumerate(said):
+        if feedback is not None:
             name = next((name for name in handles if handles[name][row] is not None), None)
             if name is None:
                 raise table.error(
                     row, f"{' or '.join(handles)} is empty; fill in or remove the row"
                 )
-            items.append(
-                {name: handles[name][row], "label": label, "complaint": bool(complaints[row])}
-            )
+            item = {name: handles[name][row], **feedback, "complaint": bool(complaints[row])}
+            items.append(item | chosen)
     if not items:
         raise RequestError(f"{table.name}: no row has a label")
-    table.note(~labels.given, "have no label, and are not sent")
-    return Labels(table.take(labels.given), items)
+    sent = np.array([feedback is not None for feedback in said])
+    table.note(~sent, "have no label, and are not sent")
+    return Labels(table.take(sent), items)
+
+
+def _verdicts(table: Table) -> list[Any]:
+    right, given = cells.truths(table, "correct")
+    tool = cells.truths(table, "correct_tool")[0] if "correct_tool" in table else right
+    # In keepgate's own files `correct` is about the edge's answer, even where it was not served.
+    about = {"about": "edge"} if FORMAT_COLUMN in table else {}
+    verdicts: list[Any] = [None] * len(table)
+    for row in np.flatnonzero(given):
+        partly = {"correct_tool": True} if tool[row] and not right[row] else {}
+        verdicts[row] = {"correct": bool(right[row]), **partly, **about}
+    return verdicts
 
 
 @dataclass(slots=True)

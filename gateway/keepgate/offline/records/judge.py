@@ -3,18 +3,23 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.kinds.compare import Result, class_name, compare
-from keepgate.offline.records.cells import Coded, truths
+from keepgate.core.errors import RequestError
+from keepgate.core.judgement import Grade
+from keepgate.core.names import class_name
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.judging import grade
+from keepgate.offline.records.cells import Coded, numbers, truths
 from keepgate.offline.records.records import Bools
 from keepgate.offline.records.table import FORMAT_COLUMN, Table
 
 UNKNOWN = -1
-_RIGHT = [result for result in Result if result.correct]
-_RIGHT_TOOL = [result for result in Result if result.correct_tool]
+_RIGHT = [each for each in Grade if each.correct]
+_RIGHT_TOOL = [each for each in Grade if each.correct_tool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +30,19 @@ class Verdicts:
     results: NDArray[np.int8] | None
 
 
-def compare_rows(predictions: Coded, labels: Coded) -> NDArray[np.int8]:
-    """Each row's `Result`, or UNKNOWN where it has no label."""
+def compare_rows(
+    table: Table, kind: AnswerKind, predictions: Coded, labels: Coded
+) -> NDArray[np.int8]:
+    """Each row's `Grade`, or UNKNOWN where it has no label."""
     width = len(labels.values)
     pairs, inverse = np.unique(predictions.codes * width + labels.codes, return_inverse=True)
-    results = [
-        UNKNOWN
-        if (label := labels.values[pair % width]) is None
-        else compare(predictions.values[pair // width], label)
-        for pair in pairs.tolist()
-    ]
+    results: list[int] = []
+    try:
+        for pair in pairs.tolist():
+            answer, label = predictions.values[pair // width], labels.values[pair % width]
+            results.append(UNKNOWN if label is None else grade(kind, answer, label))
+    except RequestError as error:
+        raise table.error(int((inverse == len(results)).argmax()), str(error)) from error
     return np.array(results, dtype=np.int8)[inverse]
 
 
@@ -42,14 +50,17 @@ def is_right(results: NDArray[np.int8], tool_level: bool = False) -> Bools:
     return np.isin(results, _RIGHT_TOOL if tool_level else _RIGHT)
 
 
-def _require_one_kind(table: Table, predictions: Coded, labels: Coded) -> None:
-    calls = [side.apply(lambda value: isinstance(value, list)) for side in (predictions, labels)]
-    if (mixed := predictions.given & labels.given & (calls[0] != calls[1])).any():
-        raise table.error(
-            int(mixed.argmax()),
-            "one of the prediction and the label is a class, and the other a list of tool calls; "
-            'write calls as [{"name": …, "arguments": {…}}], and "no tool" as []',
-        )
+def detailed(kind: AnswerKind, answers: Coded) -> Bools:
+    """The rows whose answer has two levels of correctness."""
+    return answers.apply(lambda value: value is not None and kind.detailed(value))
+
+
+def require_fit(table: Table, kind: AnswerKind, predictions: Coded, labels: Coded) -> None:
+    mixed = detailed(kind, predictions) != detailed(kind, labels)
+    if (mixed := mixed & predictions.given & labels.given).any():
+        row = int(mixed.argmax())
+        shown = kind.describe(predictions.values[predictions.codes[row]])
+        raise table.error(row, f"the label must have the prediction's form, as in {shown:.100}")
 
 
 def loosely(name: str) -> str:
@@ -57,13 +68,16 @@ def loosely(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def _note_near_misses(table: Table, predictions: Coded, labels: Coded) -> None:
+def _note_near_misses(
+    table: Table, kind: AnswerKind, predictions: Coded, labels: Coded, wrong: Bools
+) -> None:
     """Names that differ at all are different classes to a gateway, but seldom by intent."""
-    said, true = (
-        {class_name(v) for v in side.values if v is not None and not isinstance(v, list)}
-        for side in (predictions, labels)
-    )
-    if said and true and said.isdisjoint(true) and len(said) + len(true) > 2:
+
+    def is_a_name(value: Any) -> bool:
+        return value is not None and [*kind.names(value)] == [class_name(value)]
+
+    said, true = ({*map(class_name, filter(is_a_name, s.values))} for s in (predictions, labels))
+    if said and true and wrong.any() and said.isdisjoint(true) and len(said) + len(true) > 2:
         table.notes.append(
             f"no label names a class that is ever predicted (a label: {min(true)!r}; a "
             f"prediction: {min(said)!r}); is one column names and the other ids?"
@@ -72,19 +86,23 @@ def _note_near_misses(table: Table, predictions: Coded, labels: Coded) -> None:
     spellings, numbered = set(map(loosely, said)), all(map(str.isdecimal, said))
     suspects = {name for name in true - said if numbered or loosely(name) in spellings}
     rows = labels.apply(lambda value: isinstance(value, str) and value in suspects)
-    table.note(rows, "count as wrong, with a label that is not spelt as the predictions are")
+    table.note(
+        rows & wrong, "count as wrong, with a label that is not spelt as the predictions are"
+    )
 
 
-def judge(table: Table, predictions: Coded | None, labels: Coded | None, stated: bool) -> Verdicts:
+def judge(
+    table: Table, kind: AnswerKind, predictions: Coded | None, labels: Coded | None, stated: bool
+) -> Verdicts:
     """Compare answers with labels. With `stated`, the file's `correct` columns count too."""
     results, correct_tool = None, None
     known, correct = np.zeros(len(table), bool), np.zeros(len(table), bool)
     if predictions is not None and labels is not None:
-        _require_one_kind(table, predictions, labels)
-        results = compare_rows(predictions, labels)
+        require_fit(table, kind, predictions, labels)
+        results = compare_rows(table, kind, predictions, labels)
         known, correct = results != UNKNOWN, is_right(results)
-        _note_near_misses(table, predictions, labels)
-        if any(isinstance(value, list) for value in labels.values):
+        _note_near_misses(table, kind, predictions, labels, known & ~correct)
+        if detailed(kind, labels).any():
             correct_tool = is_right(results, tool_level=True)
     if not stated or "correct" not in table:
         return Verdicts(known, correct, correct_tool, results)
@@ -112,6 +130,11 @@ def judge(table: Table, predictions: Coded | None, labels: Coded | None, stated:
             if correct_tool is not None:
                 differs |= tool_given & known & (tool_said != derived)
             correct_tool = np.where(tool_given, tool_said, derived)
+    if FORMAT_COLUMN in table and "stratum" in table and "weight" in table:
+        # Leaving these out would flatter: only feedback that says "wrong" leads here.
+        undecided = ~known & ~given & ~np.isnan(numbers(table, "weight"))
+        table.note(undecided, "count as wrong: feedback called another answer wrong, with no label")
+        given |= undecided
     if correct_tool is not None:
         correct_tool |= correct
     if results is not None:

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.errors import RequestError
+from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.offline.records import cells
-from keepgate.offline.records.answers import read_answers
+from keepgate.offline.records.answers import AsWritten, read_answers
 from keepgate.offline.records.confidence import NUMBERED, gather_vectors, read_confidence
 from keepgate.offline.records.files import read_table
 from keepgate.offline.records.judge import (
@@ -18,13 +20,14 @@ from keepgate.offline.records.judge import (
     is_right,
     judge,
 )
+from keepgate.offline.records.pooling import first_of_each, one_cascade, one_model, refuse_overlap
 from keepgate.offline.records.records import Bools, Correctness, Records, Source
 from keepgate.offline.records.table import (
     FORMAT_COLUMN,
+    KIND_COLUMN,
     OUTPUT_PREFIX,
     Interest,
     Table,
-    as_text,
     column_name,
     pool,
 )
@@ -83,34 +86,16 @@ def _load(path: FilePath, own_names: Mapping[str, str], keys: Sequence[str], lea
     return table.renamed({one: s for s, one in _PLURALS.items() if s in table and one not in table})
 
 
-def _first_of_each(table: Table, names: Sequence[str], known: Bools) -> Bools:
-    """One row for each key: the first with a label, and never one chosen by its result."""
-    key, blank = np.zeros(len(table), np.intp), np.ones(len(table), bool)
-    for name in map(column_name, names):
-        if name not in table:
-            raise table.missing(f"column {name!r}", "Correct --dedupe-by.")
-        text = as_text(table.columns[name])
-        coded = cells.factorize(text)
-        key = np.unique(key * len(coded.values) + coded.codes, return_inverse=True)[1]
-        blank &= text == ""
-    order = np.argsort(~known, kind="stable")
-    blank[order[np.unique(key[order], return_index=True)[1]]] = True
-    return blank
-
-
-def _refuse_overlap(table: Table) -> None:
-    """A row that is counted twice would pass for twice the evidence."""
-    names = [name for name, _ in table.files]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise RequestError(f"{twice[0]} is named twice; name each file once")
-    if {FORMAT_COLUMN, "stratum", "id"} <= table.columns.keys():
-        exported = as_text(table.columns["stratum"]) != ""
-        if (again := exported & ~_first_of_each(table, ["id"], exported)).any():
-            raise table.error(
-                int(again.argmax()),
-                "this decision is in an earlier export too; export once for the whole time, "
-                "or add --dedupe-by id",
-            )
+def _kind_without_config(table: Table, source: Source) -> AnswerKind:
+    """A user's kind is never loaded on a file's word, so the verdicts that it wrote stand."""
+    names = cells.texts(table, KIND_COLUMN).values if KIND_COLUMN in table else []
+    if not any(names):
+        return ClassOrCalls()
+    found = f"{table.name} holds answers of the kind {next(filter(None, names))}"
+    if source == "cloud" or len(names) > 1:
+        raise RequestError(f"{found}; add -c with the config that names it")
+    table.notes.append(f"{found}, so `correct` counts and labels do not; -c judges them afresh")
+    return AsWritten()
 
 
 def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
@@ -129,18 +114,6 @@ def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
             "`keepgate feedback`, and export again, to have it worked out",
         )
     return np.where(usable, weight, np.nan)
-
-
-def _model_hash(table: Table) -> str | None:
-    if "model_hash" not in table:
-        return None
-    hashes = [value for value in cells.texts(table, "model_hash").values if value]
-    if len(hashes) > 1:
-        raise RequestError(
-            f"{table.name} mixes the answers of models {hashes[0]} and {hashes[1]}; "
-            "use one model's records at a time"
-        )
-    return hashes[0] if hashes else None
 
 
 def _strata(table: Table) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -193,12 +166,18 @@ def require_labels(records: Records) -> None:
 
 
 def _records(
-    table: Table, source: Source, correctness: Correctness, classes: Sequence[Any] | None
+    table: Table,
+    kind: AnswerKind,
+    source: Source,
+    correctness: Correctness,
+    classes: Sequence[Any] | None,
 ) -> Records:
     confidence, logits = read_confidence(table)
-    predictions, labels, cloud = read_answers(table, confidence, logits, classes)
+    predictions, labels, cloud = read_answers(table, kind, confidence, logits, classes)
+    if isinstance(kind, AsWritten):
+        labels = None
     reference = cloud if source == "cloud" else labels
-    verdicts = judge(table, predictions, reference, stated=source == "truth")
+    verdicts = judge(table, kind, predictions, reference, stated=source == "truth")
     if predictions is not None and "prediction" in table:
         # A gateway's failed answers have no confidence; anything else is a slip, or a footer.
         own = FORMAT_COLUMN in table or table.delimiter is None or "correct" in table
@@ -206,9 +185,12 @@ def _records(
             raise table.error(int(blank.argmax()), "prediction is empty; fill in or remove the row")
     cloud_correct = None
     if source == "truth" and cloud is not None and labels is not None:
-        results = compare_rows(cloud, labels)
+        results = compare_rows(table, kind, cloud, labels)
         right = is_right(results, tool_level=correctness == "tool")
         cloud_correct = np.where(cloud.given & (results != UNKNOWN), right, np.nan)
+        if "stratum" in table and (cloud.given & verdicts.known & ~labels.given).any():
+            # Only answers that were called right gain a label, so the rest would flatter the cloud.
+            cloud_correct = None
     weight_name = "cloud_weight" if source == "cloud" and "cloud_weight" in table else "weight"
     slices = cells.texts(table, "slice") if "slice" in table else None
     outputs = {
@@ -217,6 +199,7 @@ def _records(
         if name.startswith(OUTPUT_PREFIX)
     }
     return Records(
+        kind=kind,
         scores=Scores(
             confidence=confidence,
             logits=logits,
@@ -237,7 +220,7 @@ def _records(
         table=table,
         source=source,
         correctness=correctness,
-        model_hash=_model_hash(table),
+        model_hash=one_model(table),
         coverage=_coverage(table, verdicts.known),
     )
 
@@ -249,14 +232,16 @@ def read_records(
     dedupe_by: Sequence[str] = (),
     source: Source = "truth",
     correctness: Correctness = "call",
+    kind: AnswerKind | None = None,
+    cascade: str | None = None,
     classes: Sequence[Any] | None = None,
     keep_unlabelled: bool = False,
     lean: bool = False,
 ) -> Records:
     """Read and pool files of records, or raise RequestError naming the line and the cause.
 
-    `columns` maps keepgate's names to the file's own. `classes` names the model's classes, in the
-    order of its logits. Rows without a label are left out, unless `keep_unlabelled` is set.
+    `columns` maps keepgate's names to the file's own. `classes` are the model's, in the order of
+    its logits, and by default the kind's. Rows without a label need `keep_unlabelled`.
     `lean` skips what only a calibrator or a policy needs, in files that keepgate wrote.
     """
     own_names = dict(columns or {})
@@ -266,12 +251,14 @@ def read_records(
     keys = ["id"] if check_overlap else dedupe_by
     table = pool([_load(path, own_names, keys, lean) for path in files])
     if check_overlap:
-        _refuse_overlap(table)
-    records = _records(table, source, correctness, classes)
+        refuse_overlap(table)
+    table = one_cascade(table, cascade)
+    kind = kind or _kind_without_config(table, source)
+    records = _records(table, kind, source, correctness, classes or kind.classes)
     if dedupe_by:
         renamed = {column_name(own): name for name, own in own_names.items()}
         names = [renamed.get(column_name(name), name) for name in dedupe_by]
-        first = _first_of_each(table, names, records.known)
+        first = first_of_each(table, names, records.known)
         table.note(~first, f"repeat an earlier {' and '.join(dedupe_by)}, and are left out")
         records = records.take(first)
     table = records.table

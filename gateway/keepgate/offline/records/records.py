@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.cells import numbers
 from keepgate.offline.records.table import Table
 from keepgate_calibrators.examples import take_scores
@@ -33,6 +34,7 @@ def _take(rows: _Rows, index: NDArray[np.intp]) -> _Rows:
 class Records:
     """n edge answers. Correctness means something only where `known` is true."""
 
+    kind: AnswerKind
     scores: Scores
     known: Bools
     """The row has a label (or, with the cloud as the source, a cloud answer)."""
@@ -41,7 +43,7 @@ class Records:
     correct_tool: Bools | None
     """The tools are right, whatever their arguments. None for classes."""
     results: NDArray[np.int8] | None
-    """Each row's `Result`, or -1 where the row does not show it. None without answers."""
+    """Each row's `Grade`, or -1 where the row does not show it. None without answers."""
     labels: list[Any] | None
     """What the answers are judged against: labels, or the cloud's answers if it is the source."""
     cloud_predictions: list[Any] | None
@@ -78,6 +80,19 @@ class Records:
     @property
     def predictions(self) -> Sequence[Any] | None:
         return self.scores.predictions
+
+    def answer_names(self) -> list[tuple[str, ...]]:
+        """The classes, tools or other names in each prediction."""
+        answers = self.predictions or [None] * len(self)
+        return [() if each is None else tuple(self.kind.names(each)) for each in answers]
+
+    def true_names(self) -> list[tuple[str, ...] | None]:
+        """The names in each label, or in an answer that was called right. None where unknown."""
+        right = self.known & (self.correct_call if self.correct_tool is None else self.correct_tool)
+        absent = [None] * len(self)
+        rows = zip(self.labels or absent, self.predictions or absent, right.tolist(), strict=True)
+        truths = (answer if label is None and good else label for label, answer, good in rows)
+        return [None if each is None else tuple(self.kind.names(each)) for each in truths]
 
     @property
     def slices(self) -> Sequence[str | None] | None:

@@ -17,6 +17,8 @@ Column = NDArray[Any]
 TEXT = np.dtypes.StringDType()
 FORMAT_COLUMN = "keepgate_format"
 FORMAT_VERSION = 1
+KIND_COLUMN = "keepgate_kind"
+"""Names the kind of the answers, where it is the user's own."""
 OUTPUT_PREFIX = "output:"
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keepgate.kinds.compare import Result
+from keepgate.core.judgement import Grade
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.judge import detailed
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Correctness, Records, Source
 from keepgate.offline.report.figures import Answers, Figures, figures_of, kept_sums, step_of
@@ -20,11 +21,11 @@ from keepgate_calibrators.transfer import Transfer, transfer_matrix
 FORMAT = 1
 _MOST_SLICES = 50
 RESULT_NAMES = {
-    Result.RIGHT: "right_call",
-    Result.WRONG_ARGUMENTS: "wrong_arguments",
-    Result.WRONG: "wrong_tool_or_needless_call",
-    Result.RIGHT_NO_TOOL: "right_no_tool",
-    Result.MISSED_CALL: "missed_call",
+    Grade.RIGHT: "right_call",
+    Grade.WRONG_ARGUMENTS: "wrong_arguments",
+    Grade.WRONG: "wrong_tool_or_needless_call",
+    Grade.RIGHT_NO_TOOL: "right_no_tool",
+    Grade.MISSED_CALL: "missed_call",
 }
 
 
@@ -79,10 +80,10 @@ def _results(records: Records, answers: Answers) -> dict[str, ResultClass] | Non
 def _by_answer_kind(records: Records, answers: Answers, bins: int) -> dict[str, Figures] | None:
     if records.correct_tool is None or records.predictions is None:
         return None
-    calls = distinct_values(records.predictions).apply(
-        lambda p: len(p) if isinstance(p, list) else -1, int
-    )
-    kinds = {"calls": calls > 0, "no_tool": calls == 0}
+    given, kind = distinct_values(records.predictions), records.kind
+    graded = detailed(kind, given)
+    named = given.apply(lambda answer: answer is not None and len(kind.names(answer)) > 0)
+    kinds = {"calls": graded & named, "no_tool": graded & ~named}
     return {
         k: figures_of(answers.take(rows), bins) for k, rows in kinds.items() if rows.any()
     } or None

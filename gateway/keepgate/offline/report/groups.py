@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import answer_names
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.cells import Coded, factorize, numbers, texts
 from keepgate.offline.records.export import COLUMNS as EXPORTED
 from keepgate.offline.records.read import COLUMNS
@@ -73,14 +73,10 @@ def distinct_values(answers: Sequence[Any]) -> Coded:
     return Coded([answers[row] for row in row_of.tolist()], codes)
 
 
-def _argument_count(answer: Any) -> float:
-    if not isinstance(answer, list):
-        return np.nan
-    return sum(len(call["arguments"]) for call in answer)
-
-
-def _answer_name(answer: Any) -> str | None:
-    return "(no tool)" if answer == [] else " + ".join(answer_names(answer)) or None
+def _answer_name(kind: AnswerKind, answer: Any) -> str | None:
+    if answer is None:
+        return None
+    return " + ".join(kind.names(answer)) or ("(no tool)" if kind.detailed(answer) else None)
 
 
 def candidate_columns(records: Records, slices: Coded | None) -> dict[str, Grouping]:
@@ -96,12 +92,14 @@ def candidate_columns(records: Records, slices: Coded | None) -> dict[str, Group
             continue
         coded = distinct_values(answers)
         if side == "prediction":
-            named = factorize([_answer_name(answer) for answer in coded.values])
+            named = factorize([_answer_name(records.kind, answer) for answer in coded.values])
             found[side] = largest_groups(
                 Coded(named.values, named.codes[coded.codes]), _MOST_GROUPS
             )
-        if any(isinstance(answer, list) for answer in coded.values):
-            found[f"arguments in the {side}"] = _ranges(coded.apply(_argument_count, np.float64))
+        counts = [{} if answer is None else records.kind.counts(answer) for answer in coded.values]
+        for what in sorted(set().union(*counts)):
+            values = np.array([each.get(what, np.nan) for each in counts], np.float64)
+            found[f"{what} in the {side}"] = _ranges(values[coded.codes])
     return {
         name: grouping
         for name, grouping in found.items()

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import class_name
+from keepgate.core.names import class_name
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import name_classes
 from keepgate.offline.records.cells import Coded
@@ -20,6 +21,7 @@ from keepgate.offline.records.escape import escape, unescape
 from keepgate.offline.records.export import ABOUT_THE_REQUEST
 from keepgate.offline.records.files import parse_json, read_table
 from keepgate.offline.records.judge import loosely
+from keepgate.offline.records.pooling import one_cascade
 from keepgate.offline.records.read import check_column_names
 from keepgate.offline.records.table import (
     FORMAT_COLUMN,
@@ -183,6 +185,7 @@ def _from_file(
         if found and name not in table:
             table = table.renamed({name: found[0]})
     if FORMAT_COLUMN in table:
+        table = one_cascade(table)
         kept = (FORMAT_COLUMN, *ABOUT_THE_REQUEST, "input")
         table = replace(table, columns={k: v for k, v in table.columns.items() if k in kept})
     if "input" in table and "input" not in features:
@@ -192,10 +195,11 @@ def _from_file(
     return _from_named_columns(table, named, model) if named else _from_spare_columns(table)
 
 
-def _labels(table: Table, classes: Sequence[Any] | None) -> Coded:
+def _labels(table: Table, kind: AnswerKind) -> Coded:
     """Labels in the model's own spelling: a folder cannot be called `T-shirt/top`."""
+    classes = kind.classes
     names = list(map(class_name, classes or ()))
-    labels = name_classes(cells.answers(table, "label", names), classes)
+    labels = name_classes(cells.answers(table, "label", kind, names), classes)
     if not classes:
         return labels
 
@@ -230,7 +234,11 @@ def _refuse_image(read: Callable[[int], Any], row: int) -> Any:
 
 
 def read_examples(
-    path: Path, own_names: Mapping[str, str], settings: ModelSettings, model: Model
+    path: Path,
+    own_names: Mapping[str, str],
+    settings: ModelSettings,
+    model: Model,
+    kind: AnswerKind,
 ) -> Examples:
     check_column_names(own_names, COLUMNS)
     examples = _from_folder(path) if path.is_dir() else _from_file(path, own_names, settings, model)
@@ -238,4 +246,4 @@ def read_examples(
         examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:
         return examples
-    return replace(examples, labels=_labels(examples.table, model.labels))
+    return replace(examples, labels=_labels(examples.table, kind))

@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from keepgate.cascade.edge import Edge
 from keepgate.core.errors import RequestError
-from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.compare import compare
+from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
+from keepgate.offline.records.answers import AsWritten
+from keepgate.offline.records.cells import Coded
 from keepgate.offline.records.export import ABOUT_THE_MODEL
+from keepgate.offline.records.judge import UNKNOWN, compare_rows, detailed, is_right, require_fit
 from keepgate.offline.records.read import read_weight
-from keepgate.offline.records.table import FORMAT_COLUMN, OUTPUT_PREFIX, is_text
+from keepgate.offline.records.table import FORMAT_COLUMN, KIND_COLUMN, OUTPUT_PREFIX, Table, is_text
 from keepgate.offline.scoring.examples import Examples
 from keepgate_models import InputError, Model, ModelOutput
 
@@ -44,7 +47,9 @@ def _arrays(model: Model, output: ModelOutput, widest_features: float) -> Iterat
         yield "features", output.features
 
 
-def _run(model: Model, examples: Examples, widest_features: float) -> tuple[Columns, str | None]:
+def _run(
+    model: Model, edge: Edge, examples: Examples, widest_features: float
+) -> tuple[Columns, str | None]:
     count = len(examples.table)
     predictions: list[Any] = []
     confidence, fault = np.empty(count), None
@@ -53,7 +58,7 @@ def _run(model: Model, examples: Examples, widest_features: float) -> tuple[Colu
     with tqdm(total=count, desc="scoring", unit=" examples", disable=None) as progress:
         for start in range(0, count, _BATCH):
             rows = range(start, min(start + _BATCH, count))
-            output = model.run([_prepared(model, examples, row) for row in rows])
+            output = edge.read_output(model.run([_prepared(model, examples, row) for row in rows]))
             predictions += output.predictions
             confidence[rows.start : rows.stop] = output.confidence
             fault = fault or output.fault
@@ -70,7 +75,7 @@ def _run(model: Model, examples: Examples, widest_features: float) -> tuple[Colu
     return {"prediction": predictions, "confidence": confidence, **whole}, fault
 
 
-def _carried_over(examples: Examples) -> Columns:
+def _carried_over(examples: Examples, kind: AnswerKind) -> Columns:
     """The examples' other columns, which the report can test against its errors."""
     table = examples.table
     columns: Columns = {}
@@ -78,7 +83,9 @@ def _carried_over(examples: Examples) -> Columns:
         if name in _WRITTEN_HERE or name.startswith(OUTPUT_PREFIX) or column.ndim > 1:
             continue
         if name in _ANSWERS:
-            columns[name] = cells.answers(table, name).tolist()
+            columns[name] = cells.answers(
+                table, name, kind if name == "cloud_prediction" else AsWritten()
+            ).tolist()
         elif name in _NUMBERS:
             columns[name] = cells.numbers(table, name)
         else:
@@ -86,35 +93,43 @@ def _carried_over(examples: Examples) -> Columns:
     return columns
 
 
-def score(
-    model: Model, examples: Examples, catalog: Catalog | None, widest_features: float
-) -> Columns:
+def _verdicts(table: Table, kind: AnswerKind, predictions: Coded, labels: Coded) -> Columns:
+    require_fit(table, kind, predictions, labels)
+    grades = compare_rows(table, kind, predictions, labels)
+    columns: Columns = {"label": labels.tolist()}
+    for name in ("correct", "correct_tool")[: 1 + int(detailed(kind, predictions).any())]:
+        right = is_right(grades, tool_level=name == "correct_tool").astype(int)
+        columns[name] = np.where(grades == UNKNOWN, np.array(None), right).tolist()
+    return columns
+
+
+def _flagged(kind: AnswerKind, answer: Any) -> bool:
+    try:
+        return answer is not None and kind.problem(answer) is not None
+    except RequestError:
+        return True
+
+
+def score(edge: Edge, examples: Examples, widest_features: float) -> Columns:
     """Features are written only if there are at most `widest_features` to a row."""
-    table, labels = examples.table, examples.labels
+    table, labels, model, kind = examples.table, examples.labels, edge.model, edge.kind
+    assert model is not None
     if labels is not None:
         read_weight(table, "weight", labels.given)
-    columns = _carried_over(examples)
-    answers, fault = _run(model, examples, widest_features)
+    columns = _carried_over(examples, kind)
+    answers, fault = _run(model, edge, examples, widest_features)
     predictions = answers["prediction"]
     failed = np.array([prediction is None for prediction in predictions])
     if failed.all():
         raise RequestError(f"the model failed on every example: {fault}")
     table.note(failed, f"made the model fail, and would be escalated: {fault}")
 
-    calls = any(isinstance(prediction, list) for prediction in predictions)
     if labels is not None:
-        if (unfit := labels.given & (labels.apply(lambda v: isinstance(v, list)) != calls)).any():
-            wanted = 'calls, as [{"name": …, "arguments": {…}}] or []' if calls else "one class"
-            raise table.error(int(unfit.argmax()), f"this model's labels must be {wanted}")
-        columns["label"] = labels.tolist()
-        results = [
-            None if label is None else compare(prediction, label)
-            for prediction, label in zip(predictions, columns["label"], strict=True)
-        ]
-        columns["correct"] = [None if r is None else int(r.correct) for r in results]
-        if calls:
-            columns["correct_tool"] = [None if r is None else int(r.correct_tool) for r in results]
-    if catalog is not None and calls:
-        columns["flagged"] = [int(p is not None and bool(catalog.problem(p))) for p in predictions]
+        columns |= _verdicts(table, kind, Coded(predictions, np.arange(len(table))), labels)
+    flagged = [int(_flagged(kind, prediction)) for prediction in predictions]
+    if any(flagged):
+        columns["flagged"] = flagged
+    if kind.identity:
+        columns[KIND_COLUMN] = [kind.identity] * len(table)
     first = {name: answers.pop(name) for name in ("prediction", "confidence")}
     return first | columns | {"model_hash": [model.fingerprint] * len(table)} | answers

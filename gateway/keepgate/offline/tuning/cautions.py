@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Policy
-from keepgate.kinds.compare import answer_names
+from keepgate.offline.records.answers import AsWritten
 from keepgate.offline.records.records import Records
 from keepgate.offline.tuning.fit import Recipe, class_columns
 from keepgate.offline.tuning.goal import Goal
@@ -29,16 +29,19 @@ def check_watched(records: Records, goal: Goal, served: Policy) -> None:
     if not goal.max_miss:
         return
     source = "a miss goal (--max-miss, or monitor.max_miss in the config)"
+    if isinstance(records.kind, AsWritten):
+        raise RequestError(
+            f"{source} needs the answers' kind; add -c with the config that names it"
+        )
     if records.labels is None or records.predictions is None:
         raise RequestError(f"{source} needs each row's label and prediction; add them to {file}")
-    # A row that has only `correct` does not show which class was missed.
-    if unjudged := sum(label is None for label in records.labels):
+    if unjudged := int((~records.known).sum()):
         lacks = "cloud answer" if records.source == "cloud" else "label"
         raise RequestError(
             f"{source} cannot be certified while {unjudged:,} rows have no {lacks} and no "
             f"weighted row stands for them; get the {lacks}s of a random share of every outcome"
         )
-    labelled = {name for label in records.labels for name in answer_names(label)}
+    labelled = {name for names in records.true_names() for name in names or ()}
     for name in goal.max_miss:
         if name not in labelled:
             raise RequestError(
@@ -82,18 +85,28 @@ def _about_classes(sample: Sample, goal: Goal, recipe: Recipe) -> Iterator[str]:
     if records.labels is None:
         return
     mass: Counter[tuple[str, ...]] = Counter()
-    for label, weight in zip(records.labels, sample.weight.tolist(), strict=True):
-        if label is not None:
-            mass[answer_names(label)] += weight
-    if not mass:
+    true_names, unnamed = records.true_names(), 0.0
+    rows = zip(true_names, sample.weight.tolist(), records.known.tolist(), strict=True)
+    for names, weight, known in rows:
+        if names is not None:
+            mass[names] += weight
+        elif known:
+            unnamed += weight
+    if goal.max_miss and unnamed:
+        yield (
+            f"{true_names.count(None):,} rows are wrong and have no label, so each counts as a "
+            "miss of every class that its answer does not name. Labels would let more be kept."
+        )
+    if not any(mass) and (not mass or records.correct_tool is None):
         return
     [(majority, most)] = mass.most_common(1)
-    rest = 1 - most / mass.total()
+    rest = 1 - most / (mass.total() + unnamed)
     if rest <= goal.target and not goal.max_miss:
+        empty = "nothing" if records.correct_tool is None else "no tool"
         rare = next((names[0] for names, _ in mass.most_common()[1:] if names), "CLASS")
         yield (
             f"The majority answer alone meets this target: always saying "
-            f"{', '.join(majority) or 'no tool'} would be off on only {rest:.1%} of the rows. If "
+            f"{', '.join(majority) or empty} would be off on only {rest:.1%} of the rows. If "
             f"the rare cases are the ones that matter, bound them too: --max-miss {rare}=0.05."
         )
     labelled = set().union(*mass)

@@ -31,15 +31,11 @@ class Configured:
     edge: Edge
 
     @classmethod
-    def load(cls, path: Path) -> "Configured":
+    def load(cls, path: Path, name: str | None = None) -> "Configured":
         content = read_config(path)
-        config = parse_config(content, path)
+        config = parse_config(content, path, name)
         # The calibrator in place may be stale or missing; that is what tuning mends.
         return cls(path, content, config, load_edge(config, calibrated=False))
-
-    @property
-    def classes(self) -> Any:
-        return self.edge.model.labels if self.edge.model else self.config.edge.labels
 
     def check_model(self, records: Records) -> None:
         if records.model_hash not in (None, self.edge.fingerprint):
@@ -76,11 +72,11 @@ class Configured:
     def write(self, tuning: Tuning, records: Records) -> tuple[Path, dict[str, Any]]:
         """Save the calibrator under a new name, then swap the config, so both switch at once."""
         calibration = structs.replace(tuning.calibration, model_hash=self.edge.fingerprint)
-        file = self.path.with_name(f"calibrator-{calibration.digest}.json")
+        parts = filter(None, ["calibrator", self.config.stored_as, calibration.digest])
+        file = self.path.with_name(f"{'-'.join(parts)}.json")
         changes = {"calibrator": file.name, **self._changes(tuning, records)}
-        edited = edit_config(
-            self.content, self.path, {tuple(k.split(".")): v for k, v in changes.items()}
-        )
+        keyed = {(*self.config.where, *key.split(".")): value for key, value in changes.items()}
+        edited = edit_config(self.content, self.path, keyed)
         if read_config(self.path) != self.content:
             raise ConfigError(f"{self.path} changed during tuning and is left alone; tune again")
         write_atomically(file, calibration.to_json())

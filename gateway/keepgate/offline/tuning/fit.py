@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import class_name
+from keepgate.core.names import class_name
 from keepgate.offline.records.records import Records
 from keepgate.offline.tuning.sample import Sample
 from keepgate_calibrators import Calibration, Examples, Novelty, fit_calibrator, fit_novelty

@@ -1,13 +1,12 @@
 """Records as the served policy sees them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from keepgate.core.policy import Evidence, Policy, Reason, decide
-from keepgate.kinds.compare import answer_names
 from keepgate.offline.records.records import Records
 from keepgate_calibrators.checks import Bools
 from keepgate_calibrators.scores import Floats
@@ -17,6 +16,7 @@ from keepgate_calibrators.scores import Floats
 class Rows:
     """Answers with their calibrated confidence, and what the thresholds could do with each."""
 
+    records: Records
     evidence: Evidence
     wrong: Bools
     keepable: Bools
@@ -26,19 +26,26 @@ class Rows:
     cases: dict[str, Bools]
     """For each class with a miss goal: the rows that truly are of it."""
     misses: dict[str, Bools]
-    """Of those, the rows whose answer does not name it."""
+    """Of those, the rows whose answer does not name it.
+
+    A wrong answer with no label may hide any class that it does not name. It is a miss of each and
+    a case of none, which is the worst that it could be wherever the thresholds fall.
+    """
 
     @classmethod
     def of(
-        cls, records: Records, evidence: Evidence, vetoes: Policy, watched: Iterable[str]
+        cls, records: Records, evidence: Evidence, vetoes: Policy, watched: Collection[str]
     ) -> "Rows":
         reasons = decide(vetoes.model_copy(update={"low": 0.0, "high": 0.0}), evidence)
         cases, misses = {}, {}
+        true, said = (records.true_names(), records.answer_names()) if watched else ([], [])
+        unknown = np.array([names is None for names in true], dtype=bool)
         for name in watched:
-            cases[name] = _naming(records.labels or (), name)
-            misses[name] = cases[name] & ~_naming(records.predictions or (), name)
+            cases[name] = np.array([name in (names or ()) for names in true], dtype=bool)
+            silent = np.array([name not in names for names in said], dtype=bool)
+            misses[name] = (cases[name] | unknown) & silent
         keepable, servable = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
-        return cls(evidence, ~records.correct, keepable, servable, cases, misses)
+        return cls(records, evidence, ~records.correct, keepable, servable, cases, misses)
 
     def __len__(self) -> int:
         return len(self.wrong)
@@ -50,8 +57,4 @@ class Rows:
     @cached_property
     def names(self) -> list[tuple[str, ...]]:
         """The class or tools that each answer names."""
-        return [answer_names(answer) for answer in self.evidence.predictions or [None] * len(self)]
-
-
-def _naming(answers: Iterable[object], name: str) -> Bools:
-    return np.array([name in answer_names(answer) for answer in answers], dtype=bool)
+        return self.records.answer_names()

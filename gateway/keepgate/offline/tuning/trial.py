@@ -56,7 +56,8 @@ class Trial:
         if least_high > 0:
             safe &= self.curve.thresholds >= self.path.position_of(least_high)
         for name, limit in goal.max_miss.items():
-            safe &= binomial_p(self.missed[name], self.cases[name], limit) <= risks.misses
+            missed = np.minimum(self.missed[name], self.cases[name])
+            safe &= binomial_p(missed, self.cases[name], limit) <= risks.misses
         return int(np.flatnonzero(safe)[-1]) if safe.any() else None
 
     def within_cap(self, point: int, goal: Goal) -> bool:

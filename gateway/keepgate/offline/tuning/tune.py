@@ -122,7 +122,7 @@ def _tune(records: Records, goal: Goal, recipe: Recipe, served: Policy) -> Tunin
 
 
 def _evidence(records: Records, calibration: Calibration, recipe: Recipe) -> Evidence:
-    edge = Edge(None, calibration, records.model_hash or UNVERSIONED, "")
+    edge = Edge(None, records.kind, calibration, records.model_hash or UNVERSIONED, "")
     if isinstance(recipe.novelty, str | None):
         return evidence_of(records, edge)
     return with_recorded_novelty(records, edge)
@@ -141,5 +141,8 @@ def _figures(policy: Policy, rows: Rows) -> Figures:
         vetoed=float((~rows.servable).mean()),
         served_in_outage=float(served.mean()),
         outage_error=share(rows.wrong, served),
-        missed={name: share(kept & rows.misses[name], cases) for name, cases in rows.cases.items()},
+        missed={
+            name: float((kept & rows.misses[name]).sum() / cases.sum())
+            for name, cases in rows.cases.items()
+        },
     )
