@@ -114,7 +114,7 @@ async def test_a_reply_waits_for_its_commit(config, tmp_path):
         ledger.append = lambda decisions: (reached.set(), release.wait(), append(decisions))
         reply = asyncio.create_task(cascade.predict(SURE))
         await until(reached.is_set)
-        await asyncio.sleep(0.05)
+        await cascade.stats()  # a whole later call ends first
         assert not reply.done()
         release.set()
         await reply
@@ -171,7 +171,8 @@ async def test_a_label_after_the_window_is_stored_with_a_warning(config):
         config | {"monitor": {"window": "100ms"}}, model=EchoModel()
     ) as cascade:
         reply = await cascade.predict(SURE)
-        await asyncio.sleep(0.15)
+        expiry = time.time() + 0.1
+        await until(lambda: time.time() > expiry)
         assert "older than monitor.window" in (await cascade.feedback(reply.id, "cat")).warnings[0]
         assert (await cascade.decision(reply.id)).label == "cat"
 

@@ -1,17 +1,21 @@
+import asyncio
+import itertools
 import json
 import os
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from keepgate.app import reload
 from keepgate_calibrators import Calibration
 from keepgate_calibrators.parametric import Temperature
 from keepgate_models.bundled import model_path
 from keepgate_models.files import ModelFiles
+from support.clouds import until
 from support.gateway import Gateway, eventually, own
 from support.onnx_models import linear_model
 
@@ -24,6 +28,27 @@ def policy(high):
 
 def high(gateway):
     return gateway.stats()["policy"]["high"]
+
+
+async def test_a_file_caught_half_written_is_not_applied(tmp_path, monkeypatch):
+    def clock():
+        """Each look at the clock is one poll later; the last digit is written at the fifth."""
+        if (poll := next(polls)) == 5:
+            path.write_text(policy(0.85))
+        return poll / 10
+
+    async def apply(content, files):
+        applied.append(content.decode())
+        return True
+
+    path, polls, applied = tmp_path / "keepgate.yaml", itertools.count(), []
+    path.write_text(policy(0.8))
+    monkeypatch.setattr(reload, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(reload, "POLL_SECONDS", 0)
+    watching = asyncio.create_task(reload.Watcher(path, b"", {}, apply).run())
+    await until(lambda: applied)
+    watching.cancel()
+    assert applied == [policy(0.85)]
 
 
 def test_edits_apply_under_traffic_and_bad_ones_leave_the_last_good_config(tmp_path):
@@ -39,11 +64,7 @@ def test_edits_apply_under_traffic_and_bad_ones_leave_the_last_good_config(tmp_p
     with Gateway(tmp_path, policy(0.9)) as gateway, ThreadPoolExecutor() as pool:
         replies = pool.submit(traffic, gateway.url)
         try:
-            with gateway.config.open("w") as file:
-                file.write(policy(0.8))
-                file.flush()
-                time.sleep(0.3)
-                file.write("5")
+            gateway.config.write_text(policy(0.85))
             eventually(lambda: high(gateway) == 0.85)
             for spoil, named in [
                 (lambda: gateway.config.write_text(""), "is empty"),

@@ -3,6 +3,7 @@ import threading
 
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.recorder import Recorder
+from support.clouds import until
 from support.decisions import decision, sqlite_ledger
 
 
@@ -30,7 +31,6 @@ async def test_callers_wait_for_their_commit_and_share_the_next():
     first = recorder.submit([decision()])
     await asyncio.to_thread(ledger.entered.wait)
     rest = [recorder.submit([decision()]) for _ in range(9)]
-    await asyncio.sleep(0.02)
     assert not any(future.done() for future in [first, *rest])
     rest.pop().cancel()
     ledger.open.set()
@@ -60,8 +60,7 @@ async def test_a_stalled_commit_lets_callers_go_and_a_bounded_backlog_waits(monk
     assert [recorder.submit([decision()]).result() for _ in range(4)] == [False] * 4
     assert figures(recorder) == [2, 0]
     ledger.open.set()
-    while len(ledger.commits) < 2:
-        await asyncio.sleep(0.01)
+    await until(lambda: len(ledger.commits) == 2)
     assert (ledger.commits, recorder.unrecorded) == ([1, 3], 2)
     await recorder.aclose()
 
