@@ -1,4 +1,5 @@
 // Draws the report's plots. Text from the records reaches the page only as option labels.
+// biome-ignore lint/suspicious/noRedundantUseStrict: this is inlined as a plain script, not a module
 "use strict";
 const { report, words } = JSON.parse(document.getElementById("data").textContent);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();

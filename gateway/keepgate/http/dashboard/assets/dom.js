@@ -26,7 +26,7 @@ export function fill(id, ...children) {
   if (fresh.isEqualNode(target)) return;
   const offsets = [...target.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
   target.replaceChildren(...fresh.childNodes);
-  target.querySelectorAll(".scroll").forEach((box, n) => (box.scrollLeft = offsets[n] ?? 0));
+  for (const [n, box] of target.querySelectorAll(".scroll").entries()) box.scrollLeft = offsets[n] ?? 0;
 }
 
 export const empty = (text) => h("p.empty", text);

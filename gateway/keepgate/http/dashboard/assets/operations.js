@@ -66,8 +66,7 @@ function cloudHealth(cloud, audits, now) {
 function quantile(bounds, counts, share) {
   const time = (seconds) => (seconds < 1 ? `${Number((1000 * seconds).toPrecision(3))} ms` : `${seconds} s`);
   const wanted = share * sum(counts);
-  let seen = 0;
-  const bucket = counts.findIndex((n) => (seen += n) >= wanted);
+  const bucket = counts.findIndex((_, n) => sum(counts.slice(0, n + 1)) >= wanted);
   return h("span.nowrap", bucket < bounds.length ? `≤ ${time(bounds[bucket])}` : `> ${time(bounds.at(-1))}`);
 }
 
