@@ -89,7 +89,7 @@ def test_awkward_names_and_paths_survive_the_yaml():
     linear_model(path, np.eye(len(labels)), metadata={"labels": json.dumps(labels)})
     config = init(path, config=Path("etc/gate.yaml"))
     assert load_edge(config).model.labels == labels
-    assert '"../my models/#1.onnx"' in Path("etc/gate.yaml").read_text()
+    assert "model: ../my models/#1.onnx" in Path("etc/gate.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
+from keepgate_models.text import decode_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,8 +86,8 @@ def _round_trip(loaded: Loaded, given: str | None) -> list[str]:
         raise ConfigError("the config has no cloud section; add one, or leave out --cloud")
     example: Any = example_input(loaded.edge.model) or "hello"
     if given is not None:
-        text = Path(given[1:]).read_bytes() if given.startswith("@") else given.encode()
         try:
+            text = decode_text(Path(given[1:]).read_bytes()) if given.startswith("@") else given
             example = msgspec.json.decode(text)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise RequestError(

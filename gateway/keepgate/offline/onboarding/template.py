@@ -1,12 +1,14 @@
 """The text of a first config. It keeps no answer until `keepgate tune` has certified some."""
 
-import json
+import io
 import os
-import re
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
 
 from keepgate.offline.onboarding.discover import Discovery
 from keepgate_models.onnx_model import OnnxModel
@@ -39,9 +41,6 @@ policy:
 # audit: {rate: 0.02}
 """
 
-_PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
-_YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
-
 
 def config_text(found: Discovery | None, folder: Path) -> str:
     """For a config in `folder`; with nothing found, one for callers that run their own engine."""
@@ -50,12 +49,7 @@ def config_text(found: Discovery | None, folder: Path) -> str:
 
 
 def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
-    yield "edge:\n"
-    for key, value in found.edge.items():
-        if isinstance(value, list):
-            yield _list_lines(key, [_yaml(item, folder) for item in value])
-        elif value is not None:
-            yield f"  {key}: {_yaml(value, folder)}\n"
+    yield _yaml({key: value for key, value in found.edge.items() if value is not None}, folder)
     if not isinstance(model := found.model, OnnxModel):
         return
     labels = list(model.labels or ())
@@ -69,24 +63,13 @@ def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
             yield f"  # features: [age, income]  # name the {shape[1]} columns to send objects\n"
 
 
-def _list_lines(key: str, items: list[str]) -> str:
-    lines = [f"{key}: ["]
-    for item in items:
-        if len(lines[-1]) + len(item) > 94:
-            lines[-1] = lines[-1].rstrip()
-            lines.append("  ")
-        lines[-1] += f"{item}, "
-    return textwrap.indent("\n".join(lines).removesuffix(", "), "  ") + "]\n"
-
-
-def _yaml(value: Any, folder: Path) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(v, folder)}" for key, v in value.items()) + "}"
-    if isinstance(value, Path):
-        value = _relative(value, folder)
-    if isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _YAML_WORDS:
-        return value
-    return json.dumps(value, ensure_ascii=not str(value).isprintable())
+def _yaml(edge: dict[str, Any], folder: Path) -> str:
+    section = CommentedMap(msgspec.to_builtins(edge, enc_hook=lambda path: _relative(path, folder)))
+    yaml, text = YAML(), io.StringIO()
+    yaml.default_flow_style, yaml.width = None, 100
+    section.fa.set_block_style()
+    yaml.dump({"edge": section}, text)
+    return text.getvalue()
 
 
 def _relative(path: Path, folder: Path) -> str:
