@@ -214,9 +214,11 @@ def test_a_lucky_run_at_the_top_of_a_useless_confidence_is_not_too_few_rows(tmp_
     assert infeasible(records, "--target", 0.05)["cause"] == "cannot_rank"
 
 
-def test_a_miss_goal_needs_the_labels_of_wrong_rows_too(tmp_path):
+def test_a_wrong_row_without_a_label_counts_as_a_miss(tmp_path):
     right = [{"prediction": name, "label": name, "correct": 1} for name in ("good", "defect")]
     rows = right * 2000 + [{"prediction": "good", "correct": 0}] * 150
     records = write_rows(tmp_path / "r.jsonl", [row | {"confidence": 0.9} for row in rows])
-    said = refusal("tune", records, "--target", 0.1, "--max-miss", "defect=0.05")
-    assert "150 rows have no label" in said
+    found = answer("tune", records, "--target", 0.1, "--max-miss", "defect=0.05")
+    # Keeping every "good" could miss 150 of 2,150 defects, so only "defect" is kept.
+    assert found["kept"] == pytest.approx(2000 / 4150, abs=0.02)
+    assert any("150 rows are wrong and have no label" in each for each in found["warnings"])

@@ -1,40 +1,42 @@
 import pytest
 
 from keepgate.core.errors import RequestError
-from keepgate.kinds.compare import Result, compare
-from keepgate.kinds.read import read_answer
+from keepgate.core.judgement import Grade
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.judging import grade
 from support.toolcalls import START, call
 
+KIND = ClassOrCalls()
 ALARM = call("set_alarm", time="7am", repeat=True)
 
 
 @pytest.mark.parametrize(
     ("answer", "label", "result", "tool_level", "full_call"),
     [
-        ([ALARM], [ALARM], Result.RIGHT, True, True),
-        ([call("set_alarm", repeat=True, time="7am")], [ALARM], Result.RIGHT, True, True),
+        ([ALARM], [ALARM], Grade.RIGHT, True, True),
+        ([call("set_alarm", repeat=True, time="7am")], [ALARM], Grade.RIGHT, True, True),
         (
             [call("set_alarm", time="8am", repeat=True)],
             [ALARM],
-            Result.WRONG_ARGUMENTS,
+            Grade.WRONG_ARGUMENTS,
             True,
             False,
         ),
-        ([call("set_alarm", time="7am", repeat=1)], [ALARM], Result.WRONG_ARGUMENTS, True, False),
-        ([call("set_alarm", time="7am")], [ALARM], Result.WRONG_ARGUMENTS, True, False),
-        ([START], [ALARM], Result.WRONG, False, False),
-        ([START], [], Result.WRONG, False, False),
-        ([START, START], [START], Result.WRONG, False, False),
-        ([START, ALARM], [ALARM, START], Result.RIGHT, True, True),
-        ([], [], Result.RIGHT_NO_TOOL, True, True),
-        ([], [ALARM], Result.MISSED_CALL, False, False),
-        (None, [], Result.WRONG, False, False),
-        (3, "3", Result.RIGHT, True, True),
-        ("set_alarm", [ALARM], Result.WRONG, False, False),
+        ([call("set_alarm", time="7am", repeat=1)], [ALARM], Grade.WRONG_ARGUMENTS, True, False),
+        ([call("set_alarm", time="7am")], [ALARM], Grade.WRONG_ARGUMENTS, True, False),
+        ([START], [ALARM], Grade.WRONG, False, False),
+        ([START], [], Grade.WRONG, False, False),
+        ([START, START], [START], Grade.WRONG, False, False),
+        ([START, ALARM], [ALARM, START], Grade.RIGHT, True, True),
+        ([], [], Grade.RIGHT_NO_TOOL, True, True),
+        ([], [ALARM], Grade.MISSED_CALL, False, False),
+        (None, [], Grade.WRONG, False, False),
+        (3, "3", Grade.RIGHT, True, True),
+        ("set_alarm", [ALARM], Grade.WRONG, False, False),
     ],
 )
 def test_result_and_both_levels(answer, label, result, tool_level, full_call):
-    found = compare(answer, label)
+    found = grade(KIND, answer, label)
     assert (found, found.correct_tool, found.correct) == (result, tool_level, full_call)
 
 
@@ -42,8 +44,8 @@ def test_arguments_compare_as_parsed_values():
     text = '{ "level":30.0, "where": {"floor": 1, "room": "caf\\u00e9"} }'
     sent = [{"id": "call_9", "type": "function", "function": {"name": "dim", "arguments": text}}]
     label = [call("dim", where={"room": "café", "floor": 1}, level=30)]
-    assert compare(read_answer(sent), label) is Result.RIGHT
-    assert compare([call("dim", level="30")], [call("dim", level=30)]) is Result.WRONG_ARGUMENTS
+    assert grade(KIND, KIND.read(sent), label) is Grade.RIGHT
+    assert grade(KIND, [call("dim", level="30")], [call("dim", level=30)]) is Grade.WRONG_ARGUMENTS
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,7 @@ def test_arguments_compare_as_parsed_values():
     [{"name": "stop"}, [{"name": "stop", "arguments": None}], [{"name": "stop", "arguments": ""}]],
 )
 def test_ways_to_write_a_call_without_arguments(value):
-    assert read_answer(value) == [call("stop")]
+    assert KIND.read(value) == [call("stop")]
 
 
 @pytest.mark.parametrize(
@@ -72,4 +74,4 @@ def test_ways_to_write_a_call_without_arguments(value):
 )
 def test_what_is_not_an_answer_is_refused(value, message):
     with pytest.raises(RequestError, match=message):
-        read_answer(value)
+        KIND.read(value)
