@@ -134,7 +134,7 @@ def test_a_flat_config_finds_the_checkpoint_of_the_first_release():
     assert name == "monitor/1/0a48f61b6feb206c"
 
 
-def test_a_judgement_that_is_taken_back_leaves_the_figures_and_the_guard():
+def test_a_judgement_that_is_taken_back_leaves_the_figures_and_is_wrong_to_the_guard():
     live = Watched()
     monitor, guard = pair(live, Scope("v1"))
     [made] = live.decide(outcome="escalated", cloud_prediction="dog")
@@ -142,4 +142,4 @@ def test_a_judgement_that_is_taken_back_leaves_the_figures_and_the_guard():
         add_labels(live.ledger, [Label(id=made.id, correct=correct)])
         live.follow(monitor, guard)
         assert monitor.stats()["sources"]["truth"]["labels"] == labels
-        assert len(guard._rules.state.labels) == labels
+        assert guard._rules.state.labels["wrong"].tolist() == [True]

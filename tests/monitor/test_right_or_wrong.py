@@ -59,3 +59,28 @@ def test_a_wrong_cloud_answer_counts_though_the_edge_s_stays_unjudged():
     truth = live.source()
     assert (truth["escalated_error"], truth["cloud_labels"], truth["labels"]) == (0.4, 10, 6)
     assert "unjudged_edge" in live.warnings()
+
+
+def test_unjudged_edge_answers_do_not_flatter_edge_error_or_a_what_if():
+    live = Watched()
+    say(live, live.decide(900), True)
+    escalated = {"outcome": "escalated", "confidence": 0.6}
+    say(live, live.decide(50, cloud_prediction="cat", **escalated), True)
+    say(live, live.decide(50, cloud_prediction="dog", **escalated), False)
+    truth = live.source()
+    assert (truth["coverage"], truth["kept_error"], truth["edge_error_low"]) == (0.95, 0, 0)
+    assert truth["edge_error_high"] > 0.05
+    assert live.monitor.what_if(0.5, 0.5)["sources"]["truth"]["kept_error"] is None
+    assert live.monitor.what_if(0.5, 0.8)["sources"]["truth"]["kept_error"] == 0
+
+
+def test_the_guard_does_not_stand_down_on_the_answers_that_happen_to_be_judged():
+    bench = Bench(action="adapt")
+    say(bench, bench.decide([0.9] * 20), False)
+    bench.step()
+    for _ in range(20):
+        say(bench, bench.decide([0.9] * 70, wrong=[False] * 70), True)
+        say(bench, bench.decide([0.9] * 30, wrong=[True] * 30), False)
+        bench.step()
+    assert bench.alarm
+    assert bench.guard.policy.high > 0.9

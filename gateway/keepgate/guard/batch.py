@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from keepgate.core.decision import Decision, Scope
+from keepgate.guard.rows import cautious_judgement
 from keepgate.guard.settings import GuardSettings
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import Stretch
-from keepgate.monitor.sources import drawn_judgement
 
 _SAMPLE_RUNS, _RUN_LENGTH = 4, 128
 _DUE_PAGE_SIZES = (32, 96, 384, 1536, 2048, 2048, 2048)
@@ -34,8 +34,6 @@ class Batch:
     """By id, as they last stood."""
     corrected: set[str] = field(default_factory=set)
     """The ids among those that had been read with another judgement."""
-    withdrawn: set[str] = field(default_factory=set)
-    """The ids whose judgement later feedback took back."""
 
 
 class BatchMaker:
@@ -62,7 +60,7 @@ class BatchMaker:
 
     def _add_labelled(self, batch: Batch, decisions: list[Decision]) -> None:
         for each in decisions:
-            if drawn_judgement(each, self._settings.source) is not None:
+            if cautious_judgement(each, self._settings.source) is not None:
                 batch.labelled[each.id] = each
 
     def _add_revisions(self, batch: Batch, stretch: Stretch) -> None:
@@ -70,13 +68,11 @@ class BatchMaker:
         last_due = batch.cursors.due if self._settings.label_delay else math.inf
         for revision in stretch.revisions:
             after = revision.after
-            new, old = drawn_judgement(after, source), drawn_judgement(revision.before, source)
-            if new == old or revision.decision_sequence > last_due:
-                continue
-            if new is None:
-                batch.labelled.pop(after.id, None)
-                batch.corrected.discard(after.id)
-                batch.withdrawn.add(after.id)
+            new, old = (
+                cautious_judgement(after, source),
+                cautious_judgement(revision.before, source),
+            )
+            if new is None or new == old or revision.decision_sequence > last_due:
                 continue
             if old is not None and after.id not in batch.labelled:
                 batch.corrected.add(after.id)

@@ -4,7 +4,7 @@ import numpy as np
 
 from keepgate.core.policy import Policy
 from keepgate.guard.batch import Batch
-from keepgate.guard.rows import RowMaker, Rows, hashed_ids, join, keepable, pick
+from keepgate.guard.rows import RowMaker, Rows, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State
 
@@ -21,12 +21,8 @@ def remember_traffic(state: State, batch: Batch, maker: RowMaker) -> None:
 
 
 def apply_corrections(state: State, batch: Batch, maker: RowMaker) -> tuple[Rows, bool]:
-    """Returns the first-time labels, and whether a label already held has changed or gone."""
-    before = len(state.labels)
-    if batch.withdrawn:
-        gone = np.isin(state.labels["id"], hashed_ids(batch.withdrawn))
-        state.labels = pick(state.labels, ~gone)
-    held, changed = state.labels, len(state.labels) < before
+    """Returns the first-time labels, and whether a label already held has changed."""
+    held, changed = state.labels, False
     first_time = [d for id, d in batch.labelled.items() if id not in batch.corrected]
     new = maker.labels(first_time)
     repeats = maker.labels([batch.labelled[id] for id in batch.corrected])
@@ -36,7 +32,7 @@ def apply_corrections(state: State, batch: Batch, maker: RowMaker) -> tuple[Rows
         new, repeats = pick(new, ~known), join(repeats, pick(new, known))
     if len(repeats):
         _, at, source = np.intersect1d(held["id"], repeats["id"], return_indices=True)
-        changed |= bool((held["wrong"][at] != repeats["wrong"][source]).any())
+        changed = bool((held["wrong"][at] != repeats["wrong"][source]).any())
         held["wrong"][at] = repeats["wrong"][source]
     new["stake"] = np.where(
         new["kept"], state.kept_chance.stakes(new), state.other_chance.stakes(new)

@@ -1,6 +1,6 @@
 """Decisions as the arrays that the guard computes on."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from operator import attrgetter
@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
-from keepgate.core.judgement import Grade
+from keepgate.core.judgement import Grade, Judgement
 from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
-from keepgate.monitor.sources import CHANCE_FIELD, UNVETOED, drawn_judgement
+from keepgate.monitor.sources import CHANCE_FIELD, UNVETOED, drawn_judgement, was_drawn
 
 Rows = NDArray[np.void]
 Mask = NDArray[np.bool_]
@@ -66,10 +66,17 @@ def keepable(rows: Rows, high: float) -> Mask:
     return mask
 
 
-def hashed_ids(ids: Iterable[str]) -> NDArray[np.uint64]:
-    return np.frombuffer(
-        b"".join([blake2b(id.encode(), digest_size=8).digest() for id in ids]), "<u8"
-    )
+_ASSUMED_WRONG = Judgement(Grade.WRONG, "guard", names=None)
+
+
+def cautious_judgement(decision: Decision, source: str) -> Judgement | None:
+    """Where the cloud's answer was called wrong and the edge gave another, the edge's is unjudged.
+
+    It counts as wrong here. Both often are, so leaving it out would certify unsafe thresholds.
+    """
+    if source == "truth" and decision.judgement is None and decision.cloud_judgement is not None:
+        return _ASSUMED_WRONG if was_drawn(decision, source) else None
+    return drawn_judgement(decision, source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,10 +102,11 @@ class RowMaker:
     def labels(self, decisions: Sequence[Decision]) -> Rows:
         """Labelled decisions in the order they were made, which says nothing about their labels."""
         rows = self.traffic(decisions, LABEL)
-        rows["id"] = hashed_ids(d.id for d in decisions)
+        digests = b"".join([blake2b(d.id.encode(), digest_size=8).digest() for d in decisions])
+        rows["id"] = np.frombuffer(digests, "<u8")
         by_tool = self.settings.correctness == "tool"
         wrong = {each: not (each.correct_tool if by_tool else each.correct) for each in Grade}
-        judgements = [drawn_judgement(d, self.settings.source) for d in decisions]
+        judgements = [cautious_judgement(d, self.settings.source) for d in decisions]
         rows["wrong"] = [wrong[each.grade] for each in judgements if each is not None]
         # Decisions of one batch may share a time.
         return rows.take(np.lexsort((rows["id"], rows["time"])))

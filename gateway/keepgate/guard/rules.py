@@ -53,7 +53,7 @@ class Rules:
         if batch.traffic:
             memory.remember_traffic(state, batch, maker)
             self._watch_traffic(batch)
-        if batch.labelled or batch.withdrawn:
+        if batch.labelled:
             self._watch_labels(batch, maker)
         if (limit := self.settings.limit) and (state.kept_error.since is not None or state.raised):
             self._review_kept_error(limit)

@@ -32,11 +32,11 @@ def caveats(population: Population) -> list[dict[str, str]]:
             "enter no figure; lengthen monitor.window to count them."
         )
         found.append({"source": "truth", "code": "late_labels", "message": message})
-    if unjudged := round(sum(population.row("truth/unjudged", o, 1)[0] for o in OUTCOMES)):
+    if unjudged := round(sum(population.row("truth/unjudged", o, 2)[0] for o in OUTCOMES)):
         message = (
             f"{unjudged} cloud answers were called wrong with no label, which leaves the edge's "
-            "other answer unjudged. Edge error, ECE and what-ifs leave those out, so they may be "
-            "off either way; send the label instead."
+            "other answer unjudged. That widens the intervals of edge error and what-ifs, or "
+            "makes them and ECE unknown; send the label instead."
         )
         found.append({"source": "truth", "code": "unjudged_edge", "message": message})
     truth = population.samples["truth"]
@@ -60,8 +60,8 @@ def _about(source: str, sample: Sample) -> Iterator[tuple[str, str]]:
     kept = sample.strata["kept"]
     if kept.decisions and not kept.labels:
         yield "no_kept_labels", f"No kept answer has a label, so kept error is unknown; {remedy}."
-    if sample.coverage < MIN_COVERAGE:
-        bare = [name for name, each in sample.strata.items() if each.decisions and not each.labels]
+    bare = [name for name, each in sample.strata.items() if each.decisions and not each.labels]
+    if sample.coverage < MIN_COVERAGE and bare:
         yield (
             "low_coverage",
             f"ECE and edge error are unknown: {1 - sample.coverage:.0%} of traffic is in outcomes "

@@ -39,6 +39,9 @@ class Stratum:
     """The columns of `Sum`, over this stratum's labels."""
     heaviest: float
     """The weight that an error which was not drawn might have had."""
+    unjudged: float = 0.0
+    """The weight of feedback that left the edge's answer unjudged. It is no random part, so the
+    labels cannot speak for it."""
 
     @property
     def labels(self) -> int:
@@ -46,7 +49,12 @@ class Stratum:
 
     @property
     def scale(self) -> float:
-        return self.decisions / float(self.sums[Sum.W]) if self.labels else 0.0
+        return self.decisions / (float(self.sums[Sum.W]) + self.unjudged) if self.labels else 0.0
+
+    @property
+    def unlabelled(self) -> float:
+        """The decisions that no label stands for."""
+        return self.unjudged * self.scale if self.labels else self.decisions
 
     def scaled(self, sums: Floats) -> Floats:
         """Sums over some of this stratum's labels, as sums over the decisions they stand for."""
@@ -54,6 +62,12 @@ class Stratum:
         present = sums[..., :1] > 0.5
         result: Floats = sums * present * self.scale**_WEIGHT_EXPONENTS
         return result
+
+
+def unjudged_weight(block: Floats) -> float:
+    """From rows of a count and a weight, ignoring the dust that corrections leave."""
+    count, weight = block.sum(axis=0).tolist()
+    return float(weight) if count > 0.5 else 0.0
 
 
 def tidy(value: float) -> float:
@@ -66,7 +80,7 @@ def wrong_columns(level: Level) -> tuple[Sum, Sum]:
 
 
 def unlabelled(strata: Sequence[Stratum]) -> float:
-    return sum(stratum.decisions for stratum in strata if not stratum.labels)
+    return sum(stratum.unlabelled for stratum in strata)
 
 
 def coverage(strata: Sequence[Stratum]) -> float:

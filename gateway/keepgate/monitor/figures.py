@@ -131,7 +131,9 @@ class Sample:
         mean_weight = draw[Draw.INVERSE_CHANCE] / max(draw[Draw.REACHABLE], 1)
         undrawn = draw[Draw.REACHABLE] - draw[Draw.DRAWN]
         heaviest = max(self._peaks[outcome][Peak.WEIGHT], min(mean_weight, undrawn))
-        return Stratum(self._population.counts[outcome], sums, heaviest)
+        unjudged = self._population.block(f"{self._source}/unjudged", outcome, 1, 2)
+        count = self._population.counts[outcome]
+        return Stratum(count, sums, heaviest, estimator.unjudged_weight(unjudged))
 
     @property
     def last_label_time(self) -> float | None:

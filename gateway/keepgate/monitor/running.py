@@ -8,8 +8,8 @@ import msgspec
 from keepgate.core.decision import Scope
 from keepgate.ledger.protocol import HEAD, CheckpointChange, CheckpointStore, DecisionLog, Revision
 from keepgate.monitor import checkpoint
+from keepgate.monitor.changes import Entry, TallyChanges
 from keepgate.monitor.checkpoint import Position
-from keepgate.monitor.fold import Entry, TallyChanges
 from keepgate.monitor.follower import Cursor, Stretch
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.slices import SliceRegistry

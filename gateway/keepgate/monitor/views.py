@@ -8,9 +8,9 @@ import numpy as np
 from keepgate.core.decision import OUTCOMES
 from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.monitor import estimator
+from keepgate.monitor.changes import HISTOGRAM_EDGES, THRESHOLDS
 from keepgate.monitor.estimator import MIN_COVERAGE, Rate, Stratum, tidy
 from keepgate.monitor.figures import SERVED, Population, Sample, calibration_error, rate_fields
-from keepgate.monitor.fold import HISTOGRAM_EDGES, THRESHOLDS
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import (
     BUCKETS,
@@ -26,7 +26,7 @@ from keepgate_calibrators.intervals import noise_limit
 from keepgate_calibrators.metrics import width_edges
 
 _HISTORY_TABLES = {"traffic"} | {
-    source + table for source in ("truth", "cloud") for table in ("", "/draw", "/peak")
+    source + table for source in ("truth", "cloud") for table in ("", "/draw", "/peak", "/unjudged")
 }
 
 
@@ -141,13 +141,15 @@ def what_if(population: Population, low: float, high: float, level: Level) -> di
         return Rate(tidy(1 - confidence / count) if count else None)
 
     def strata(source: str, part: slice) -> list[Stratum]:
+        def rows(table: str, outcome: str, columns: int) -> Floats:
+            return population.block(f"{source}/{table}", outcome, vetoed + 1, columns)[part]
+
         return [
             Stratum(
                 float(traffic[outcome][part, Traffic.COUNT].sum()),
-                population.block(f"{source}/thresholds", outcome, vetoed + 1, len(Sum))[part].sum(
-                    0
-                ),
+                rows("thresholds", outcome, len(Sum)).sum(axis=0),
                 population.samples[source].strata[outcome].heaviest,
+                estimator.unjudged_weight(rows("unjudged/thresholds", outcome, 2)),
             )
             for outcome in OUTCOMES
         ]

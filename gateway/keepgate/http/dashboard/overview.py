@@ -8,7 +8,7 @@ from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
 from keepgate.guard.forecast import time_to_detect
 from keepgate.http.dashboard.verdict import judge
-from keepgate.monitor.fold import THRESHOLDS
+from keepgate.monitor.changes import THRESHOLDS
 
 HISTORY_POINTS = 24
 """Each point is judged on its own labels, so more points would only mean wider bands."""

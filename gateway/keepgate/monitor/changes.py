@@ -145,7 +145,7 @@ class TallyChanges:
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Everything that a label or a cloud answer bears on."""
-        truth, cloud, both, unjudged, apart = [], [], [], [], []
+        truth, cloud, both, unjudged, apart = (list[Entry]() for _ in range(5))
         for entry in entries:
             each = entry[0]
             if drawn_judgement(each, "cloud") is not None:
@@ -172,7 +172,11 @@ class TallyChanges:
             rows.add("both", _label_sums(weight, np.zeros(len(both)), wrong))
             rows.add("both/peak", [weight, rows.time])
         if unjudged:
-            self._rows(unjudged).add("truth/unjudged", [1])
+            rows = self._rows(unjudged)
+            columns = [1, 1 / rows.column("review_chance")]
+            by_threshold = rows.threshold_bins(rows.column("confidence"))
+            rows.add("truth/unjudged", columns)
+            rows.add("truth/unjudged/thresholds", columns, by_threshold, len(THRESHOLDS) + 1, False)
         if apart:
             rows = self._rows(apart)
             complaints = [each.complaint is not None for each in rows.decisions]
