@@ -33,7 +33,7 @@ class TimedLock:
         self._lock.release()
 
 
-def patience(timeout: float) -> float:
+def longest_wait(timeout: float) -> float:
     """How long a call that no reply waits on may be held up, given `ledger.timeout`."""
     return max(2 * timeout, 5.0)
 

@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Rows, Session, TimedLock, patience
+from keepgate.ledger.database import Dialect, Rows, Session, TimedLock, longest_wait
 from keepgate.ledger.settings import LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -49,10 +49,10 @@ def _numbered(sql: str) -> str:
 class _Link:
     """One connection, used by one thread at a time."""
 
-    def __init__(self, patience: float) -> None:
-        self.lock = TimedLock(patience)
+    def __init__(self, longest_wait: float) -> None:
+        self.lock = TimedLock(longest_wait)
         self.connection: psycopg.Connection[Any] | None = None
-        self._patience = patience
+        self._longest_wait = longest_wait
         self._deadline: float | None = None
         self._socket: socket.socket | None = None
 
@@ -63,7 +63,7 @@ class _Link:
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
         if self.connection is None:
             raise psycopg.OperationalError("the connection is closed")
-        self._deadline = time.monotonic() + self._patience
+        self._deadline = time.monotonic() + self._longest_wait
         try:
             cursor = psycopg.RawCursor(self.connection)
             return cursor.execute(_numbered(sql), parameters or None, prepare=False)
@@ -92,7 +92,7 @@ class PostgresDatabase:
     def __init__(self, settings: LedgerSettings, read_only: bool) -> None:
         self.name = ""
         self._settings, self._read_only = settings, read_only
-        self._patience = patience(settings.timeout)
+        self._longest_wait = longest_wait(settings.timeout)
         try:
             self._parameters: dict[str, Any] = dict(conninfo_to_dict(settings.url))
         except (psycopg.Error, UnicodeError):
@@ -101,7 +101,7 @@ class PostgresDatabase:
                 "postgresql://user@host:5432/name, and give the password by ledger.password_env"
             ) from None
         self._password = self._parameters.pop("password", None)
-        self._writer, self._reader = _Link(self._patience), _Link(self._patience)
+        self._writer, self._reader = _Link(self._longest_wait), _Link(self._longest_wait)
         self._retry_at, self._last_problem = 0.0, ""
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="keepgate-postgres", daemon=True).start()
@@ -217,7 +217,7 @@ class PostgresDatabase:
             raise
 
     def _prepare(self, link: _Link) -> None:
-        milliseconds = round(self._patience * 1000)
+        milliseconds = round(self._longest_wait * 1000)
         # A replica that freezes in a transaction must not hold up the others for long. And with
         # asynchronous commits, even a crash of the server's process would lose some.
         link.execute(

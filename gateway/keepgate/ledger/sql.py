@@ -10,14 +10,11 @@ from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import (
-    HEAD,
     ApplyAnswer,
     ApplyLabel,
-    CheckpointChange,
     Horizon,
     QueuedAudit,
     Revision,
-    StoredState,
 )
 from keepgate.ledger.review_queue import pick_awaiting
 from keepgate.ledger.rows import (
@@ -32,6 +29,7 @@ from keepgate.ledger.rows import (
     storable,
 )
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
+from keepgate.ledger.state import SqlState
 
 _ROWS_PER_SCAN = 500
 _ROWS_PER_SKIP = 20_000
@@ -46,11 +44,12 @@ def _index_runs(scope: Scope) -> list[tuple[Any, Any]]:
     return list(product(_indexed_versions(scope), (UNDRAWN, AWAITING, LABELLED)))
 
 
-class SqlLedger:
+class SqlLedger(SqlState):
     """See the parts of `Ledger` for what each method promises."""
 
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
-        self._database, self._clock = database, clock
+        super().__init__(database)
+        self._clock = clock
         # A crash may have come between a deletion and its scrub.
         self._needs_scrub = True
         self._last_searches: dict[tuple[str, Scope], tuple[float, int]] = {}
@@ -248,47 +247,6 @@ class SqlLedger:
             WHERE cascade_name IN ({marks(len(cascades))})"""
         [(count, size)] = self._database.read(query, cascades)
         return count, int(size or 0)
-
-    def load_state(self, name: str) -> StoredState | None:
-        query = "SELECT revision, value FROM keepgate_state WHERE name = ?"
-        rows = self._database.read(query, [name])
-        return StoredState(*rows[0]) if rows else None
-
-    def save_state(self, name: str, value: bytes, expected_revision: int) -> bool:
-        with self._database.transaction() as session:
-            query = "SELECT revision FROM keepgate_state WHERE name = ?"
-            rows = session.execute(query, [name]).fetchall()
-            if (rows[0][0] if rows else 0) != expected_revision:
-                return False
-            session.execute(
-                """INSERT INTO keepgate_state (name, revision, value) VALUES (?, ?, ?)
-                ON CONFLICT (name)
-                DO UPDATE SET revision = excluded.revision, value = excluded.value""",
-                [name, expected_revision + 1, value],
-            )
-        return True
-
-    def load_checkpoint(self, name: str, head_only: bool = False) -> dict[int, bytes]:
-        query = "SELECT part, value FROM keepgate_checkpoints WHERE name = ?"
-        return dict(self._database.read(query + f" AND part = {HEAD}" * head_only, [name]))
-
-    def save_checkpoint(self, name: str, change: CheckpointChange) -> bool:
-        with self._database.transaction() as session:
-            query = "SELECT value FROM keepgate_checkpoints WHERE name = ? AND part = ?"
-            heads = session.execute(query, [name, HEAD]).fetchall()
-            if (heads[0][0] if heads else None) != change.expected_head:
-                return False
-            session.execute("DELETE FROM keepgate_checkpoints WHERE expires < ?", [change.time])
-            if change.whole:
-                session.execute("DELETE FROM keepgate_checkpoints WHERE name = ?", [name])
-            for part, (expires, value) in change.parts.items():
-                session.execute(
-                    """INSERT INTO keepgate_checkpoints (name, part, expires, value)
-                    VALUES (?, ?, ?, ?) ON CONFLICT (name, part)
-                    DO UPDATE SET expires = excluded.expires, value = excluded.value""",
-                    [name, part, expires, value],
-                )
-        return True
 
     def stored_bytes(self) -> int:
         return self._database.stored_bytes()

@@ -11,7 +11,7 @@ from typing import Any
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Session, TimedLock, patience
+from keepgate.ledger.database import Dialect, Session, TimedLock, longest_wait
 from keepgate.ledger.settings import IN_MEMORY, LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ class SqliteDatabase:
         self._file, self._settings, self._read_only = file, settings, read_only
         self._in_memory = file == IN_MEMORY
         # Whoever needs both locks takes the write lock first.
-        self._write_lock = TimedLock(patience(settings.timeout))
+        self._write_lock = TimedLock(longest_wait(settings.timeout))
         self._read_lock = (
-            self._write_lock if self._in_memory else TimedLock(patience(settings.timeout))
+            self._write_lock if self._in_memory else TimedLock(longest_wait(settings.timeout))
         )
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
