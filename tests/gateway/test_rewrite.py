@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from keepgate.config import rewrite
 from keepgate.config.load import parse_config
 from keepgate.config.rewrite import edit_config
 from keepgate.core.errors import ConfigError, RequestError
@@ -28,11 +27,10 @@ SHARING = [
 
 @pytest.mark.parametrize("name", ["doors", "gates"])
 @pytest.mark.parametrize("cascades", SHARING)
-def test_an_edit_reaches_no_other_cascade_through_an_anchor(cascades, name, monkeypatch):
+def test_an_edit_reaches_no_other_cascade_through_an_anchor(cascades, name):
     def values(content):
         return json.loads(json.dumps(YAML(typ="safe").load(content)))
 
-    monkeypatch.setattr(rewrite, "parse_config", lambda *_: None)
     before = f"cascades:\n  {cascades}\n".encode()
     changes = {"high": 0.7, "high_by_class": {"b": 0.8}}
     edited = edit_config(
@@ -111,7 +109,7 @@ def test_any_layout_is_rewritten(text):
 
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")],
+    [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (b"", "cp1252")],
 )
 def test_a_rewrite_keeps_the_encoding_and_line_ends(mark, encoding):
     before = "# café\r\npolicy:\r\n  high: 1\r\n"

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keepgate.core.errors import RequestError
 from keepgate.offline.records.read import read_records
 from keepgate_models.text import decode_text
 
@@ -57,12 +58,16 @@ def test_one_accent_among_numbers(rows, encoding):
 
 def test_cyrillic_classes_in_windows_1251_records(tmp_path):
     path = tmp_path / "records.csv"
-    path.write_bytes(
-        files_of(["кошка", "собака"])[2].encode("cp1251")
-    )
+    path.write_bytes(files_of(["кошка", "собака"])[2].encode("cp1251"))
     records = read_records(path)
     assert set(records.scores.predictions) == {"кошка", "собака"}
     assert "not UTF-8" in records.table.notes[0]
+
+
+def test_utf16_records_without_a_mark_are_refused_by_name(tmp_path):
+    (path := tmp_path / "records.csv").write_text("confidence,correct\n0.5,1\n", "utf-16-le")
+    with pytest.raises(RequestError, match="no byte-order mark"):
+        read_records(path)
 
 
 def test_binary_data_is_refused():

@@ -21,6 +21,7 @@ from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
 from keepgate_loadtest.load.generator import Phase
 from keepgate_models import Model, ModelSettings
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.text import decode_text
 
 OUTAGE = "outage"
 NAMES = (*SCENARIOS, OUTAGE)
@@ -47,7 +48,7 @@ def whole_requests(path: Path, kind: AnswerKind) -> list[Example]:
     examples: list[Example] = []
     remedy = "write one request a line, or add -c FILE to read examples as `score` does"
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
+        lines = decode_text(path.read_bytes()).split("\n")
     except (UnicodeError, IsADirectoryError):
         raise RequestError(f"{path} is not UTF-8 text; {remedy}") from None
     for number, line in enumerate(lines, 1):

@@ -176,6 +176,8 @@ def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
         text.seek(0)
         if not opening:
             raise RequestError(f"{name} is empty")
+        if "\0" in opening[:2]:
+            raise RequestError(f"{name} is UTF-16 with no byte-order mark, or not text; use UTF-8")
         if opening.startswith("{"):
             table = _json_lines(name, text, interest)
         elif opening.startswith(("[{", "[]")):
