@@ -33,13 +33,15 @@ def breaks_a_promise(tuning, truth):
     )
 
 
-def simulate(truth, goal, rows, trials, recipe=None, served=None, weight=None):
+def simulate(truth, goal, rows, trials, recipe=None, served=None, weight=None, labels=True):
     """How many trials gave a policy, after checking that few enough of them lied."""
     random, feasible, broken = np.random.default_rng(0), 0, 0
     chance = None if weight is None else (1 / weight) / (1 / weight).sum()
     for _ in range(trials):
         drawn = random.choice(len(truth), size=rows, p=chance)
         sample = replace(truth.take(drawn), weight=None if weight is None else weight[drawn])
+        if not labels:
+            sample = replace(sample, labels=[None] * rows)
         tuning = tune(sample, goal, recipe, served)
         if tuning.policy is not None:
             feasible += 1
@@ -94,6 +96,13 @@ def test_two_miss_goals_among_four_classes(tmp_path):
     truth = records_of(tmp_path, logits=logits, label=labels)
     goal = Goal(0.1, max_miss={"0": 0.03, "1": 0.08})
     assert simulate(truth, goal, 3000, 60, Recipe("temperature")) > 50
+
+
+@pytest.mark.slow
+def test_a_miss_goal_on_feedback_that_only_says_right_or_wrong(tmp_path):
+    truth = records_of(tmp_path, **inspection(POPULATION))
+    goal = Goal(0.1, max_miss={"defect": 0.1})
+    assert simulate(truth, goal, 4000, 40, Recipe("beta"), labels=False) > 20
 
 
 @pytest.mark.slow
