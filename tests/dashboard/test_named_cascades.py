@@ -145,6 +145,7 @@ def test_the_page_follows_the_chosen_cascade(browser, gateway):
         expect(page.locator("#cascades [aria-current] strong")).to_have_text("home")
         expect(page.locator("#what-if-result")).to_contain_text("of 40 decisions")
         expect(page.locator("#tools")).to_be_visible()
+        assert page.inner_text("#config-lines").startswith("cascades:\n  home:\n    policy:\n")
 
         page.get_by_role("link", name="lost").click()
         expect(page.locator("#detail")).to_contain_text("absent.onnx")

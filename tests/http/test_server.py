@@ -12,7 +12,7 @@ from keepgate.core.errors import KeepgateError
 from keepgate_models.bundled import model_path
 from support.clouds import FaultyCloud, reply
 from support.echo_model import PLUGIN
-from support.gateway import Gateway, eventually, own
+from support.gateway import Gateway, eventually, own, write_config
 
 POLICY = {"policy": {"low": 0.5, "high": 0.8}}
 
@@ -60,6 +60,17 @@ def test_two_gateways_pointed_at_each_other_do_not_loop(tmp_path):
         assert first.predict({"input": [0.4, 0.4]})["outcome"] == "abstained"
         for gateway in (first, second):
             assert sum(gateway.stats()["decisions"].values()) == 1
+
+
+def test_a_gateway_with_no_cascade_left_running_is_alive_but_not_ready(tmp_path):
+    with Gateway(tmp_path, {"cascades": {"sound": POLICY}}) as gateway:
+        assert gateway.http.get("/readyz").status_code == 200
+        lost = POLICY | {"edge": {"model": "absent.onnx"}}
+        write_config(gateway.config, {"cascades": {"lost": lost}})
+        eventually(lambda: gateway.http.get("/readyz").status_code == 503)
+        assert gateway.http.get("/v2/health/ready").status_code == 503
+        for path in ("/healthz", "/metrics", "/openapi.json", "/dashboard/overview"):
+            assert gateway.http.get(path).status_code == 200
 
 
 def test_a_port_in_use_is_named(tmp_path):

@@ -1,6 +1,6 @@
 // Replays the window under other thresholds. A slider's last position is "never".
 
-import { call, cause } from "./api.js";
+import { call, cause, model } from "./api.js";
 import { byId, empty, fill, table } from "./dom.js";
 import { WORDS, count, percent, rate, threshold } from "./format.js";
 
@@ -36,7 +36,8 @@ async function update() {
     sliders[name].ariaValueText = text;
     return text;
   });
-  fill("config-lines", `policy:\n  low: ${low}\n  high: ${high}`);
+  const lines = `policy:\n  low: ${low}\n  high: ${high}`;
+  fill("config-lines", model === null ? lines : `cascades:\n  ${model}:\n${lines.replace(/^/gm, "    ")}`);
   // One call at a time; an answer for a position that the slider has left is not shown.
   if (asking) return;
   asking = true;
