@@ -63,9 +63,9 @@ def test_two_gateways_pointed_at_each_other_do_not_loop(tmp_path):
 
 
 def test_a_gateway_with_no_cascade_left_running_is_alive_but_not_ready(tmp_path):
-    with Gateway(tmp_path, {"cascades": {"sound": POLICY}}) as gateway:
+    lost = POLICY | {"edge": {"model": "absent.onnx"}}
+    with Gateway(tmp_path, {"cascades": {"sound": POLICY, "lost": lost}}) as gateway:
         assert gateway.http.get("/readyz").status_code == 200
-        lost = POLICY | {"edge": {"model": "absent.onnx"}}
         write_config(gateway.config, {"cascades": {"lost": lost}})
         eventually(lambda: gateway.http.get("/readyz").status_code == 503)
         assert gateway.http.get("/v2/health/ready").status_code == 503

@@ -130,7 +130,10 @@ class Service:
                 raise RequestError(
                     f"this gateway has several models; set `model` to one of {names}"
                 )
-            raise UnknownModel(f"no model is named {name!r:.70}; this gateway has {names}")
+            remedy = (
+                f"this gateway has {names}" if self.named else f"use {names!r}, or set edge.name"
+            )
+            raise UnknownModel(f"no model is named {name!r:.70}; {remedy}")
         if slot.running is None:
             why = "could not be loaded; see the log" if slot.problem else "is loading; try again"
             raise Unavailable(f"the model {slot.name} {why}")
