@@ -109,7 +109,7 @@ def brief(summary: str) -> Callable[[Service], Json]:
 
 def _examples(service: Service, make: Callable[[Edge, Json], Json]) -> Json:
     """`make`'s examples for each cascade. It is given the field that chooses the cascade."""
-    examples = {}
+    examples: Json = {}
     for cascade in service.running:
         chosen, prefix = (
             ({"model": cascade.name}, f"{cascade.name}: ") if service.named else ({}, "")
