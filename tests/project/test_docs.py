@@ -20,7 +20,7 @@ from ruamel.yaml import YAML
 
 from keepgate import Cascade
 from keepgate.config import reference
-from keepgate.config.load import validate_config
+from keepgate.config.load import validate_file
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo.images import write_cloud_config
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
@@ -58,8 +58,10 @@ def each(pages):
 @each([page for page in PAGES if blocks(page, "yaml")])
 def test_configs_load_and_fit_the_schema(page, tmp_path):
     for _, text in blocks(page, "yaml"):
-        config = {"policy": {"high": 0.8}} | YAML(typ="safe").load(text)
-        validate_config(config, tmp_path)
+        config = YAML(typ="safe").load(text)
+        config = config if "cascades" in config else {"policy": {"high": 0.8}} | config
+        file = validate_file(config, tmp_path)
+        assert all(file.choose(name) for name in file.cascades)
         jsonschema.validate(config, reference.json_schema())
 
 
