@@ -5,17 +5,18 @@ from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic import ValidationInfo
 
 from keepgate_models.protocol import ModelError
 
-if TYPE_CHECKING:
-    from keepgate_models.files import ModelFiles
-
 FACTORY_NAME = r"^.+:[\w.]+$"
 """`package.module:factory` or `file.py:factory`."""
+
+
+class FileReader(Protocol):
+    def read(self, path: Path, role: str) -> bytes: ...
 
 
 def path_beside_config(path: Path, info: ValidationInfo) -> Path:
@@ -30,7 +31,7 @@ def beside_config(name: str, info: ValidationInfo) -> str:
     return f"{path_beside_config(Path(source), info)}:{factory}"
 
 
-def load_factory(name: str, key: str, files: "ModelFiles") -> Any:
+def load_factory(name: str, key: str, files: FileReader) -> Any:
     """What `name` points to, not yet called. `key` is the config key, for messages."""
     source, _, factory = name.rpartition(":")
     try:
@@ -50,7 +51,7 @@ def factory_failed(name: str, key: str, error: Exception) -> ModelError:
     )
 
 
-def _run_file(path: Path, key: str, files: "ModelFiles") -> ModuleType:
+def _run_file(path: Path, key: str, files: FileReader) -> ModuleType:
     """Runs the bytes that were hashed; an import could take stale ones from a cache."""
     module = ModuleType(f"keepgate_plugin_{path.stem}")
     module.__file__ = str(path)

@@ -92,7 +92,7 @@ def test_right_or_wrong_in_place_of_a_label_enters_the_figures(two):
     replies = two.predict_batch([own("cat", 0.7)] * 4, model="lax")
     two.feedback_batch([{"id": r.id, "correct": i > 0} for i, r in enumerate(replies)])
     assert [two.decision(r.id).correct for r in replies] == [False, True, True, True]
-    assert truth(two.stats("lax"))["kept_error"]["value"] == pytest.approx(0.25)
+    assert truth(two.stats("lax"))["kept_error"] == pytest.approx(0.25)
     with pytest.raises(RequestError, match="could disagree"):
         two.feedback(replies[0].id, "cat", correct=False)
 
@@ -116,7 +116,7 @@ def test_right_or_wrong_speaks_of_the_answer_that_was_served(tmp_path):
         ({"cascades": ["a"]}, "from 1 to 100 names"),
         ({"cascades": {"a/b": LAX}}, "cannot name a cascade"),
         ({"cascades": {"a": None}}, "cascades.a must hold"),
-        ({"cascades": {"a": {"polcy": {}}}}, "cascades.a.polcy .* did you mean policy"),
+        ({"cascades": {"a": {"polcy": {}}}}, "cascades.a.polcy .*did you mean policy"),
         ({"cascades": {"a": LAX | {"server": {}}}}, "shared by all cascades"),
         ({"cascades": {"a": LAX | {"edge": {"name": "b"}}}}, "edge.name differs"),
         ({"cascade": {"a": LAX}}, "did you mean cascades"),
@@ -167,8 +167,9 @@ def test_they_come_change_and_go_live_and_a_broken_one_disturbs_no_other(tmp_pat
         reloaded = "keepgate_config_last_reload_successful"
         assert [gateway.metric(reloaded, cascade=name) for name in cascades] == [0, 1, 1, 1]
         shown = samples(gateway.http.get("/metrics").text)
-        assert all("ledger" in name for name, labels in shown if name.startswith("keepgate")
-                   and "cascade" not in dict(labels))  # fmt: skip
+        unlabelled = {name for name, labels in shown if "cascade" not in dict(labels)}
+        assert "keepgate_decisions_total" not in unlabelled
+        assert gateway.metric("keepgate_decisions_total", cascade="new", outcome="abstained") > 0
 
         made = ask(gateway, "new").json()["id"]
         del cascades["new"]

@@ -1,47 +1,20 @@
 """A cloud that speaks OpenAI's chat completions. The kind words the question."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
-from pydantic import Field, JsonValue, field_validator
 
+from keepgate.cloud.endpoint import Endpoint
+from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
-from keepgate.core.fields import Section
-from keepgate.core.policy import ClassName
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
 
-if TYPE_CHECKING:
-    from keepgate.cloud.endpoint import Endpoint
-
-_OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "response_format"}
 _IMAGE_SIGNATURES = {"iVBORw0KGgo": "image/png", "/9j/": "image/jpeg"}
 
 
-class OpenAISettings(Section):
-    """What to ask a chat-completions endpoint."""
-
-    model: str = Field(min_length=1)
-    """The model's name at that endpoint."""
-    prompt: str = ""
-    """The system prompt. For classes, the list of labels is added after it."""
-    labels: dict[ClassName, str] = {}
-    """A description of each label. Without `edge.labels`, these are also the labels."""
-    structured: bool = False
-    """For classes: hold the reply to the labels with a JSON Schema, if the server can."""
-    options: dict[str, JsonValue] = {}
-    """More fields for every request, such as `temperature`, or `logprobs` for a confidence."""
-
-    @field_validator("options")
-    @classmethod
-    def _leave_own_fields(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if taken := options.keys() & _OWN_FIELDS:
-            raise ValueError(f"keepgate sets {min(taken)} itself; remove it from options")
-        return options
-
-
 class OpenAIBackend:
-    def __init__(self, endpoint: "Endpoint", settings: OpenAISettings, kind: AnswerKind) -> None:
+    def __init__(self, endpoint: Endpoint, settings: OpenAISettings, kind: AnswerKind) -> None:
         self._endpoint, self._settings, self._kind = endpoint, settings, kind
         self._prompt = Prompt(settings.prompt, settings.labels, settings.structured)
         self._usual_question = kind.question(self._prompt)

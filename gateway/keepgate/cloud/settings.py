@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from keepgate.cloud.oip_settings import OipSettings
-from keepgate.cloud.openai import OpenAISettings
+from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.core.fields import Fraction, PositiveDuration, RelativePath, Section, Size
 from keepgate_models.loader import beside_config
 

@@ -138,9 +138,8 @@ def _named_file(values: Mapping[str, Any], folder: Path, origin: str) -> ConfigF
         model = (edge.model, edge.plugin, edge.version, edge.task)
         place = Place(name, model not in models, repr((rest, sections)).encode())
         models.add(model)
-        cascades[name] = Config.model_construct(**dict(shared) | dict(own) | {"edge": edge}).at(
-            place
-        )
+        fields: dict[str, Any] = dict(shared) | dict(own) | {"edge": edge}
+        cascades[name] = Config.model_construct(**fields).at(place)
     return ConfigFile(shared, cascades, named=True)
 
 
