@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from keepgate_calibrators.dependence import RecentInputs, errors_in_runs, repeats_in_a_row
+
+
+def repeats(inputs):
+    recent = RecentInputs()
+    near, far = np.sum([recent.add(each) for each in inputs.tolist()], axis=0)
+    return repeats_in_a_row(len(inputs), near, far)
+
+
+def runs(wrong):
+    return errors_in_runs(len(wrong), wrong.sum(), (wrong[1:] & wrong[:-1]).sum())
+
+
+@pytest.mark.parametrize("burst", [3, 10, 30])
+def test_running_counts_show_bursts(burst):
+    rng = np.random.default_rng(burst)
+    assert repeats(np.repeat(rng.random(20), burst))
+    assert runs(np.repeat(rng.random(300) < 0.05, burst))
+
+
+@pytest.mark.parametrize("exponent", [1.1, 1.5, 3])
+def test_popular_inputs_that_recur_independently_are_no_burst(exponent):
+    rng = np.random.default_rng(0)
+    streams = [rng.zipf(exponent, rng.integers(20, 600)) % 1000 for _ in range(100)]
+    named = [repeats(inputs) or runs((rng.random(1000) < 0.1)[inputs]) for inputs in streams]
+    assert sum(named) <= 2
+
+
+def test_no_rows_and_one_input_show_nothing():
+    assert not repeats_in_a_row(0, 0, 0)
+    assert not errors_in_runs(0, 0, 0)
+    assert not repeats(np.zeros(500))
+    assert not runs(np.ones(500, bool))
