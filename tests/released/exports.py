@@ -37,7 +37,7 @@ def members(cls):
 
 
 def describe(value):
-    if not inspect.isroutine(value):
+    if not (callable(value) and inspect.isroutine(value)):
         return {}
     return {"arguments": arguments(value), "async": inspect.iscoroutinefunction(value)}
 
