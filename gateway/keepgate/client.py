@@ -38,6 +38,7 @@ class PredictOptions(TypedDict, total=False):
     model: str | None
     key: str | int | None
     slice: str | None
+    episode: str | int | None
     local_only: bool
     edge: Mapping[str, Any] | None
     messages: Sequence[Mapping[str, Any]] | None

@@ -155,3 +155,9 @@ def test_the_stock_triton_client_works_on_its_defaults(gateway):
     assert seen["defaults"]["outcome"] == ["kept", "escalated", "escalated"]
     assert seen["own"] == {"y": ROWS}
     assert "use 'pets'" in seen["refusal"]
+
+
+def test_an_episode_is_recorded_for_every_row(gateway):
+    body = request(ROWS, parameters={"episode": 17})
+    ids = outputs(gateway.http.post(INFER, json=body))["decision_id"]
+    assert [gateway.decision(id)["episode"] for id in ids] == ["17"] * len(ROWS)

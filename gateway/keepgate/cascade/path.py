@@ -11,6 +11,7 @@ from typing import Any
 from keepgate.cascade.assess import Assessment
 from keepgate.cascade.batcher import Batcher
 from keepgate.cascade.counters import Counters
+from keepgate.cascade.fingerprint import fingerprint
 from keepgate.cascade.setup import Setup
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
@@ -125,6 +126,8 @@ class RequestPath:
             confidence=row.confidence,
             key=None if request.key is None else str(request.key),
             slice=request.slice_name,
+            episode=None if request.episode is None else str(request.episode),
+            fingerprint=fingerprint(request),
             local_only=request.local_only,
             margin=row.margin,
             novelty=row.novelty,

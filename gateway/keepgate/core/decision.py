@@ -28,6 +28,10 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The edge answer's calibrated confidence."""
     key: str | None = None
     slice: str | None = None
+    episode: str | None = None
+    """Shared by decisions that tend to be right or wrong together."""
+    fingerprint: int | None = None
+    """16 bits that equal inputs share. None if there was no input, or it was local only."""
     margin: float | None = None
     novelty: float | None = None
     logits: bytes | None = None

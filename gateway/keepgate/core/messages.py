@@ -28,6 +28,10 @@ class PredictRequest(Struct, kw_only=True, forbid_unknown_fields=True, gc=False)
     slice: Annotated[
         SliceName | Number | None, Meta(description="A group with its own figures.")
     ] = None
+    episode: Annotated[
+        Key | Number | None,
+        Meta(description="Shared by requests that tend to be right or wrong together."),
+    ] = None
     local_only: Annotated[bool, Meta(description="Never send this input to the cloud.")] = False
     edge: Annotated[
         dict[str, Any] | None,
@@ -116,6 +120,7 @@ class DecisionReply(Reply, kw_only=True, omit_defaults=True):
     time: float
     key: str | None
     slice: str | None
+    episode: str | None = None
     label: Any
     complaint: Any
     cloud: CloudReply | None
@@ -167,6 +172,7 @@ def describe(decision: Decision) -> DecisionReply:
         time=decision.time,
         key=decision.key,
         slice=decision.slice,
+        episode=decision.episode,
         label=decision.label,
         complaint=decision.complaint,
         cloud=cloud,

@@ -50,6 +50,8 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     judgement: Judgement | None = None
     agreement: Judgement | None = None
     cloud_judgement: Judgement | None = None
+    episode: str | None = None
+    fingerprint: int | None = None
 
 
 def _plain(value: Any) -> Any:
@@ -104,6 +106,8 @@ def _decision(record: _Record) -> Decision:
         judgement=record.judgement,
         agreement=record.agreement,
         cloud_judgement=record.cloud_judgement,
+        episode=record.episode,
+        fingerprint=record.fingerprint,
     )
     if record.cascade is None:
         try:

@@ -37,7 +37,7 @@ _OPTIONS = Parser[PredictRequest](
 )
 _COLUMNS = {name: column for column, name in enumerate(served.GATEWAY_OUTPUTS)}
 _DATATYPES = tuple(served.GATEWAY_OUTPUTS.values())
-_OPTION_NAMES = ("key", "slice", "local_only")
+_OPTION_NAMES = ("key", "slice", "episode", "local_only")
 
 
 class _Output(NamedTuple):
