@@ -202,7 +202,8 @@ def main() -> None:
         "after the kept answers": [t for t in trials if t[1] not in CLOUD_CASES],
         "after the escalations": [t for t in trials if t[1] in CLOUD_CASES],
     }
-    bursts, sizes = {}, {}
+    bursts: dict[Trial, list[Burst]] = {}
+    sizes: dict[str, dict[str, int]] = {}
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
         arena = Arena(stack, folder, homes, pinned)
