@@ -56,7 +56,7 @@ DOG = tensor("y", "FP32", [0.25, 0.75])
         ([tensor("y", "BYTES", ["7"])], {"labels": [7, 3, 1]}, CloudAnswer(7)),
         (
             [tensor("y", "BYTES", ['[{"name": "stop"}]'])],
-            {},
+            {"labels": None},
             CloudAnswer([{"name": "stop", "arguments": {}}]),
         ),
     ],

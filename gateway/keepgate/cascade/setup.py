@@ -2,12 +2,14 @@
 
 import difflib
 import hashlib
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from keepgate.cascade.edge import Edge, load_edge, scores_of
+from keepgate.cloud.backends import lacks_choices
 from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import Config
 from keepgate.core.decision import Scope
@@ -18,6 +20,8 @@ from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.monitor import Monitor
 from keepgate_calibrators import CalibrationError
 from keepgate_models.loaded_model import LoadedModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,7 @@ def load(
     version = hashlib.sha256(config.source + edge.version.encode()).hexdigest()[:12]
     loaded = Loaded(config, version, edge, config.scope(edge.version), files)
     _check_class_names(loaded)
+    _check_cloud_choices(edge, config)
     return loaded
 
 
@@ -75,6 +80,23 @@ def _check_class_names(loaded: Loaded) -> None:
                 f"{key} names {strangers[0]!r}, which is not one of the labels; "
                 f"the nearest are {', '.join(map(repr, close))}"
             )
+
+
+def _check_cloud_choices(edge: Edge, config: Config) -> None:
+    """Without labels, every escalation of a class would fail."""
+    cloud, settings = config.cloud, config.edge
+    if not (cloud and cloud.openai) or settings.task == "tools":
+        return
+    if not lacks_choices(cloud, edge.kind):
+        return
+    problem = (
+        "the openai cloud has no labels to choose from; list them in edge.labels or "
+        "cloud.openai.labels, or set `edge.task: tools` if each request brings its tools"
+    )
+    classifier = edge.model is not None and edge.model.gives_classes
+    if classifier or cloud.openai.structured or "task" in settings.model_fields_set:
+        raise ConfigError(problem)
+    log.warning(problem)
 
 
 def example_input(model: LoadedModel | None) -> Any:

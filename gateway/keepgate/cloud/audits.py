@@ -68,6 +68,7 @@ class Auditor:
         self._backoff = 0.0
         self._lone_failures: dict[str, tuple[int, int]] = {}
         self._unsaved: list[_Result] = []
+        self._offered_tools: set[str] = set()
         self._answered = 0
         self._dropped = dict.fromkeys(_DROP_REASONS, 0)
         self.configure(settings)
@@ -179,8 +180,12 @@ class Auditor:
         unanswered = {id for id, prediction, _ in self._unsaved if prediction is None}
 
         def judge(decision: Decision, prediction: Any, confidence: float | None) -> None:
+            kind = self._link.kind
             try:
-                add_cloud_answer(self._link.kind, decision, prediction, confidence)
+                problem = kind.mismatch(prediction, decision.edge_prediction)
+                if problem and decision.id not in self._offered_tools:
+                    raise ValueError(problem)
+                add_cloud_answer(kind, decision, prediction, confidence)
             except Exception as error:
                 # A user's kind, or one that a reload swapped, must not hold up the other audits.
                 unanswered.add(decision.id)
@@ -190,7 +195,7 @@ class Auditor:
         await asyncio.to_thread(self._ledger.finish_audits, self._unsaved, judge)
         self._answered += len(self._unsaved) - len(unanswered)
         self._dropped["no_answer"] += len(unanswered)
-        self._unsaved = []
+        self._unsaved, self._offered_tools = [], set()
 
     async def _send(self, audit: QueuedAudit) -> _Result | None:
         """What to store for this audit, or None to leave it queued."""
@@ -214,6 +219,8 @@ class Auditor:
             result: _Result = (name, None, None)
         else:
             result = (name, answer.prediction, answer.confidence)
+            if request.tools:
+                self._offered_tools.add(name)
         self._lone_failures.pop(name, None)
         return result
 

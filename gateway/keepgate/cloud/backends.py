@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keepgate.cloud.oip_settings import OipSettings
-from keepgate.cloud.openai import OpenAIBackend
-from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
+from keepgate.cloud.protocol import (
+    CloudAnswer,
+    CloudBackend,
+    CloudFailure,
+    CloudRequest,
+    UnusableReply,
+)
 from keepgate.cloud.settings import CloudSettings
 from keepgate.core.errors import ConfigError, KeepgateError
-from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.base import AnswerKind, Prompt
 from keepgate.kinds.values import is_blank
 from keepgate_models import ModelError
 from keepgate_models.files import ModelFiles
@@ -40,27 +45,24 @@ class CheckedBackend:
             if not isinstance(answer, CloudAnswer):
                 name = type(answer).__name__
                 raise CloudFailure("cloud_backend_error", f"ask returned {name}, not a CloudAnswer")
-            return CloudAnswer(
-                self._prediction(answer.prediction, request),
-                _confidence(answer.confidence),
-                int(answer.input_tokens or 0),
-                int(answer.output_tokens or 0),
-            )
+            used = int(answer.input_tokens or 0), int(answer.output_tokens or 0)
+            prediction = self._prediction(answer.prediction, request, used)
+            return CloudAnswer(prediction, _confidence(answer.confidence), *used)
         except CloudFailure:
             raise
         except Exception as error:
             raise CloudFailure("cloud_backend_error", _where(error)) from None
 
-    def _prediction(self, value: Any, request: CloudRequest) -> Any:
+    def _prediction(self, value: Any, request: CloudRequest, used: tuple[int, int]) -> Any:
         if is_blank(value):
-            raise CloudFailure("cloud_no_prediction", "the prediction is null or blank")
+            raise UnusableReply("cloud_no_prediction", "the prediction is null or blank", *used)
         try:
             kind = self.kind.with_tools(request.tools or None)
             prediction = kind.read(value.item() if isinstance(value, np.generic) else value)
             if problem := kind.problem(prediction):
-                raise CloudFailure("cloud_bad_prediction", problem)
+                raise UnusableReply("cloud_bad_prediction", problem, *used)
         except KeepgateError as error:
-            raise CloudFailure("cloud_bad_prediction", str(error)) from None
+            raise UnusableReply("cloud_bad_prediction", str(error), *used) from None
         return prediction
 
     async def aclose(self) -> None:
@@ -98,6 +100,7 @@ def open_backend(
     from keepgate.cloud.endpoint import Endpoint
     from keepgate.cloud.json_backend import JsonBackend
     from keepgate.cloud.oip_backend import OipBackend
+    from keepgate.cloud.openai import OpenAIBackend
 
     endpoint = Endpoint(settings, _URL_ENDINGS[settings.kind])
     backend: CloudBackend
@@ -108,6 +111,13 @@ def open_backend(
     else:
         backend = JsonBackend(endpoint)
     return CheckedBackend(backend, kind, endpoint)
+
+
+def lacks_choices(settings: CloudSettings, kind: AnswerKind) -> bool:
+    """Whether a chat cloud can be asked only about a request that brings its own tools."""
+    if settings.openai is None:
+        return False
+    return kind.for_cloud(list(settings.openai.labels)).question(Prompt("", {}, False)) is None
 
 
 def _require_backend(backend: Any, name: str) -> CloudBackend:

@@ -1,11 +1,21 @@
 """Stops calling a cloud that keeps failing or asks for a pause, and notices when it is back."""
 
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
-from keepgate.cloud.protocol import CloudFailure
+from keepgate.cloud import reasons
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
 
 # One wrong header must not switch the cloud off for days.
 LONGEST_PAUSE = 3600.0
+
+Ask = Callable[[CloudRequest], Awaitable[None]]
+
+
+def _fingerprint(request: CloudRequest) -> int:
+    return hash((request.input_json, repr(request.messages), repr(request.tools)))
 
 
 class Breaker:
@@ -16,6 +26,10 @@ class Breaker:
         self._open_until = 0.0
         self._paused_until = 0.0
         self._probing = False
+        # The one question behind every failure in the run, if it may be their cause.
+        self._culprit: int | None = None
+        self._answered: CloudRequest | None = None
+        self.control: asyncio.Task[None] | None = None
 
     @property
     def tripped(self) -> bool:
@@ -28,30 +42,65 @@ class Breaker:
             return "closed"
         return "open" if now < self._open_until or self._probing else "half_open"
 
-    def check(self, now: float) -> None:
+    def check(self, now: float, request: CloudRequest | None = None) -> None:
         """Raise CloudFailure unless a call may go now."""
         state = self.state(now)
         if state == "paused":
             left = self._paused_until - now
             raise CloudFailure("cloud_rate_limited", f"paused by Retry-After for {left:.0f} s more")
-        if state == "open":
+        if state == "open" and not self._spares(request):
             raise CloudFailure("cloud_breaker_open", "the last calls all failed")
 
-    def enter(self, now: float) -> bool:
+    def enter(self, now: float, request: CloudRequest) -> bool:
         """As `check`. True makes this call the one probe, which must end with `end_probe`."""
-        self.check(now)
-        self._probing = self.tripped
-        return self._probing
+        self.check(now, request)
+        if not self.tripped or self._spares(request):
+            return False
+        self._probing = True
+        return True
+
+    def _spares(self, request: CloudRequest | None) -> bool:
+        if request is None or self._culprit is None:
+            return False
+        return self._culprit != _fingerprint(request)
 
     def end_probe(self) -> None:
         self._probing = False
 
-    def succeeded(self) -> None:
-        self._failed_in_a_row = 0
+    def succeeded(self, answered: CloudRequest | None = None) -> None:
+        self._failed_in_a_row, self._culprit = 0, None
+        self._answered = answered or self._answered
 
-    def failed(self, now: float) -> None:
+    def failed(self, now: float, suspect: CloudRequest | None = None) -> None:
+        """`suspect`: the question, if it may be what made the cloud fail."""
+        culprit = None if suspect is None else _fingerprint(suspect)
+        self._culprit = culprit if not self._failed_in_a_row or culprit == self._culprit else None
         self._failed_in_a_row += 1
         self._open_until = now + self.cooldown
+
+    async def doubt(self, request: CloudRequest, ask: Ask, end: float) -> None:
+        """Note a failure that either the cloud or this question caused. Returns by `end`.
+
+        Before such failures stop everyone's calls, a question that the cloud has answered is asked
+        again, as a control.
+        """
+        if self._answered is None or self._failed_in_a_row + 1 < self.failures:
+            self.failed(time.monotonic(), suspect=request)
+            return
+        if self.control is None or self.control.done():
+            self.control = asyncio.create_task(self._run_control(self._answered, ask))
+        await asyncio.wait([self.control], timeout=end - time.monotonic())
+
+    async def _run_control(self, question: CloudRequest, ask: Ask) -> None:
+        try:
+            await ask(question)
+        except CloudFailure as failure:
+            if failure.retry_after:
+                self.pause(time.monotonic(), failure.retry_after)
+            if failure.reason not in reasons.ABOUT_THE_QUESTION:
+                self.failed(time.monotonic())
+                return
+        self.succeeded()
 
     def pause(self, now: float, seconds: float) -> None:
         self._paused_until = max(self._paused_until, now + min(seconds, LONGEST_PAUSE))

@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from prometheus_client import Metric
@@ -16,7 +17,13 @@ from keepgate.cloud.backends import CheckedBackend, open_backend
 from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.budgets import Priority, RetryBudget, Slots
 from keepgate.cloud.limits import Limits, zero_budget
-from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
+from keepgate.cloud.protocol import (
+    CloudAnswer,
+    CloudBackend,
+    CloudFailure,
+    CloudRequest,
+    UnusableReply,
+)
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
@@ -96,9 +103,9 @@ class CloudLink:
         if share := self._limits.share:
             share.note_decision()
 
-    async def ask(self, request: CloudRequest, urgent: bool) -> CloudAnswer:
-        """Answer within the deadline, or raise CloudFailure."""
-        return await self._ask(request, Priority.URGENT if urgent else Priority.NORMAL)
+    async def ask(self, request: CloudRequest, urgent: bool, edge: Any = None) -> CloudAnswer:
+        """Answer within the deadline, or raise CloudFailure. `edge` is the edge's own answer."""
+        return await self._ask(request, Priority.URGENT if urgent else Priority.NORMAL, edge)
 
     async def audit(self, request: CloudRequest) -> CloudAnswer:
         """As `ask`, but last in every queue and never retried."""
@@ -115,15 +122,17 @@ class CloudLink:
             return False
         return self._limits.spend is None or self._limits.spend.allows(Priority.AUDIT)
 
-    async def _ask(self, request: CloudRequest, priority: Priority) -> CloudAnswer:
-        started = time.monotonic()
+    async def _ask(
+        self, request: CloudRequest, priority: Priority, edge: Any = None
+    ) -> CloudAnswer:
+        started, kind = time.monotonic(), self.kind
         if self._backend is None:
             raise CloudFailure("cloud_not_configured", "the config has no cloud section")
         backend, breaker, deadline = self._backend, self._breaker, self.settings.deadline
         try:
             if refusal := zero_budget(self.settings):
                 raise refusal
-            breaker.check(started)
+            breaker.check(started, request)
             self._limits.check(priority)
             # A call that got its slot at the last moment would time out and blame the cloud.
             if not await self._slots.acquire(priority, patience=deadline / 2):
@@ -134,10 +143,12 @@ class CloudLink:
                 )
             finally:
                 self._slots.release()
+            if not request.tools and (problem := kind.mismatch(answer.prediction, edge)):
+                raise CloudFailure("cloud_bad_prediction", problem)
         except CloudFailure as failure:
             self.tally.note_failure(failure, request.id)
             raise
-        self.tally.note_answer(answer, time.monotonic() - started)
+        self.tally.note_answer(time.monotonic() - started)
         return answer
 
     async def _ask_through_breaker(
@@ -149,7 +160,7 @@ class CloudLink:
         end: float,
     ) -> CloudAnswer:
         """The attempts for one question, with their result told to the breaker."""
-        probe = breaker.enter(time.monotonic())
+        probe = breaker.enter(time.monotonic(), request)
         try:
             retries = 0 if probe or priority is Priority.AUDIT else self.settings.retries
             answer = await self._ask_with_retries(backend, breaker, request, priority, end, retries)
@@ -160,15 +171,22 @@ class CloudLink:
                 breaker.succeeded()
             # An audit that always fails comes back again and again; alone, it proves nothing.
             elif failure.reason not in reasons.NOT_ASKED and (probe or priority < Priority.AUDIT):
-                breaker.failed(time.monotonic())
+                if failure.reason in reasons.CLOUD_OR_QUESTION:
+                    await breaker.doubt(request, partial(self._ask_again, backend), end)
+                else:
+                    breaker.failed(time.monotonic())
             raise
         finally:
             if probe:
                 breaker.end_probe()
         if breaker.tripped:
             logger.info("the cloud answers again", extra={"decision_id": request.id})
-        breaker.succeeded()
+        breaker.succeeded(request)
         return answer
+
+    async def _ask_again(self, backend: CheckedBackend, request: CloudRequest) -> None:
+        end = time.monotonic() + self.settings.deadline
+        await self._attempt(backend, request, Priority.NORMAL, end, retry=True)
 
     async def _ask_with_retries(
         self,
@@ -216,18 +234,23 @@ class CloudLink:
                 sent = True
                 self.tally.attempts += 1
                 self.tally.retries += retry
-                answer = await backend.ask(request)
+                reply: CloudAnswer | UnusableReply = await backend.ask(request)
         except TimeoutError:
             if not sent:
                 raise CloudFailure("cloud_spend_unknown", "the ledger is too slow") from None
             raise CloudFailure("cloud_timeout", "no answer within cloud.deadline") from None
+        except UnusableReply as unusable:
+            reply = unusable
         except CloudFailure as failure:
             if spend and charge and failure.reason in reasons.NOT_BILLED:
                 spend.refund(charge)
             raise
+        self.tally.note_tokens(reply)
         if spend and charge:
-            spend.settle(charge, answer)
-        return answer
+            spend.settle(charge, reply)
+        if isinstance(reply, UnusableReply):
+            raise reply
+        return reply
 
     async def start(self) -> None:
         self._background = asyncio.create_task(self._close_retired_and_sync_spend())
@@ -241,9 +264,9 @@ class CloudLink:
             await asyncio.sleep(_SYNC_SECONDS)
 
     async def aclose(self) -> None:
-        if self._background is not None:
-            self._background.cancel()
-            await asyncio.wait([self._background])
+        for task in filter(None, (self._background, self._breaker.control)):
+            task.cancel()
+            await asyncio.wait([task])
         for backend in [self._backend, *(retired for _, retired in self._retired)]:
             if backend is not None:
                 await backend.aclose()

@@ -6,9 +6,10 @@ import msgspec
 
 from keepgate.cloud.endpoint import Endpoint
 from keepgate.cloud.openai_settings import OpenAISettings
-from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest, UnusableReply
 from keepgate.kinds.base import AnswerKind, Prompt, Question
-from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
+from keepgate.kinds.catalog import with_aliases
+from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion, tokens_used
 
 _IMAGE_SIGNATURES = {"iVBORw0KGgo": "image/png", "/9j/": "image/jpeg"}
 
@@ -29,6 +30,7 @@ class OpenAIBackend:
                 "or send tools with the request",
             )
         body = await self._endpoint.post_json(self._body(request, question), request)
+        used = tokens_used(body)
         try:
             completion = read_completion(body)
             if completion.calls and "tools" not in question.fields:
@@ -39,23 +41,20 @@ class OpenAIBackend:
                 )
             prediction, confidence = kind.from_completion(completion)
         except NotACompletion as error:
-            raise CloudFailure(
-                "cloud_bad_reply", f"the reply is not a chat completion: {error}; check cloud.url"
-            ) from None
+            problem = f"the reply is not a chat completion: {error}; check cloud.url"
+            raise UnusableReply("cloud_bad_reply", problem, *used) from None
         except UnusableAnswer as error:
-            raise CloudFailure("cloud_bad_prediction", str(error)) from None
-        return CloudAnswer(
-            prediction,
-            confidence,
-            _tokens_used(body, "prompt_tokens"),
-            _tokens_used(body, "completion_tokens"),
-        )
+            raise UnusableReply("cloud_bad_prediction", str(error), *used) from None
+        return CloudAnswer(prediction, confidence, *used)
 
     def _body(self, request: CloudRequest, question: Question) -> bytes:
         messages = request.messages or [{"role": "user", "content": _content(request.input_json)}]
         messages = _with_prompt(question.system_prompt, messages)
         body = {"model": self._settings.model, "messages": messages}
-        return msgspec.json.encode(body | question.fields | self._settings.options)
+        body |= question.fields | self._settings.options
+        return msgspec.json.encode(
+            with_aliases(body, question.aliases) if question.aliases else body
+        )
 
 
 def _content(input_json: bytes) -> str | list[dict[str, Any]]:
@@ -83,9 +82,3 @@ def _with_prompt(prompt: str, messages: list[Any]) -> list[Any]:
         if isinstance(own, list):
             return [{**first, "content": [{"type": "text", "text": prompt}, *own]}, *rest]
     return [{"role": "system", "content": prompt}, *messages]
-
-
-def _tokens_used(body: dict[str, Any], key: str) -> int:
-    usage = body.get("usage")
-    count = usage.get(key) if isinstance(usage, dict) else None
-    return count if isinstance(count, int) and count > 0 else 0

@@ -41,6 +41,15 @@ class CloudFailure(Exception):
         self.retry_after = retry_after
 
 
+class UnusableReply(CloudFailure):
+    """A reply that is no answer, and whose tokens are billed all the same."""
+
+    def __init__(self, reason: str, detail: str, input_tokens: int, output_tokens: int) -> None:
+        super().__init__(reason, detail)
+        self.input_tokens = input_tokens
+        self.output_tokens = output_tokens
+
+
 class CloudBackend(Protocol):
     """One attempt at one question. Deadlines, retries and budgets are applied around it."""
 

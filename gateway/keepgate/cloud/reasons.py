@@ -19,6 +19,9 @@ ABOUT_THE_QUESTION = frozenset(
 """The cloud is up, but this question gets no answer. One caller's bad inputs must not cut the
 cloud off for everyone, so these never open the breaker."""
 
+CLOUD_OR_QUESTION = frozenset({"cloud_error", "cloud_backend_error"})
+"""Either may be at fault: many servers answer 500 to an input that they cannot read."""
+
 NOT_BILLED = frozenset(
     {
         "cloud_unreachable",

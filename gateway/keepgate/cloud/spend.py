@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from keepgate.cloud.budgets import Priority
-from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest, UnusableReply
 from keepgate.cloud.settings import SpendSettings
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
@@ -108,7 +108,7 @@ class SpendCap:
     def refund(self, charge: Charge) -> None:
         self._adjust(charge, charge.amount)
 
-    def settle(self, charge: Charge, answer: CloudAnswer) -> None:
+    def settle(self, charge: Charge, answer: CloudAnswer | UnusableReply) -> None:
         """Replace the estimate by the true cost, if the cloud counted its tokens."""
         if self.settings.by_token and (answer.input_tokens > 0 or answer.output_tokens > 0):
             cost = self._price(max(answer.input_tokens, 0), max(answer.output_tokens, 0))

@@ -9,7 +9,7 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
 from keepgate.cloud import reasons
-from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, UnusableReply
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,12 @@ class Tally:
             registry=None,
         )
 
-    def note_answer(self, answer: CloudAnswer, seconds: float) -> None:
+    def note_tokens(self, reply: CloudAnswer | UnusableReply) -> None:
+        self._tokens["input"] += max(reply.input_tokens, 0)
+        self._tokens["output"] += max(reply.output_tokens, 0)
+
+    def note_answer(self, seconds: float) -> None:
         self.answered += 1
-        self._tokens["input"] += max(answer.input_tokens, 0)
-        self._tokens["output"] += max(answer.output_tokens, 0)
         self._last_answer_time = time.time()
         self._seconds.observe(seconds)
 
@@ -75,7 +77,7 @@ class Tally:
             yield CounterMetricFamily(f"keepgate_cloud_{name}", meaning, value=count)
         for name, meaning, label, counts in (
             ("failures", "Escalations and audits that got no answer.", "reason", self.failures),
-            ("tokens", "Tokens that the cloud counted in its answers.", "direction", self._tokens),
+            ("tokens", "Tokens that the cloud counted in its replies.", "direction", self._tokens),
         ):
             family = CounterMetricFamily(f"keepgate_cloud_{name}", meaning, labels=[label])
             for value, count in counts.copy().items():

@@ -10,7 +10,8 @@ import msgspec
 from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
 from keepgate.core.parsing import to_json
-from keepgate.kinds.completion import Completion, UnusableAnswer, joint_probability
+from keepgate.kinds.completion import Completion, UnusableAnswer
+from keepgate.kinds.tokens import joint_probability
 from keepgate.kinds.values import parsed_value
 
 
@@ -28,6 +29,8 @@ class Question(NamedTuple):
     system_prompt: str
     fields: dict[str, Any]
     """More fields for the request, such as `tools`."""
+    aliases: Mapping[str, str] = {}
+    """The tools that are offered under another name."""
 
 
 class AnswerKind:
@@ -85,6 +88,10 @@ class AnswerKind:
     def for_cloud(self, classes: Sequence[Any]) -> "AnswerKind":
         """The kind for a cloud's answers, given the classes that its own settings name."""
         return self
+
+    def mismatch(self, answer: Any, edge: Any) -> str | None:
+        """Why a cloud's answer is to another question than the edge's, which may be None."""
+        return None
 
     def from_text(self, text: str) -> Any:
         """The value, not yet read, that travelled as this text: JSON, or else the text itself."""

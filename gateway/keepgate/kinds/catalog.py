@@ -1,7 +1,9 @@
 """The tools that an answer may call, and the check of calls against their JSON Schemas."""
 
+import hashlib
 import re
 import reprlib
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,9 @@ _TOOL_EXAMPLE = '{"name": "set_alarm", "description": "...", "parameters": {JSON
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 _MEANT_AS_SCHEMA = re.compile("param|arg|input|schema|properties", re.IGNORECASE)
 _FUNCTION_KEYS = ("name", "description", "strict")
+# OpenAI's rule for a name. MCP also allows dots and slashes, and twice the length.
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_LONGEST_NAME = 64
 
 
 class Catalog:
@@ -43,6 +48,8 @@ class Catalog:
                     self._schemas[name] = Schema(function.get("parameters", {}), trusted=trusted)
                 except BadSchema as error:
                     raise RequestError(f"the schema of {name} cannot be used: {error}") from None
+        self.aliases = _aliases(self.names)
+        """For each name that chat endpoints refuse, one that they take."""
 
     @staticmethod
     def from_tools(tools: Any) -> "Catalog":
@@ -81,6 +88,34 @@ class Catalog:
 @lru_cache(maxsize=32)
 def _cached(encoded: bytes) -> Catalog:
     return Catalog(msgspec.json.decode(encoded))
+
+
+def _aliases(names: tuple[str, ...]) -> dict[str, str]:
+    aliases, taken = {}, set(names)
+    for name in names:
+        alias = _NOT_IN_A_NAME.sub("_", name)[:_LONGEST_NAME]
+        if alias == name:
+            continue
+        if alias in taken:
+            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+            alias = f"{alias[: _LONGEST_NAME - 9]}_{digest}"
+        aliases[name] = alias
+        taken.add(alias)
+    return aliases
+
+
+def with_aliases(value: Any, aliases: Mapping[str, str]) -> Any:
+    """Tools, a tool choice or messages in OpenAI's form, with their functions renamed."""
+    if isinstance(value, list):
+        return [with_aliases(item, aliases) for item in value]
+    if not isinstance(value, dict):
+        return value
+    function = value.get("function")
+    if isinstance(function, dict) and isinstance(name := function.get("name"), str):
+        return value | {"function": function | {"name": aliases.get(name, name)}}
+    if value.get("role") == "tool" and isinstance(name := value.get("name"), str):
+        return value | {"name": aliases.get(name, name)}
+    return {key: with_aliases(item, aliases) for key, item in value.items()}
 
 
 def _read_tool(tool: Any, index: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The tasks `classification` and `tools`, where each answer's own shape says which it is."""
 
 import contextlib
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,6 +77,12 @@ class ClassOrCalls(AnswerKind):
         """A cloud may be a classifier, whatever the edge is."""
         return ClassOrCalls(Classes(self.classes or classes or None), self._calls, classifier=True)
 
+    def mismatch(self, answer: Any, edge: Any) -> str | None:
+        classifies = bool(self.classes) if edge is None else self._kind_of(edge) is self._classes
+        if classifies and self._expected is self._classes and self._kind_of(answer) is self._calls:
+            return f"{reprlib.repr(answer)} is not a class, and no tools were offered"
+        return None
+
     def from_text(self, text: str) -> Any:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(text) if text.startswith("[") else text
@@ -88,7 +95,9 @@ class ClassOrCalls(AnswerKind):
         return kind.check_label(label, answer, current)
 
     def question(self, prompt: Prompt) -> Question | None:
-        return self._calls.question(prompt) or self._classes.question(prompt)
+        # Worded even beside tools, since that checks the labels' descriptions.
+        for_a_class = self._classes.question(prompt)
+        return self._calls.question(prompt) or for_a_class
 
     def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
         return (self._calls if completion.calls else self._expected).from_completion(completion)

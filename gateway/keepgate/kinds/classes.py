@@ -13,7 +13,9 @@ from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.names import class_name
 from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind, Prompt, Question
-from keepgate.kinds.completion import Completion, UnusableAnswer, joint_probability
+from keepgate.kinds.completion import Completion, UnparsedCall, UnusableAnswer
+from keepgate.kinds.markup import holds_call
+from keepgate.kinds.tokens import joint_probability
 
 MAX_CLASS_LENGTH = 4096
 
@@ -90,11 +92,11 @@ class Classes(AnswerKind):
 
     def _named_by(self, text: str) -> Any:
         """Quotes, a full stop and letter case are forgiven. Looking for a label in prose is not."""
-        if not text:
-            raise UnusableAnswer("the reply is empty")
         with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             text = class_name(msgspec.json.decode(text, type=_StructuredLabel).label)
         if not self.classes:
+            if holds_call(text):
+                raise UnparsedCall
             return text
         for spell in (str, lambda n: n.strip(_WRAPPING), lambda n: n.strip(_WRAPPING).casefold()):
             found = [each for each in self.classes if spell(class_name(each)) == spell(text)]

@@ -1,12 +1,20 @@
-"""Reading an OpenAI-style chat completion, whether the device or the cloud made it."""
+"""Reading an OpenAI-style chat completion, whether the device or the cloud made it.
 
-import math
+A reply is an answer only if it is positively recognised as one. It must end well and hold calls or
+text, which is checked here; the answer kind must then recognise what it holds.
+"""
+
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-_END_OF_THOUGHT = "</think>"
-# Rounding can push a certain token just over zero. More than that is a logit.
-_LARGEST_LOGPROB = 1e-3
+from keepgate.kinds.markup import END_OF_THOUGHT, START_OF_THOUGHT
+from keepgate.kinds.tokens import Token, as_bytes, index_at, read_tokens, spelling
+
+# OpenAI's names, then those that Together, TGI and proxies for Anthropic's models give the same.
+_ENDED_BY_CALLING = ("tool_calls", "function_call", "tool_use")
+_GOOD_ENDINGS = (*_ENDED_BY_CALLING, "stop", "eos", "eos_token", "stop_sequence", "end_turn")
+_MOST_TOKENS = 10**9
 
 
 class NotACompletion(ValueError):
@@ -17,21 +25,19 @@ class UnusableAnswer(ValueError):
     """A well-formed completion in which the model gave no answer that can be used."""
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
-    text: bytes
-    logprob: Any
+class UnparsedCall(UnusableAnswer):
+    def __init__(self) -> None:
+        super().__init__("the model tried to call a tool, but its server did not parse the call")
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """What the model said after its reasoning. An answer kind makes an answer of it."""
+    """The text or calls that follow the model's reasoning. A kind makes an answer of them."""
 
     text: str
     calls: Any
     """As the server wrote them; empty if there are none."""
     tokens: list[Token]
-    finish_reason: Any
 
 
 def read_completion(body: Any) -> Completion:
@@ -40,73 +46,78 @@ def read_completion(body: Any) -> Completion:
     choice = choices[0] if isinstance(choices, list) and choices else None
     if not isinstance(choice, dict) or not isinstance(message := choice.get("message"), dict):
         raise NotACompletion("it has no choices[0].message")
-    if choice.get("finish_reason") in ("length", "content_filter"):
-        raise UnusableAnswer(f"the reply was cut short ({choice['finish_reason']})")
-    if message.get("refusal"):
-        raise UnusableAnswer("the model refused")
-
-    text = _text(message.get("content")).rpartition(_END_OF_THOUGHT)[2].strip()
-    tokens = _after(_tokens(choice.get("logprobs")), _END_OF_THOUGHT)
-    tokens = _after(tokens, _text(message.get("reasoning_content") or message.get("reasoning")))
     calls = message.get("tool_calls") or message.get("function_call")
     if calls and not isinstance(calls, list | dict):
         raise NotACompletion("its tool_calls is not a list")
-    return Completion(text, calls, tokens, choice.get("finish_reason"))
+
+    ending = choice.get("finish_reason")
+    if ending == "length":
+        raise UnusableAnswer("the reply was cut short (length); allow it more tokens")
+    if not isinstance(ending, str) or ending.lower() not in _GOOD_ENDINGS:
+        raise UnusableAnswer(f"the reply did not end well (finish_reason {reprlib.repr(ending)})")
+    if body.get("error") or choice.get("error"):
+        raise UnusableAnswer("the reply holds an error")
+    if message.get("refusal"):
+        raise UnusableAnswer("the model refused")
+    if ending.lower() in _ENDED_BY_CALLING and not calls:
+        raise UnparsedCall
+
+    written = _text(message.get("content"))
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    after_thought = END_OF_THOUGHT.split(written)[-1]
+    text = START_OF_THOUGHT.split(after_thought, maxsplit=1)[0].strip()
+    if not (text or calls):
+        raise UnusableAnswer(
+            f"the reply is {'all reasoning' if reasoning or written.strip() else 'empty'}"
+        )
+    timings = body.get("timings")
+    drafted = isinstance(timings, dict) and bool(timings.get("draft_n_accepted"))
+    tokens = read_tokens(choice.get("logprobs"), drafted)
+    return Completion(text, calls, _after_thought(tokens, reasoning, text))
+
+
+def tokens_used(body: Any) -> tuple[int, int]:
+    """The input and output tokens that a reply is billed for, whatever it holds; 0 if unknown."""
+    usage = body.get("usage") if isinstance(body, dict) else None
+    if not isinstance(usage, dict):
+        return 0, 0
+    read = _count(usage, "prompt_tokens") or _count(usage, "input_tokens")
+    written = _count(usage, "completion_tokens") or _count(usage, "output_tokens")
+    details = usage.get("completion_tokens_details")
+    thought = _count(details, "reasoning_tokens") or _count(usage, "reasoning_tokens")
+    # OpenAI counts reasoning within the completion. xAI and Gemini count it apart.
+    if thought > written:
+        written += thought
+    return read, max(written, _count(usage, "total_tokens") - read)
+
+
+def _count(usage: Any, key: str) -> int:
+    count = usage.get(key) if isinstance(usage, dict) else None
+    return int(min(count, _MOST_TOKENS)) if isinstance(count, int | float) and count > 0 else 0
 
 
 def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    return content if isinstance(content, str) else ""
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else ""
+    return "".join(
+        part["text"]
+        for part in content
+        if isinstance(part, dict)
+        and part.get("type", "text") in ("text", "output_text")
+        and isinstance(part.get("text"), str)
+    )
 
 
-def _tokens(logprobs: Any) -> list[Token]:
-    entries = logprobs.get("content") if isinstance(logprobs, dict) else None
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        return []
-    return [Token(_token_bytes(entry), entry.get("logprob")) for entry in entries]
-
-
-def _token_bytes(entry: dict[str, Any]) -> bytes:
-    """One character can span tokens, so text is aligned by bytes where the server gives them."""
-    given = entry.get("bytes")
-    if isinstance(given, list) and all(isinstance(b, int) and 0 <= b < 256 for b in given):
-        return bytes(given)
-    return str(entry.get("token") or "").encode(errors="replace")
-
-
-def _after(tokens: list[Token], passage: str) -> list[Token]:
-    """The tokens that follow a passage; all of them if they do not spell it."""
-    wanted = passage.strip().encode(errors="replace")
-    start = b"".join(token.text for token in tokens).find(wanted)
-    if not wanted or start < 0:
+def _after_thought(tokens: list[Token], reasoning: str, text: str) -> list[Token]:
+    """Servers score the reasoning too. If its end cannot be found, no token can be trusted."""
+    spelt, thought = spelling(tokens), as_bytes(reasoning.strip())
+    *thoughts, rest = END_OF_THOUGHT.split(spelt.decode(errors="surrogateescape"))
+    if thoughts:
+        start = len(spelt) - len(rest.encode(errors="surrogateescape"))
+    elif not thought or spelt.strip() == as_bytes(text):
         return tokens
-    end = 0
-    for index, token in enumerate(tokens):
-        end += len(token.text)
-        if end > start + len(wanted):
-            return tokens[index:]
-    return []
-
-
-def call_tokens(tokens: list[Token], prose: str, name: str) -> list[Token]:
-    """Names and arguments with the markup between them, which holds the choice to call at all."""
-    if not prose:
-        return tokens
-    spelt = b"".join(token.text for token in tokens)
-    if spelt.lstrip().startswith(prose.encode(errors="replace")):
-        tokens = _after(tokens, prose)
-        spelt = b"".join(token.text for token in tokens)
-    # OpenAI scores only the prose, which says nothing about the call.
-    return tokens if name.encode(errors="replace") in spelt else []
-
-
-def joint_probability(tokens: list[Token]) -> float | None:
-    """The probability of all the tokens together. A mean would hide one doubtful token."""
-    total = 0.0
-    for token in tokens:
-        logprob = token.logprob
-        if type(logprob) not in (int, float) or not logprob <= _LARGEST_LOGPROB:
-            return None
-        total += min(max(logprob, -9999), 0)
-    return math.exp(total) if tokens else None
+    elif thought in spelt:
+        start = spelt.find(thought) + len(thought)
+    else:
+        start = spelt.rfind(as_bytes(text)) if text else 0
+    return tokens[index_at(tokens, start) :] if start >= 0 else []

@@ -11,11 +11,14 @@ from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.completion import Completion, UnusableAnswer, call_tokens, joint_probability
+from keepgate.kinds.completion import Completion, UnparsedCall, UnusableAnswer
+from keepgate.kinds.markup import holds_call, is_talk
+from keepgate.kinds.tokens import call_tokens, joint_probability, opening_tokens
 from keepgate.kinds.values import check_json, parsed_value
 
 _CALL_EXAMPLE = '{"name": "set_alarm", "arguments": {"time": "7am"}}'
-_CALL_KEYS = frozenset({"name", "arguments", "id", "type", "index"})
+# The OpenAI client's `parse` adds the last.
+_CALL_KEYS = frozenset({"name", "arguments", "id", "type", "index", "parsed_arguments"})
 
 
 class ToolCalls(AnswerKind):
@@ -57,18 +60,28 @@ class ToolCalls(AnswerKind):
         if self.catalog is None:
             return None
         # OpenAI refuses an empty list of tools.
-        return Question(prompt.text, {"tools": self.catalog.tools} if self.catalog.tools else {})
+        fields = {"tools": self.catalog.tools} if self.catalog.tools else {}
+        return Question(prompt.text, fields, self.catalog.aliases)
 
     def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
-        text, tokens = completion.text, completion.tokens
+        text, tokens, catalog = completion.text, completion.tokens, self.catalog
+        meant = {alias: name for name, alias in catalog.aliases.items()} if catalog else {}
+        tools = {*meant, *(catalog.names if catalog else ())}
+        # Beside parsed calls too: the answer would lack one.
+        if holds_call(text, tools):
+            raise UnparsedCall
         if completion.calls:
             calls = self.read_from_model(completion.calls)
-            return calls, joint_probability(call_tokens(tokens, text, calls[0]["name"]))
-        if completion.finish_reason in ("tool_calls", "function_call") or _is_call_markup(text):
-            raise UnusableAnswer("the model tried to call a tool, but its server parsed no call")
-        # The first word is where the model chose to talk; how it goes on is only wording.
-        first_word = next((i for i, token in enumerate(tokens) if token.text.strip()), 0)
-        return [], joint_probability(tokens[: first_word + 1])
+            confidence = joint_probability(call_tokens(tokens, text, calls[0]["name"]))
+            for call in calls:
+                call["name"] = meant.get(call["name"], call["name"])
+            return calls, confidence
+        # Models that write their calls as a JSON list decline with an empty one.
+        if text == "[]":
+            return [], joint_probability(tokens)
+        if text in tools or not is_talk(text):
+            raise UnusableAnswer(f"{reprlib.repr(text)} is neither a parsed call nor plain words")
+        return [], joint_probability(opening_tokens(tokens, text))
 
     def review(self, answer: Any) -> dict[str, Any]:
         tools = sorted(self.catalog.names) if self.catalog else []
@@ -77,13 +90,6 @@ class ToolCalls(AnswerKind):
 
 def _counted(calls: list[Any]) -> Counter[Hashable]:
     return Counter((call["name"], parsed_value(call.get("arguments") or {})) for call in calls)
-
-
-def _is_call_markup(text: str) -> bool:
-    markers = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
-    return any(marker in text for marker in markers) or (
-        '"name"' in text and ('"arguments"' in text or '"parameters"' in text)
-    )
 
 
 def _read_call(call: Any) -> dict[str, Any]:

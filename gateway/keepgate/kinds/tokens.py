@@ -1,0 +1,88 @@
+"""A chat completion's scored tokens, and the confidence that they give."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+# Rounding can push a certain token just over zero. More than that is a logit.
+_LARGEST_LOGPROB = 1e-3
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    text: bytes
+    logprob: Any
+
+
+def read_tokens(logprobs: Any, drafted: bool) -> list[Token]:
+    """None at all unless the model scored every one. `drafted`: the server says it speculated."""
+    entries = logprobs.get("content") if isinstance(logprobs, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        return []
+    # llama.cpp does not score a token that its draft model wrote: it gives 0, and no alternatives.
+    bare = [entry for entry in entries if not entry.get("top_logprobs")]
+    if (drafted or len(bare) < len(entries)) and any(entry.get("logprob") == 0 for entry in bare):
+        return []
+    return [Token(_token_bytes(entry), entry.get("logprob")) for entry in entries]
+
+
+def _token_bytes(entry: dict[str, Any]) -> bytes:
+    """One character can span tokens, so text is aligned by bytes where the server gives them."""
+    given = entry.get("bytes")
+    if isinstance(given, list) and all(isinstance(b, int) and 0 <= b < 256 for b in given):
+        return bytes(given)
+    return as_bytes(str(entry.get("token") or ""))
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def spelling(tokens: list[Token]) -> bytes:
+    return b"".join(token.text for token in tokens)
+
+
+def index_at(tokens: list[Token], offset: int) -> int:
+    """Of the token that holds this byte of their spelling."""
+    end = 0
+    for index, token in enumerate(tokens):
+        end += len(token.text)
+        if end > offset:
+            return index
+    return len(tokens)
+
+
+def call_tokens(tokens: list[Token], prose: str, name: str) -> list[Token]:
+    """Names and arguments with the markup between them, which holds the choice to call at all."""
+    if not prose:
+        return tokens
+    spelt, said = spelling(tokens), as_bytes(prose)
+    if spelt.lstrip().startswith(said):
+        tokens = tokens[index_at(tokens, spelt.find(said) + len(said)) :]
+    # OpenAI scores only the prose, which says nothing about the call.
+    return tokens if as_bytes(name) in spelling(tokens) else []
+
+
+def opening_tokens(tokens: list[Token], prose: str) -> list[Token]:
+    """Up to the first word, by which the model has chosen to talk. The rest is only wording.
+
+    The template's tokens before it count, since some templates make the choice there.
+    """
+    spelt = spelling(tokens)
+    start = spelt.rfind(as_bytes(prose))
+    if start < 0:
+        start = len(spelt) - len(spelt.lstrip())
+        if spelt.startswith((b"<", b"["), start):
+            return []
+    return tokens[: index_at(tokens, start) + 1]
+
+
+def joint_probability(tokens: list[Token]) -> float | None:
+    """The probability of all the tokens together. A mean would hide one doubtful token."""
+    total = 0.0
+    for token in tokens:
+        logprob = token.logprob
+        if type(logprob) not in (int, float) or not logprob <= _LARGEST_LOGPROB:
+            return None
+        total += min(max(logprob, -9999), 0)
+    return math.exp(total) if tokens else None
