@@ -14,6 +14,7 @@ from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudBackend
 from keepgate.core.policy import finite_or_none
+from keepgate.guard.verdict import judged_stats, verdict_metric
 from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.recorder import Recorder
 
@@ -88,8 +89,7 @@ class RunningCascade:
             "config_version": setup.config_version,
             "config_error": self.problem,
             "policy": {"low": finite_or_none(policy.low), "high": finite_or_none(policy.high)},
-            **await asyncio.to_thread(setup.monitor.stats),
-            "guard": setup.guard.status(),
+            **await asyncio.to_thread(judged_stats, setup.monitor, setup.guard),
         }
 
     def collect(self) -> Iterable[Metric]:
@@ -108,5 +108,6 @@ class RunningCascade:
         yield GaugeMetricFamily(
             "keepgate_pending_examples", "Examples being answered.", value=self.path.pending
         )
+        yield verdict_metric(setup.monitor, setup.guard)
         for part in (self.path.counters, setup.monitor, setup.guard, self.link, self.auditor):
             yield from part.collect()

@@ -7,7 +7,6 @@ from typing import Any
 from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
 from keepgate.guard.forecast import time_to_detect
-from keepgate.http.dashboard.verdict import judge
 from keepgate.monitor.changes import THRESHOLDS
 
 HISTORY_POINTS = 24
@@ -21,7 +20,7 @@ async def overview(service: Service, name: str) -> dict[str, Any]:
         "time": time.time(),
         "form": setup.edge.kind.review(None)["form"],
         "stats": stats,
-        "verdict": judge(stats),
+        "verdict": stats["verdict"],
         "cloud": cascade.link.health(),
         "audits": cascade.auditor.health(),
         "latency": cascade.path.counters.latency(),

@@ -5,7 +5,7 @@ from typing import Any
 
 from keepgate.app.service import Service
 from keepgate.core.errors import KeepgateError
-from keepgate.http.dashboard.verdict import Verdict, judge
+from keepgate.guard.verdict import Verdict
 
 PATIENCE_SECONDS = 3
 
@@ -23,7 +23,7 @@ async def _choice(service: Service, name: str) -> dict[str, Any]:
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
             stats = await service.stats(name)
-        verdict, refused = judge(stats), name in service.problems
+        verdict, refused = Verdict(**stats["verdict"]), name in service.problems
     except TimeoutError:
         verdict = Verdict("unknown", "Unknown: its figures are slow to come", "")
     except KeepgateError as error:

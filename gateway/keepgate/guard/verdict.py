@@ -1,7 +1,13 @@
 """The answer to "is my budget holding?", in words that claim no more than the interval does."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from keepgate.guard.guard import Guard
+from keepgate.monitor.monitor import Monitor
 
 State = Literal["holding", "qualified", "unsure", "defended", "broken", "unknown"]
 
@@ -25,6 +31,22 @@ class Verdict:
     headline: str
     detail: str
     doubts: list[str] = field(default_factory=list)
+
+
+def judged_stats(monitor: Monitor, guard: Guard) -> dict[str, Any]:
+    """The figures, the guard's status, and the verdict on the two, as /v1/stats shows them."""
+    stats = {**monitor.stats(), "guard": guard.status()}
+    return {"verdict": asdict(judge(stats)), **stats}
+
+
+def verdict_metric(monitor: Monitor, guard: Guard) -> Metric:
+    current = judged_stats(monitor, guard)["verdict"]["state"]
+    family = GaugeMetricFamily(
+        "keepgate_verdict", "1 for the verdict's state, 0 for the others.", labels=["state"]
+    )
+    for state in get_args(State):
+        family.add_metric([state], state == current)
+    return family
 
 
 def judge(stats: dict[str, Any]) -> Verdict:

@@ -6,11 +6,12 @@ from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
-from keepgate.http.dashboard.verdict import judge
+from keepgate.guard.verdict import judge
 from keepgate.monitor.follower import follow
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
 from support.decisions import add_labels, decision, sqlite_ledger
+from support.gateway import Gateway, own
 
 START, DAY = 1_700_000_000.0, 86400.0
 
@@ -90,3 +91,15 @@ def test_stale_figures_give_no_verdict():
 def test_there_is_no_verdict_without_a_budget_or_a_kept_answer():
     assert judge(stats(200, 200, limit=None)).headline == "No error budget is set"
     assert judge(stats(200, 200, outcome="escalated")).headline == "Nothing is being kept"
+
+
+def test_stats_the_metric_and_the_dashboard_show_one_verdict(tmp_path):
+    with Gateway(tmp_path, {"policy": {"high": 0.5}, "guard": {"limit": 0.05}}) as gateway:
+        assert gateway.stats()["verdict"]["state"] == "unknown"
+        replies = gateway.batch([own("cat", 0.99)] * 100)
+        gateway.feedback([{"id": reply["id"], "label": "cat"} for reply in replies])
+        verdict = gateway.stats()["verdict"]
+        assert (verdict["state"], verdict["headline"]) == ("holding", "Yes, the budget is holding")
+        assert gateway.http.get("/dashboard/overview").json()["verdict"] == verdict
+        assert gateway.metric("keepgate_verdict", state="holding") == 1
+        assert gateway.metric("keepgate_verdict", state="unknown") == 0
