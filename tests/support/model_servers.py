@@ -59,12 +59,13 @@ def serving(name, scratch, *flags):
         port = listener.getsockname()[1]
     env = {"PATH": os.environ["PATH"], "HOME": str(scratch), "OMP_NUM_THREADS": "1"}
     if name == "ollama":
-        command = [folder / "bin/ollama", "serve"]
+        command = [folder / "ollama/bin/ollama", "serve"]
         env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_MODELS": str(folder / "models")}
         env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1", "OLLAMA_CONTEXT_LENGTH": "2048"}
     else:
         (template := scratch / "chat.jinja").write_text(_TEMPLATE)
-        command = [folder / "bin/llama-server", "--host", "127.0.0.1", "--port", str(port)]
+        command = [folder / "llama.cpp/bin/llama-server"]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
         command += ["--model", folder / "chat.gguf", "--alias", MODEL, "--offline", "--no-warmup"]
         command += ["--chat-template-file", template, "-t", "1", "-c", "2048", "-np", "1", *flags]
     server, log_path = ModelServer(name, f"http://127.0.0.1:{port}/v1"), scratch / f"{name}.log"
