@@ -3,6 +3,7 @@
 import hashlib
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -11,23 +12,35 @@ from keepgate_calibrators.novelty import Novelty
 from keepgate_calibrators.refined import Fitted
 from keepgate_models.text import decode_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added `reading`. A file without that is still written as version 1."""
 
 
 class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """What a calibration file holds."""
 
-    version: int = FORMAT_VERSION
+    version: int = 1
     model_hash: str | None = None
     """The fingerprint of the model that it was fitted on; None if that is not known."""
     calibrator: Fitted
     novelty: Novelty | None = None
+    reading: dict[str, Any] | None = None
+    """The settings that gave the model's scores their meaning; None if they are not known."""
+
+    def bound_to(self, model_hash: str, reading: dict[str, Any] | None) -> "Calibration":
+        """The same, for this model and this way of reading it alone."""
+        version = 1 if reading is None else FORMAT_VERSION
+        return msgspec.structs.replace(
+            self, version=version, model_hash=model_hash, reading=reading
+        )
 
     def to_json(self) -> bytes:
         """The file's content, with one top-level key to a line."""
         lines = (
             b'  "%s": %s' % (name.encode(), msgspec.json.encode(value))
             for name, value in msgspec.structs.asdict(self).items()
+            # A digest names stored decisions, so that of a version 1 file must not change.
+            if name != "reading" or value is not None
         )
         return b"{\n" + b",\n".join(lines) + b"\n}\n"
 
@@ -53,11 +66,11 @@ def load_calibration(path: str | PathLike[str]) -> Calibration:
     try:
         content = decode_text(data)
         version = msgspec.json.decode(content, type=_Header).version
-        if version == FORMAT_VERSION:
+        if 1 <= version <= FORMAT_VERSION:
             return msgspec.json.decode(content, type=Calibration)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise CalibrationError(f"{path} is not a usable calibrator: {error}; {remedy}") from error
     raise CalibrationError(
-        f"{path} has format version {version}, and this keepgate reads version {FORMAT_VERSION}; "
+        f"{path} has format version {version}, and this keepgate reads up to {FORMAT_VERSION}; "
         f"upgrade keepgate, or {remedy}"
     )

@@ -7,8 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from keepgate_models.protocol import ModelOutput
-from keepgate_models.settings import ModelSettings
+from keepgate_models.settings import ModelSettings, ScoreKind
 from keepgate_models.signature import TensorInfo
+
+_SHAPES_SCORES: dict[str, Any] = {
+    "confidence_output": True,
+    "features": True,
+    "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
+    "text": {"max_length"},
+}
+
+
+def keys_that_shape_scores(settings: ModelSettings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", include=_SHAPES_SCORES, exclude_defaults=True)
 
 
 class LoadedModel(ABC):
@@ -26,6 +37,8 @@ class LoadedModel(ABC):
     """Whether every prediction is one of its classes, and so needs no checking."""
     scores_output: str | None = None
     """The output that holds the class scores."""
+    score_kind: ScoreKind | None = None
+    """What that output is read as, whether the config says so or the model showed it."""
     loaded_with: ModelSettings = ModelSettings()
 
     @cached_property

@@ -11,7 +11,7 @@ from keepgate_models.inputs.choose import choose_input
 from keepgate_models.inputs.numeric import Feed
 from keepgate_models.inspection import Inspection
 from keepgate_models.isolation import answer_safely
-from keepgate_models.loaded_model import LoadedModel
+from keepgate_models.loaded_model import LoadedModel, keys_that_shape_scores
 from keepgate_models.protocol import ModelError, ModelOutput
 from keepgate_models.runner import Runner, shapes, stack
 from keepgate_models.settings import ModelSettings
@@ -21,12 +21,6 @@ from keepgate_models.toolcaller.model import METADATA_KEY
 MAX_FEATURES = 4096
 """Larger inputs are thinned to at most this many values for the input-space novelty score."""
 
-_SHAPES_SCORES: dict[str, Any] = {
-    "confidence_output": True,
-    "features": True,
-    "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
-    "text": {"max_length"},
-}
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 
@@ -57,6 +51,7 @@ class OnnxModel(LoadedModel):
         self.inputs, self.outputs = self._runner.inputs, self._runner.outputs
         self.batched = self._runner.batched
         self.labels, self.scores_output = self.head.labels, self.head.output
+        self.score_kind = self.head.kind
         self.files = tuple(files.paths)
         self.fingerprint = files.fingerprint(self._keys_that_shape_scores(settings))
         readers = self._input.tensors
@@ -83,7 +78,7 @@ class OnnxModel(LoadedModel):
         )
 
     def _keys_that_shape_scores(self, settings: ModelSettings) -> dict[str, Any]:
-        keys = settings.model_dump(mode="json", include=_SHAPES_SCORES, exclude_defaults=True)
+        keys = keys_that_shape_scores(settings)
         first = next((info.name for info in self.outputs if info.dtype.kind == "f"), None)
         # Spelling out the output that was in use anyway must not orphan a calibrator.
         return keys if self.head.output == first else {**keys, "output": self.head.output}

@@ -192,7 +192,7 @@ def file_with(**calibrator):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"version": 2, "other": 1}', "format version 2.*upgrade keepgate"),
+        (b'{"version": 3, "other": 1}', "format version 3.*upgrade keepgate"),
         (b"\x80\x04\x95 a pickle", "not a usable calibrator"),
         (b"", "not a usable calibrator"),
         (file_with(kind="magic"), "magic"),

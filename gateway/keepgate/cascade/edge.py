@@ -19,7 +19,7 @@ from keepgate.kinds.load import load_kind
 from keepgate_calibrators import Calibration, CalibrationError, Scores, load_calibration
 from keepgate_models import ModelError, ModelOutput, load_model
 from keepgate_models.files import ModelFiles
-from keepgate_models.loaded_model import LoadedModel
+from keepgate_models.loaded_model import LoadedModel, keys_that_shape_scores
 
 UNVERSIONED = "unversioned"
 
@@ -35,6 +35,8 @@ class Edge:
     version: str
     """Names the model, then a dash and the calibrator. Ledgers store it: never derive it anew."""
     kind_files: Sequence[Path] = ()
+    reading: dict[str, Any] | None = None
+    """The `edge` keys that a calibrator for this model depends on."""
 
     @property
     def labels(self) -> Sequence[Any] | None:
@@ -119,12 +121,14 @@ def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None
     # These change what a confidence or a prediction means without changing the model's file.
     reading = [] if model is None else [settings.scores, list(model.labels or ())]
     version = _digest(to_json([fingerprint, reading, *filter(None, [kind.identity])]))
+    keys = None if model is None else _reading_of(model, config)
     calibration = None
     if calibrated and (path := config.calibrator) is not None:
         try:
             calibration = load_calibration(path)
         except CalibrationError as error:
             raise ConfigError(str(error)) from error
+        _check_reading(path, calibration.reading, keys)
         if calibration.model_hash not in (None, fingerprint):
             current = settings.model or f"edge.version {fingerprint}"
             raise ConfigError(
@@ -133,7 +137,26 @@ def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None
                 "for this model, or restore the old one"
             )
         version += f"-{calibration.digest[:8]}"
-    return Edge(model, kind, calibration, fingerprint, version, tuple(files.paths))
+    return Edge(model, kind, calibration, fingerprint, version, tuple(files.paths), keys)
+
+
+def _reading_of(model: LoadedModel, config: Config) -> dict[str, Any]:
+    return {
+        "scores": model.score_kind or config.edge.scores,
+        "labels": _digest(to_json(list(map(str, model.labels or ())))),
+        **keys_that_shape_scores(config.edge),
+    }
+
+
+def _check_reading(path: Path, then: dict[str, Any] | None, now: dict[str, Any] | None) -> None:
+    if then is None or now is None:
+        return
+    if changed := [f"edge.{key}" for key in then | now if then.get(key) != now.get(key)]:
+        raise ConfigError(
+            f"{' and '.join(changed)} changed since the calibrator {path} was fitted, so it and "
+            "the thresholds no longer apply; undo the change, or run `keepgate score` and "
+            "`keepgate tune --write` again"
+        )
 
 
 def _digest(content: bytes) -> str:

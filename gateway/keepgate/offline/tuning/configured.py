@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
-
 from keepgate.cascade.edge import Edge, load_edge
 from keepgate.config.load import parse_config, read_config
 from keepgate.config.rewrite import edit_config
@@ -71,7 +69,7 @@ class Configured:
 
     def write(self, tuning: Tuning, records: Records) -> tuple[Path, dict[str, Any]]:
         """Save the calibrator under a new name, then swap the config, so both switch at once."""
-        calibration = structs.replace(tuning.calibration, model_hash=self.edge.fingerprint)
+        calibration = tuning.calibration.bound_to(self.edge.fingerprint, self.edge.reading)
         parts = filter(None, ["calibrator", self.config.stored_as, calibration.digest])
         file = self.path.with_name(f"{'-'.join(parts)}.json")
         changes = {"calibrator": file.name, **self._changes(tuning, records)}
