@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import ConfigError, RequestError, Unavailable, UnknownDecision
 from keepgate.ledger import review_queue
-from keepgate.ledger.protocol import HEAD, CheckpointChange
+from keepgate.ledger.protocol import HEAD, CheckpointChange, ReviewLease
 from support.decisions import add_labels, decision, finish_audits
 
 AWKWARD = "naïve '\" \\ ? %s \0 😀"
@@ -179,6 +179,31 @@ def test_the_review_queue_picks_evenly_among_drawn_unlabelled_decisions(
     assert len(picks) == 300 and all(each.review for each in picks)
     counts = Counter((each.slice, each.input) for each in picks)
     assert set(counts) == {("sparse", None), ("dense", b"1")} and min(counts.values()) > 90
+
+
+def test_a_leased_decision_is_one_reviewers_until_they_move_on_or_time_runs_out(connect):
+    now = [100.0]
+    first, second = (connect(clock=lambda: now[0]) for _ in range(2))
+    first.append(made := [decision(messages=b"[{}]"), decision(input=b"1", messages=b"[{}]")])
+
+    def take(ledger, reviewer, limit=1, skipped=()):
+        return ledger.awaiting_review(Scope("v1"), 0, limit, ReviewLease(reviewer, 60, skipped))
+
+    ids = [each.id for each in made]
+    assert take(first, "a", skipped=ids[1:]) == made[:1]
+    assert take(first, "a", skipped=ids[::-1]) == made[1:]
+    assert (take(second, "b"), take(second, "c")) == (made[:1], [])
+    assert (take(first, "a", limit=0), take(second, "c")) == ([], made[1:])
+    now[0] += 60
+    assert len(take(first, "d", limit=2)) == 2
+
+
+def test_the_latest_decisions_of_a_quiet_cascade_are_found_as_they_now_stand(ledger):
+    quiet = [decision(cascade="a", review=n % 2 == 0) for n in range(6)]
+    ledger.append([*quiet, *(decision(cascade="b") for _ in range(20))])
+    add_labels(ledger, [Label(id=quiet[4].id, label="dog")])
+    found = [(each.id, each.label) for each in ledger.latest(Scope("v1", "a"), 3)]
+    assert found == [(quiet[3].id, None), (quiet[4].id, "dog"), (quiet[5].id, None)]
 
 
 def test_audits_are_leased_and_the_first_answer_stands(connect):

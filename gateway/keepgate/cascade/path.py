@@ -107,10 +107,8 @@ class RequestPath:
     def _open_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
         now, config = time.time(), setup.config
         review_chance = setup.monitor.review_chance(config.review)
-        store_input = (
-            config.ledger.store_inputs
-            and request.input is not None
-            and (config.ledger.is_local or not request.local_only)
+        store_input = config.ledger.store_inputs and (
+            config.ledger.is_local or not request.local_only
         )
         return Decision(
             id=f"{int(now * 1000):011x}{self._random.getrandbits(68):017x}",
@@ -134,7 +132,8 @@ class RequestPath:
             logits=row.logits,
             review_chance=review_chance,
             review=self._random.random() < review_chance,
-            input=to_json(request.input) if store_input else None,
+            input=to_json(request.input) if store_input and request.input is not None else None,
+            messages=to_json(request.messages) if store_input and request.messages else None,
         )
 
     def _question(
@@ -156,7 +155,9 @@ class RequestPath:
     async def _escalate(self, setup: Setup, decision: Decision, question: CloudRequest) -> None:
         decision.cloud_chance, decision.cloud_drawn = 1.0, True
         try:
-            answer = await self._link.ask(question, urgent=decision.reason != "uncertain")
+            answer = await self._link.ask(
+                question, urgent=decision.reason != "uncertain", edge=decision.edge_prediction
+            )
             add_cloud_answer(setup.edge.kind, decision, answer.prediction, answer.confidence)
         except CloudFailure as failure:
             _go_without_cloud(decision, failure.reason)

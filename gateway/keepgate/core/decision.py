@@ -51,6 +51,8 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """Seconds from the request to its answer."""
     input: bytes | None = None
     """The input as JSON, only where the user asked to store inputs."""
+    messages: bytes | None = None
+    """The request's chat messages as JSON, stored on the same terms as the input."""
     audit_request: bytes | None = None
     """When appended: what to queue for an audit, in the same commit. Never read back here."""
     label: Any = None

@@ -65,6 +65,8 @@ _decode = msgspec.json.Decoder(_Record).decode
 _decision_entry = msgspec.json.Decoder(tuple[int, _Record])
 _decode_change = msgspec.json.Decoder(tuple[float, _Record, _Record]).decode
 _revision_entry = msgspec.json.Decoder(tuple[int, int, float, _Record, _Record])
+_BEFORE_MESSAGES = b"\0"
+"""In the `input` column, it parts the input from the messages. JSON never holds this byte."""
 _GARBLED = (msgspec.DecodeError, RecursionError, UnicodeError)
 _BLANK = _decode(
     '["",0,"","","abstained","",null,null,null,null,null,null,null,0,false,0,false,'
@@ -123,6 +125,12 @@ def pack(decision: Decision) -> str:
     return _encode(_fields(decision)).decode()
 
 
+def pack_input(decision: Decision) -> bytes | None:
+    if decision.messages is None:
+        return decision.input
+    return (decision.input or b"") + _BEFORE_MESSAGES + decision.messages
+
+
 def unpack(record: str, logits: bytes | None = None, input: bytes | None = None) -> Decision | None:
     """None for a garbled row: one flipped bit should cost one decision, not the ledger."""
     try:
@@ -130,7 +138,8 @@ def unpack(record: str, logits: bytes | None = None, input: bytes | None = None)
     except _GARBLED:
         log.error("skipping a damaged row of the ledger: %.40r", record)
         return None
-    decision.logits, decision.input = logits, input
+    given, _, messages = (input or b"").partition(_BEFORE_MESSAGES)
+    decision.logits, decision.input, decision.messages = logits, given or None, messages or None
     return decision if decision.id else None
 
 

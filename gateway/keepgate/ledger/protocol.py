@@ -5,7 +5,7 @@ Every method blocks, is safe from any thread, and raises Unavailable if storage 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from keepgate.core.decision import Decision, Label, Scope
 
@@ -58,6 +58,13 @@ class CheckpointChange:
     """Delete the parts that are not given."""
 
 
+class ReviewLease(NamedTuple):
+    reviewer: str
+    seconds: float
+    skipped: Sequence[str] = ()
+    """Ids that are offered only when no other is free; the first of them first."""
+
+
 ApplyLabel = Callable[[int, Decision, Label, float], None]
 """Given a label's index, its decision, the label and the time, it alters the decision."""
 ApplyAnswer = Callable[[Decision, Any, float | None], None]
@@ -89,8 +96,18 @@ class Decisions(Protocol):
         """Of these cascades, or of all; oldest first, in bounded memory."""
         ...
 
-    def awaiting_review(self, scope: Scope, since: float, limit: int) -> list[Decision]:
-        """A random pick of the drawn decisions that have no label, with their inputs."""
+    def latest(self, scope: Scope, limit: int) -> list[Decision]:
+        """The newest decisions, oldest first, without their inputs."""
+        ...
+
+    def awaiting_review(
+        self, scope: Scope, since: float, limit: int, lease: ReviewLease | None = None
+    ) -> list[Decision]:
+        """A random pick of the drawn decisions that have no label, with their inputs.
+
+        With a lease, they are the reviewer's alone, on every replica, until the lease runs out
+        or the reviewer asks again.
+        """
         ...
 
 

@@ -6,11 +6,14 @@ Showing the newest instead would tie whether a label arrives to the time of day.
 import random
 
 from keepgate.ledger.database import Database
+from keepgate.ledger.protocol import ReviewLease
 from keepgate.ledger.rows import marks
 from keepgate.ledger.schema import AWAITING
 
 _LISTED_WHOLE = 10_000
 _STRETCHES_PER_PICK = 4
+SPARE_PICKS = 100
+"""Picked beyond those wanted, since other reviewers may hold some."""
 
 
 def pick_awaiting(
@@ -32,7 +35,33 @@ def pick_awaiting(
         length = (last - first) // _LISTED_WHOLE + 1
         starts = [
             random.randint(first - length + 1, last)
-            for _ in range(_STRETCHES_PER_PICK * max(count, 20))
+            for _ in range(_STRETCHES_PER_PICK * min(max(count, 20), 50))
         ]
         pool = set().union(*(listed(start, start + length - 1) for start in starts)) or pool
     return random.sample(sorted(pool), min(count, len(pool)))
+
+
+def lease_free(
+    database: Database, picked: list[int], since: float, count: int, lease: ReviewLease, now: float
+) -> list[int]:
+    """Give up the reviewer's leases, and lease the first of `picked` that nobody holds."""
+    with database.transaction() as session:
+        session.execute(
+            "DELETE FROM keepgate_review_leases WHERE reviewer = ? OR leased_until <= ?",
+            [lease.reviewer, now],
+        )
+        if not picked:
+            return []
+        # Asked again here, because a label may have come since the pick.
+        query = f"""SELECT sequence, id FROM keepgate_decisions
+            WHERE sequence IN ({marks(len(picked))}) AND review_state = {AWAITING} AND time >= ?
+            AND sequence NOT IN (SELECT decision_sequence FROM keepgate_review_leases)"""
+        free = dict(session.execute(query, [*picked, since]).fetchall())
+        turn = {id: place for place, id in enumerate(lease.skipped)}
+        chosen = sorted(filter(free.__contains__, picked), key=lambda n: turn.get(free[n], -1))
+        for sequence in chosen[:count]:
+            session.execute(
+                "INSERT INTO keepgate_review_leases VALUES (?, ?, ?)",
+                [sequence, lease.reviewer, now + lease.seconds],
+            )
+    return chosen[:count]

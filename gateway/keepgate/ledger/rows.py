@@ -67,7 +67,7 @@ def insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
             None if each.key is None else each.key.encode(),
             codec.pack(each),
             each.logits,
-            each.input,
+            codec.pack_input(each),
         )
     return _insert_statement(len(decisions)), values
 

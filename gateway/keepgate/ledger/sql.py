@@ -14,9 +14,10 @@ from keepgate.ledger.protocol import (
     ApplyLabel,
     Horizon,
     QueuedAudit,
+    ReviewLease,
     Revision,
 )
-from keepgate.ledger.review_queue import pick_awaiting
+from keepgate.ledger.review_queue import SPARE_PICKS, lease_free, pick_awaiting
 from keepgate.ledger.rows import (
     CURRENT,
     ROWS_PER_STATEMENT,
@@ -42,6 +43,15 @@ def _indexed_versions(scope: Scope) -> list[str]:
 def _index_runs(scope: Scope) -> list[tuple[Any, Any]]:
     """Each version and review state: within one, the index is in the order of the log."""
     return list(product(_indexed_versions(scope), (UNDRAWN, AWAITING, LABELLED)))
+
+
+def _from_index(scope: Scope, after: int, limit: int, order: str) -> tuple[str, list[Any]]:
+    """Selects a scope's first or last rows, without reading through a busier cascade's."""
+    run = f"""SELECT * FROM (SELECT sequence FROM keepgate_decisions WHERE edge_version = ?
+        AND review_state = ? AND sequence > ? ORDER BY sequence {order} LIMIT ?) AS run"""
+    runs = _index_runs(scope)
+    where = f"sequence IN ({' UNION ALL '.join([run] * len(runs))} ORDER BY 1 {order} LIMIT ?)"
+    return where, [*chain(*((*each, after, limit) for each in runs)), limit]
 
 
 class SqlLedger(SqlState):
@@ -137,12 +147,7 @@ class SqlLedger(SqlState):
     ) -> list[tuple[int, Decision]]:
         where, values = "sequence > ?", [sequence]
         if scope is not None:
-            # From the index, so that a quiet cascade does not read through a busy one's rows.
-            run = """SELECT * FROM (SELECT sequence FROM keepgate_decisions WHERE edge_version = ?
-                AND review_state = ? AND sequence > ? ORDER BY sequence LIMIT ?) AS run"""
-            runs = _index_runs(scope)
-            where = f"""sequence IN ({" UNION ALL ".join([run] * len(runs))} ORDER BY 1 LIMIT ?)"""
-            values = [*chain(*((*each, sequence, limit) for each in runs)), limit]
+            where, values = _from_index(scope, sequence, limit, "ASC")
         entry = CURRENT if current else "record"
         return codec.unpack_decision_log(
             self._log("keepgate_decisions", entry, where, values, limit)
@@ -195,12 +200,21 @@ class SqlLedger(SqlState):
                 return int(rows[0][0])
         return None
 
-    def awaiting_review(self, scope: Scope, since: float, limit: int) -> list[Decision]:
-        first = self.first_sequence(scope, since)
-        if first is None:
-            return []
-        last = self.log_ends()[0]
-        picked = pick_awaiting(self._database, _indexed_versions(scope), first, last, limit)
+    def latest(self, scope: Scope, limit: int) -> list[Decision]:
+        where, values = _from_index(scope, 0, limit, "DESC")
+        found = self._log("keepgate_decisions", CURRENT, where, values, limit)
+        return [decision for _, decision in codec.unpack_decision_log(found) if decision.id]
+
+    def awaiting_review(
+        self, scope: Scope, since: float, limit: int, lease: ReviewLease | None = None
+    ) -> list[Decision]:
+        picked: list[int] = []
+        if (first := self.first_sequence(scope, since)) is not None:
+            count = limit if lease is None else limit + len(lease.skipped) + SPARE_PICKS
+            versions, last = _indexed_versions(scope), self.log_ends()[0]
+            picked = pick_awaiting(self._database, versions, first, last, count)
+        if lease is not None:
+            picked = lease_free(self._database, picked, since, limit, lease, self._clock())
         query = f"""SELECT {CURRENT}, logits, input FROM keepgate_decisions
             WHERE sequence = ? AND time >= ?"""
         return codec.unpack_rows(
