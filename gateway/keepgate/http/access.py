@@ -11,11 +11,9 @@ from functools import lru_cache
 
 from keepgate.config.server import ApiKey, Right, ServerSettings
 from keepgate.core.errors import ConfigError
-from keepgate.http.wire.calls import Refusal
+from keepgate.http.wire.calls import Refusal, WrongKey
 
 MIN_KEY_LENGTH = 16
-
-_CHALLENGE = [(b"www-authenticate", b'Basic realm="keepgate", charset="UTF-8"')]
 
 
 def is_loopback(host: str) -> bool:
@@ -68,9 +66,9 @@ class Access:
             if hmac.compare_digest(offered, digest):
                 granted |= rights
         if not granted:
-            raise Refusal(401, "send a valid API key as `Authorization: Bearer KEY`", _CHALLENGE)
+            raise WrongKey("send a valid API key as `Authorization: Bearer KEY`")
         if granted.isdisjoint(needed):
-            raise Refusal(403, f"this key lacks the {min(needed)} right; see server.keys")
+            raise WrongKey(f"this key lacks the {min(needed)} right; see server.keys", granted)
 
 
 def _read_key(key: ApiKey) -> bytes:

@@ -11,7 +11,7 @@ from keepgate.core.logs import set_log_level
 from keepgate.http.access import Access
 from keepgate.http.router import Route, Router
 from keepgate.http.wire.body import BodyReader
-from keepgate.http.wire.calls import Call, Message, Receive, Refusal, Send, error_answer
+from keepgate.http.wire.calls import Call, Message, Receive, Refusal, Send, WrongKey, error_answer
 
 MAX_HOPS = 8
 
@@ -54,7 +54,10 @@ class Dispatcher:
             call = Call(body, headers, path, scope["query_string"], via)
             answer = await route.handler(self._service, call)
         except Exception as error:
-            answer = error_answer(error)
+            if route.turn_away and isinstance(error, WrongKey):
+                answer = route.turn_away(error, Call(b"", headers, path, scope["query_string"]))
+            else:
+                answer = error_answer(error)
         finally:
             self._bodies.release(body)
         sent = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keepgate.app.service import Service
 from keepgate.config.server import Right
-from keepgate.http.wire.calls import Answer, Call, Refusal
+from keepgate.http.wire.calls import Answer, Call, Refusal, WrongKey
 
 Handler = Callable[[Service, Call], Awaitable[Answer]]
 
@@ -30,6 +30,8 @@ class Route(NamedTuple):
     handler: Handler
     doc: Callable[[Service], dict[str, Any]] | None = None
     """Gives its OpenAPI operation. A route without one is not public."""
+    turn_away: Callable[[WrongKey, Call], Answer] | None = None
+    """For a page: answers a caller who has the wrong key, in place of the error."""
 
 
 class Router:

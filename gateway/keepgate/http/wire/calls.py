@@ -1,7 +1,7 @@
 """A request and its answer."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -19,6 +19,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
+ASK_FOR_KEY: Headers = ((b"www-authenticate", b'Basic realm="keepgate", charset="UTF-8"'),)
 
 
 class Call(msgspec.Struct, gc=False):
@@ -49,6 +50,15 @@ class Refusal(KeepgateError):
         super().__init__(message)
         self.status = status
         self.headers = headers
+
+
+class WrongKey(Refusal):
+    """The caller has no key that opens the route."""
+
+    def __init__(self, message: str, rights: Collection[str] = ()) -> None:
+        """`rights`: those that the key does have. With none, a browser asks for a key."""
+        super().__init__(403 if rights else 401, message, () if rights else ASK_FOR_KEY)
+        self.rights = rights
 
 
 def json_answer(value: Any) -> Answer:
