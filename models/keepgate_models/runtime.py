@@ -75,7 +75,8 @@ def _provider_options(
                 raise ModelError(
                     f"edge.providers names {name}, but this onnxruntime has only "
                     f"{', '.join(available)}; choose from those, or install a build that has it "
-                    "(such as onnxruntime-gpu)"
+                    "(for CUDA, uninstall both onnxruntime and onnxruntime-gpu, then install "
+                    "onnxruntime-gpu alone)"
                 )
             wanted[name] = {key: str(value) for key, value in options.items()}
     return wanted
