@@ -16,6 +16,7 @@ Fractions = tuple[Annotated[float, Meta(ge=0, le=1)], ...]
 
 RAW_SHARE = 1e-4
 """This much raw confidence is mixed in, so that a threshold can fall inside a flat stretch."""
+_STRETCH = 2.0**100
 
 
 class _Table(Stored, frozen=True):
@@ -56,7 +57,9 @@ class Isotonic(_Table, frozen=True, tag="isotonic"):
 
     def confidence(self, scores: Scores) -> Floats:
         raw = scores.confidence.clip(0, 1)
-        return np.asarray(np.interp(raw, *self._points) + RAW_SHARE * raw)
+        knots, heights = self._points
+        # Scaled, because the slope between knots that almost touch would overflow.
+        return np.asarray(np.interp(raw * _STRETCH, knots * _STRETCH, heights) + RAW_SHARE * raw)
 
 
 class Histogram(_Table, frozen=True, tag="histogram"):

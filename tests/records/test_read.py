@@ -104,7 +104,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ('probabilities,label\n"[-2,2]",0\n', "line 2: .*are these logits"),
         ('probabilities,label\n"[0.2,0.3]",0\n', "line 2: probabilities sum to 0.5"),
         ("confidence,prediction,label\n0.9,[],alarm\n", "line 2: .*prediction's form"),
-        ("confidence,correct,keepgate_format\n0.9,1,2\n", "format 2.*upgrade keepgate"),
+        ("confidence,correct,keepgate_format\n0.9,1,9\n", "format 9.*upgrade keepgate"),
         ("confidence,correct,model_hash\n0.9,1,a\n0.9,1,b\n", "mixes .* a and b"),
         ('{"confidence": 0.9, "correct": 1}\n{"confidence": 0.', "line 2: not JSON"),
         ('{"confidence": true, "correct": 1}', "line 1: confidence is true"),

@@ -36,7 +36,8 @@ def store_labels(
             setup = _owner(decision, items[index].model, setups, choose)
             kind = setup.edge.kind
             if label.label is not None:
-                label = structs.replace(label, label=kind.read(label.label))
+                read = kind.spelt_like(decision.edge_prediction, kind.read(label.label))
+                label = structs.replace(label, label=read)
                 warnings[index] = kind.check_label(
                     label.label, decision.edge_prediction, setup.scope.holds(decision)
                 )

@@ -112,6 +112,10 @@ class AnswerKind:
         """The kind for one request, given its `tools`."""
         return self
 
+    def spelt_like(self, answer: Any, label: Any) -> Any:
+        """The label in the answer's own spelling, where it has several."""
+        return label
+
     def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
         """Raise RequestError for a likely slip, or warn. `current`: this model gave the answer."""
         return None

@@ -88,6 +88,9 @@ class ClassOrCalls(AnswerKind):
             return msgspec.json.decode(text) if text.startswith("[") else text
         return text
 
+    def spelt_like(self, answer: Any, label: Any) -> Any:
+        return self._kind_of(label).spelt_like(answer, label)
+
     def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
         kind = self._kind_of(label if answer is None else answer)
         if kind is not self._kind_of(label):

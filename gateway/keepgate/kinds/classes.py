@@ -21,6 +21,7 @@ MAX_CLASS_LENGTH = 4096
 
 _WRAPPING = " \t\r\n\"'`*."
 _SAME_BIT = {"true": "1", "false": "0", "1": "true", "0": "false"}
+_BITS = {"0": 0, "1": 1, "false": False, "true": True}
 
 
 class _StructuredLabel(msgspec.Struct):
@@ -45,6 +46,15 @@ class Classes(AnswerKind):
 
     def names(self, answer: Any) -> Sequence[str]:
         return (class_name(answer),)
+
+    def spelt_like(self, answer: Any, label: Any) -> Any:
+        """Of two classes, true is 1 and false is 0."""
+        own = list(self._names) or [class_name(answer)]
+        same = _SAME_BIT.get(class_name(label))
+        if same is None or len(own) > 2:
+            return label
+        alike = all(name in _BITS and name.isdecimal() == same.isdecimal() for name in own)
+        return _BITS[same] if alike else label
 
     def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
         """A misspelt label would count as a wrong answer."""

@@ -14,7 +14,7 @@ FEEDBACK = "feedback"
 
 def grade(kind: AnswerKind, answer: Any, label: Any) -> Grade:
     """No answer at all is wrong. Raises RequestError if a user's kind fails."""
-    found = answer is not None and kind.judge(answer, label)
+    found = answer is not None and kind.judge(answer, kind.spelt_like(answer, label))
     return found if isinstance(found, Grade) else Grade.RIGHT if found else Grade.WRONG
 
 
@@ -24,14 +24,14 @@ def judge(kind: AnswerKind, answer: Any, label: Any) -> Judgement:
         grade(kind, answer, label),
         f"{kind.name}/{kind.version}",
         kind.detailed(label),
-        tuple(kind.names(label)),
+        tuple(kind.names(kind.spelt_like(answer, label))),
         () if answer is None else tuple(kind.names(answer)),
     )
 
 
 def _as_stated(kind: AnswerKind, answer: Any, correct: bool, correct_tool: bool) -> Judgement:
     if answer is None:
-        return Judgement(Grade.WRONG, FEEDBACK, names=None)
+        return Judgement(Grade.WRONG, FEEDBACK, kind.detailed(kind.example), None)
     own = structs.replace(judge(kind, answer, answer), judge=FEEDBACK)
     if correct:
         return own if own.grade.correct else structs.replace(own, grade=Grade.RIGHT)

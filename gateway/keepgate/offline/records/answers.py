@@ -98,6 +98,10 @@ def read_answers(
         if implied is not None and table.columns[name].shape[1:] == (len(implied),):
             raise table.error(0, f"{name} has a number for each class; give the class itself")
         found = cells.answers(table, name, kind, names)
+        if (example := next((value for value in predicted if value is not None), None)) is not None:
+            found = Coded(
+                [v if v is None else kind.spelt_like(example, v) for v in found.values], found.codes
+            )
         if from_ids:
             found = name_classes(found, implied or classes)
         if implied is not None:

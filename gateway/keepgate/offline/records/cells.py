@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from itertools import count
 from typing import Any
 
@@ -18,6 +17,7 @@ from keepgate.core.errors import RequestError
 from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.escape import NO_VALUE, SPREADSHEET_ERROR, to_cell, unescape
 from keepgate.offline.records.files import parse_json
+from keepgate.offline.records.printed import bare, parse_number, parse_vector
 from keepgate.offline.records.table import Column, Table, as_text, is_text
 from keepgate_calibrators.scores import Floats
 
@@ -93,21 +93,6 @@ def parse_cells(table: Table, name: str, parse: Callable[[str], Any]) -> Coded:
     return Coded(values, cells.codes)
 
 
-def parse_number(cell: str) -> float:
-    text = cell.strip().lstrip("'").replace("−", "-")
-    if text.lower() in NO_VALUE:
-        return math.nan
-    try:
-        if "_" in text:
-            raise ValueError(text)
-        if text.endswith("%"):
-            # Dividing a float by 100 would put 58% just under a threshold of 0.58.
-            return float(Decimal(text[:-1].strip().replace(",", ".")).scaleb(-2))
-        return float(text.replace(",", "."))
-    except (ValueError, ArithmeticError):
-        raise ValueError("not a number; write it like 0.93, without a thousands mark") from None
-
-
 def _refuse_thousands(table: Table, name: str, column: Column) -> None:
     """In a file that leans to the other decimal mark, 1,500 or 1.500 could mean either."""
     marked = {mark: np.flatnonzero(np.strings.find(column, mark) >= 0) for mark in ".,"}
@@ -123,7 +108,7 @@ def _refuse_thousands(table: Table, name: str, column: Column) -> None:
             )
 
 
-def numbers(table: Table, name: str) -> Floats:
+def numbers(table: Table, name: str, parse: Callable[[str], float] = parse_number) -> Floats:
     """One number for each row; NaN where the cell is empty."""
     column = _flat(table.columns[name])
     if column.ndim > 1:
@@ -136,15 +121,7 @@ def numbers(table: Table, name: str) -> Floats:
         if not np.strings.count(column, "_").any():
             empty = column == ""
             return (np.where(empty, "nan", column) if empty.any() else column).astype(np.float64)
-    return parse_cells(table, name, parse_number).apply(float, np.float64)
-
-
-def parse_vector(cell: str) -> list[float]:
-    inside = cell.strip().strip("[]() ")
-    if inside.lower() in NO_VALUE:
-        return []
-    separator = ";" if ";" in inside else "," if "," in inside else None
-    return [parse_number(part.strip('[]" ')) for part in inside.split(separator)]
+    return parse_cells(table, name, parse).apply(float, np.float64)
 
 
 def vectors(table: Table, name: str) -> NDArray[Any]:
@@ -153,7 +130,7 @@ def vectors(table: Table, name: str) -> NDArray[Any]:
     if not is_text(column):
         return column.reshape(len(column), -1)
     filled = np.flatnonzero(column != "")
-    with suppress(ValueError, TypeError, IndexError, RecursionError):
+    with suppress(ValueError, TypeError, IndexError, OverflowError, RecursionError):
         array = np.full((len(column), len(parse_json(column[filled[0]]))), np.nan)
         for rows in np.array_split(filled, 1 + len(filled) // _BLOCK_ROWS):
             block = np.array(parse_json(f"[{','.join(column[rows].tolist())}]"), dtype=np.float64)
@@ -170,7 +147,7 @@ def vectors(table: Table, name: str) -> NDArray[Any]:
 
 
 def _parse_truth(cell: str) -> bool | None:
-    word = cell.strip().lstrip("'").lower()
+    word = bare(cell.strip().lstrip("'")).lower()
     if whole := _WHOLE.fullmatch(word):
         word = whole[1]
     elif _SCIENTIFIC.fullmatch(word):
@@ -210,6 +187,7 @@ def _parse_answer(cell: str) -> Any:
     """The JSON value that a cell which is not escaped most likely stands for."""
     if re.fullmatch(SPREADSHEET_ERROR, cell):
         raise ValueError("a spreadsheet's formula failed here; correct it, or empty the cell")
+    cell = bare(cell)
     if whole := _WHOLE.fullmatch(cell):
         return int(whole[1])
     if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():

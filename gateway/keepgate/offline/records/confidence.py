@@ -1,12 +1,15 @@
 """A row's raw confidence and logits, from whichever of the three forms the file gives."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from keepgate.offline.records.cells import numbers, vectors
+from keepgate.core.names import class_name
+from keepgate.offline.records.cells import Coded, numbers, vectors
 from keepgate.offline.records.table import Table, column_name
 from keepgate_calibrators.scores import Floats
 from keepgate_models.scoring import RANGE_SLACK, SMALLEST_PROBABILITY, SUM_SLACK
@@ -103,3 +106,56 @@ def read_confidence(table: Table) -> tuple[Floats, Floats | None]:
                 table.note(lacking, "have a confidence but no logits, so no row's logits are used")
             logits = None
     return confidence, logits
+
+
+def of_the_prediction(
+    table: Table,
+    confidence: Floats,
+    logits: Floats | None,
+    predictions: Coded | None,
+    classes: Sequence[Any] | None,
+) -> tuple[Floats, Floats | None]:
+    """A model that cuts at 0.8 may answer with a class that is not its likeliest."""
+    if logits is None or predictions is None or "prediction" not in table:
+        return confidence, logits
+    top = logits.max(axis=1)
+    rows = np.flatnonzero(predictions.given & np.isfinite(top))
+    used, codes = np.unique(predictions.codes[rows], return_inverse=True)
+    said = Coded([class_name(predictions.values[code]) for code in used.tolist()], codes)
+    stated = ~np.isnan(numbers(table, "confidence")) if "confidence" in table else None
+    positions = _positions(said, (logits == top[:, None])[rows], classes)
+    if positions is None and (stated is None or not stated[rows].all()):
+        raise table.error(
+            int(rows[0]),
+            "the predictions are not always the likeliest class, and which score belongs to which "
+            "name is unknown; add a confidence column, or give the model's config with -c",
+        )
+    if positions is None:
+        return confidence, logits
+    behind = np.zeros(len(table))
+    behind[rows] = logits[rows, positions[said.codes]] - top[rows]
+    if not (behind < 0).any():
+        return confidence, logits
+    table.note(behind < 0, "predict a class that is not the likeliest, so no row's logits are used")
+    own = confidence * np.exp(behind)
+    return own if stated is None else np.where(stated, confidence, own), None
+
+
+def _positions(
+    said: Coded, highest: NDArray[np.bool_], classes: Sequence[Any] | None
+) -> NDArray[Any] | None:
+    """Where each distinct prediction stands among the scores."""
+    count = highest.shape[1]
+    numbered = {str(position): position for position in range(count)}
+    orders = [
+        {class_name(name): position for position, name in enumerate(classes or ())},
+        numbered if count == 2 or "0" in said.values else {},
+        {"false": 0, "true": 1},
+    ]
+    for order in orders:
+        if all(name in order for name in said.values):
+            return np.array([order[name] for name in said.values], np.intp)
+    # Otherwise each name has the place where its rows' highest score most often is.
+    votes = [np.bincount(said.codes, column, len(said.values)) for column in highest.T]
+    found: NDArray[Any] = np.argmax(votes, axis=0)
+    return found if len(set(found.tolist())) == len(set(said.values)) else None

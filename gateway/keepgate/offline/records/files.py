@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -22,7 +22,9 @@ from keepgate.offline.records.delimited import read_delimited
 from keepgate.offline.records.escape import to_cell
 from keepgate.offline.records.table import (
     FORMAT_COLUMN,
-    FORMAT_VERSION,
+    PACKED_BYTES,
+    PACKED_ENDS,
+    PACKED_TEXT_VERSION,
     TEXT,
     Column,
     Interest,
@@ -131,16 +133,26 @@ def _compact(array: Column) -> Column:
     return array if array.dtype.kind in "biuf" else array.astype(str, copy=False).astype(TEXT)
 
 
+def _unpack(packed: Column, ends: Column) -> Column:
+    data = packed.tobytes()
+    return np.array([data[a:b].decode() for a, b in pairwise([0, *ends.tolist()])], dtype=TEXT)
+
+
 def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     arrays = {}
     with np.load(stream, allow_pickle=False) as archive:
         if not all(member.endswith(".npy") for member in archive.zip.namelist()):
             raise RequestError(f"{name} is a workbook or a zip archive; save the rows as CSV")
-        unused = interest.unused(list(map(column_name, archive.files)))
-        for key in (key for key in archive.files if column_name(key) not in unused):
+        keys = [k.removesuffix(PACKED_BYTES) for k in archive.files if not k.endswith(PACKED_ENDS)]
+        unused = interest.unused(list(map(column_name, keys)))
+        for key in (key for key in keys if column_name(key) not in unused):
             try:
-                arrays[column_name(key)] = _compact(archive[key])
-            except ValueError as error:
+                arrays[column_name(key)] = (
+                    _compact(archive[key])
+                    if key in archive
+                    else _unpack(archive[key + PACKED_BYTES], archive[key + PACKED_ENDS])
+                )
+            except (ValueError, KeyError, TypeError) as error:
                 raise RequestError(
                     f"{name}: cannot read {key!r} ({error}); "
                     "save numbers, or text made with .astype(str)"
@@ -207,11 +219,14 @@ def _check_version(table: Table) -> None:
     if FORMAT_COLUMN in table:
         column = table.columns[FORMAT_COLUMN]
         changes = (column != column[0]).nonzero()[0].tolist()
-        known = {"", *(f"{v}{end}" for v in range(1, FORMAT_VERSION + 1) for end in ("", ".0"))}
+        known = {
+            "",
+            *(f"{v}{end}" for v in range(1, PACKED_TEXT_VERSION + 1) for end in ("", ".0")),
+        }
         for version in set(as_text(column[[0, *changes]]).tolist()) - known:
             raise RequestError(
                 f"{table.name} has format {version}, and this keepgate reads up to "
-                f"{FORMAT_VERSION}; upgrade keepgate"
+                f"{PACKED_TEXT_VERSION}; upgrade keepgate"
             )
 
 

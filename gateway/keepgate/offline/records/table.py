@@ -17,6 +17,9 @@ Column = NDArray[Any]
 TEXT = np.dtypes.StringDType()
 FORMAT_COLUMN = "keepgate_format"
 FORMAT_VERSION = 1
+PACKED_TEXT_VERSION = 2
+"""Only an NPZ file in which a column of text is packed: see `write.py`."""
+PACKED_BYTES, PACKED_ENDS = ":utf8", ":ends"
 KIND_COLUMN = "keepgate_kind"
 """Names the kind of the answers, where it is the user's own."""
 OUTPUT_PREFIX = "output:"

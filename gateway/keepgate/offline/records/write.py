@@ -16,13 +16,22 @@ from keepgate.core.errors import RequestError
 from keepgate.core.files import replacing
 from keepgate.offline.records.escape import escape, to_cell
 from keepgate.offline.records.files import to_column
-from keepgate.offline.records.table import FORMAT_COLUMN, FORMAT_VERSION, is_text, stack_blocks
+from keepgate.offline.records.table import (
+    FORMAT_COLUMN,
+    FORMAT_VERSION,
+    PACKED_BYTES,
+    PACKED_ENDS,
+    PACKED_TEXT_VERSION,
+    is_text,
+    stack_blocks,
+)
 
 Block = Mapping[str, Sequence[Any] | NDArray[Any]]
 """Some rows, as columns of JSON values or as arrays. Every block has the same columns."""
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 _ROWS_AT_ONCE = 500
+_PLAIN_WIDTH = 256
 
 
 def format_of(path: Path | None) -> str:
@@ -79,6 +88,18 @@ def _write_json_lines(stream: IO[bytes], blocks: Iterable[Block]) -> None:
             stream.write(msgspec.json.encode(dict(zip(block, row, strict=True))) + b"\n")
 
 
+def _text_arrays(name: str, column: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """NumPy would pickle text of varying width, and pads plain text to its longest cell."""
+    lengths = np.strings.str_len(column)
+    if lengths.max(initial=0) <= max(_PLAIN_WIDTH, 4 * lengths.sum() / max(len(column), 1)):
+        return {name: np.array(column.tolist(), dtype=str)}
+    cells = [cell.encode() for cell in column.tolist()]
+    return {
+        name + PACKED_BYTES: np.frombuffer(b"".join(cells), np.uint8),
+        name + PACKED_ENDS: np.cumsum(list(map(len, cells))),
+    }
+
+
 def _write_npz(stream: IO[bytes], blocks: Iterable[Block]) -> None:
     columns = stack_blocks(
         [
@@ -89,11 +110,11 @@ def _write_npz(stream: IO[bytes], blocks: Iterable[Block]) -> None:
             for block in blocks
         ]
     )
-    # NumPy would pickle its variable-width strings; these cost a byte a character once packed.
-    arrays: dict[str, Any] = {
-        name: np.array(column.tolist(), dtype=str) if is_text(column) else column
-        for name, column in columns.items()
-    }
+    arrays: dict[str, Any] = {}
+    for name, column in columns.items():
+        arrays |= _text_arrays(name, column) if is_text(column) else {name: column}
+    if arrays.keys() != columns.keys():
+        arrays[FORMAT_COLUMN] = np.full(len(columns[FORMAT_COLUMN]), PACKED_TEXT_VERSION)
     np.savez_compressed(stream, **arrays)
 
 

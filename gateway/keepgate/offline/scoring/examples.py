@@ -22,6 +22,7 @@ from keepgate.offline.records.export import ABOUT_THE_REQUEST
 from keepgate.offline.records.files import parse_json, read_table
 from keepgate.offline.records.judge import loosely
 from keepgate.offline.records.pooling import one_cascade
+from keepgate.offline.records.printed import parse_feature, parse_vector
 from keepgate.offline.records.read import check_column_names
 from keepgate.offline.records.table import (
     FORMAT_COLUMN,
@@ -32,8 +33,9 @@ from keepgate.offline.records.table import (
     column_name,
     is_text,
 )
-from keepgate_models import Model, ModelSettings
+from keepgate_models import ModelSettings
 from keepgate_models.inputs.numeric import match_names
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.text import decode_text
 
 COLUMNS = ("input", "label", "slice", "weight", "key")
@@ -89,15 +91,10 @@ def _from_folder(folder: Path) -> Examples:
     return Examples(table, lambda row: _read_file(folder / paths[row]))
 
 
-def _takes_text(settings: ModelSettings, model: Model) -> bool:
-    inputs = list(getattr(model, "inputs", ()))
-    one_string = len(inputs) == 1 and inputs[0].datatype == "BYTES" and not settings.features
-    return bool(settings.text) or settings.task == "tools" or one_string
-
-
 def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
     column = as_text(table.columns["input"]) if takes_text else table.columns["input"]
-    if is_text(column) and (absent := column == "").any():
+    blank_is_text = takes_text and FORMAT_COLUMN not in table
+    if is_text(column) and (absent := column == "").any() and (absent.all() or not blank_is_text):
         if FORMAT_COLUMN not in table or absent.all():
             raise table.error(int(absent.argmax()), "input is empty; fill in or remove the row")
         table.note(absent, "have no stored input, and are left out")
@@ -121,7 +118,7 @@ def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
             if text.lower().endswith(_IMAGES):
                 return _read_file(folder / text)
             with suppress(ValueError):
-                return cells.parse_vector(text)
+                return parse_vector(text)
         return text
 
     return Examples(_without(table, ["input"]), read)
@@ -139,16 +136,16 @@ def _from_spare_columns(table: Table) -> Examples:
         raise table.missing("input", f"Add one, or {remedy}.")
     table.notes.append(f"the input is the {len(names)} columns from {names[0]} to {names[-1]}")
     try:
-        matrix = np.column_stack([cells.numbers(table, name) for name in names])
+        matrix = np.column_stack([cells.numbers(table, name, parse_feature) for name in names])
     except RequestError as error:
         raise RequestError(f"{error}. Or set edge.features, or {remedy}") from error
     return Examples(_without(table, names), matrix.__getitem__)
 
 
-def _from_named_columns(table: Table, named: Sequence[str], model: Model) -> Examples:
+def _from_named_columns(table: Table, named: Sequence[str], model: LoadedModel) -> Examples:
     """A column for each of the model's inputs or features."""
     paired = match_names(list(map(column_name, named)), table.columns)
-    inputs = list(getattr(model, "inputs", ()))
+    inputs = model.inputs
     words = {info.name for info in inputs if info.datatype == "BYTES"}
     values: dict[str, Any] = {}
     for name in named:
@@ -157,9 +154,9 @@ def _from_named_columns(table: Table, named: Sequence[str], model: Model) -> Exa
         if table.columns[own].ndim > 1:
             values[name] = table.columns[own]
         elif name in words or len(words) == len(inputs) == 1:
-            values[name] = cells.texts(table, own).tolist()
+            values[name] = [text or "" for text in cells.texts(table, own).tolist()]
         else:
-            numbers = cells.numbers(table, own).tolist()
+            numbers = cells.numbers(table, own, parse_feature).tolist()
             values[name] = [None if math.isnan(number) else number for number in numbers]
     return Examples(
         _without(table, paired.values()),
@@ -168,9 +165,9 @@ def _from_named_columns(table: Table, named: Sequence[str], model: Model) -> Exa
 
 
 def _from_file(
-    path: Path, own_names: Mapping[str, str], settings: ModelSettings, model: Model
+    path: Path, own_names: Mapping[str, str], settings: ModelSettings, model: LoadedModel
 ) -> Examples:
-    inputs = [info.name for info in getattr(model, "inputs", ())]
+    inputs = [info.name for info in model.inputs]
     named = list(settings.features or (inputs if len(inputs) > 1 else ()))
     features = set(map(column_name, named))
     others = {**_OTHER_NAMES, "input": (*_OTHER_NAMES["input"], *map(column_name, inputs[:1]))}
@@ -189,7 +186,7 @@ def _from_file(
         kept = (FORMAT_COLUMN, *ABOUT_THE_REQUEST, "input")
         table = replace(table, columns={k: v for k, v in table.columns.items() if k in kept})
     if "input" in table and "input" not in features:
-        return _from_one_column(table, path.parent, _takes_text(settings, model))
+        return _from_one_column(table, path.parent, model.takes_text)
     if FORMAT_COLUMN in table:
         raise table.missing("input", "Export with --inputs.")
     return _from_named_columns(table, named, model) if named else _from_spare_columns(table)
@@ -237,7 +234,7 @@ def read_examples(
     path: Path,
     own_names: Mapping[str, str],
     settings: ModelSettings,
-    model: Model,
+    model: LoadedModel,
     kind: AnswerKind,
 ) -> Examples:
     check_column_names(own_names, COLUMNS)
