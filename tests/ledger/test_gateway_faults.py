@@ -67,16 +67,19 @@ def test_with_a_full_disk_or_a_deleted_ledger_it_answers_and_then_recovers(tmp_p
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, limits[1]))
         replies = gateway.batch([own("cat", 0.9)] * 5)
         assert [reply["outcome"] for reply in replies] == ["kept"] * 5
-        unrecorded = {"id": replies[0]["id"], "label": "dog"}
-        for each in (label, unrecorded):
+        held = {"id": replies[0]["id"], "label": "dog"}
+        for each in (label, held):
             refused = gateway.http.post("/v1/feedback", json=each)
             assert (refused.status_code, "ledger" in refused.json()["error"]) == (503, True)
-        assert gateway.metric("keepgate_unrecorded_decisions_total") == 5
+        assert gateway.metric("keepgate_unrecorded_decisions_total") == 0
+        assert gateway.metric("keepgate_ledger_held_decisions") == 5
+        assert gateway.decision(held["id"])["outcome"] == "kept"
         assert gateway.metric("keepgate_ledger_up") == 0
         assert gateway.stats()["decisions"]["kept"] == 1
 
         resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
-        gateway.feedback(label)
+        eventually(lambda: gateway.stats()["decisions"]["kept"] == 6)
+        gateway.feedback([label, held])
         assert gateway.stats()["sources"]["truth"]["kept_error"] == 1
 
         (tmp_path / "keepgate.db").unlink()
@@ -84,4 +87,5 @@ def test_with_a_full_disk_or_a_deleted_ledger_it_answers_and_then_recovers(tmp_p
         eventually(lambda: gateway.stats()["sources"]["truth"]["kept_error"] == 0)
         assert gateway.metric("keepgate_ledger_up") == 1
         assert "deleted or replaced" in gateway.log
-        assert gateway.http.post("/v1/feedback", json=unrecorded).status_code == 404
+        assert gateway.http.post("/v1/feedback", json=held).status_code == 404
+        assert gateway.metric("keepgate_ledger_incidents_total", kind="deleted") == 1

@@ -39,29 +39,52 @@ async def test_callers_wait_for_their_commit_and_share_the_next():
     await recorder.aclose()
 
 
-async def test_failures_are_counted_and_it_recovers():
+async def test_while_the_ledger_fails_decisions_are_held_and_no_caller_waits():
     recorder = Recorder(ledger := Gate(), timeout=60)
     ledger.open.set()
     ledger.failing = True
     assert not await recorder.record([decision(), decision()])
-    assert (figures(recorder), recorder.problem) == ([2, 0], "disk full")
+    assert not recorder.submit([later := decision()]).result()
+    assert (figures(recorder), recorder.problem) == ([0, 0, 3], "disk full")
+    assert recorder.find_held(later.id) is later
+    assert not await recorder.stored_so_far(0.01)
     ledger.failing = False
+    assert await recorder.stored_so_far(60)
     assert await recorder.record([decision()])
-    assert figures(recorder) == [2, 1]
+    assert (figures(recorder), sum(ledger.commits), recorder.held_bytes) == ([0, 1, 0], 4, 0)
     await recorder.aclose()
 
 
-async def test_a_stalled_commit_lets_callers_go_and_a_bounded_backlog_waits(monkeypatch):
-    monkeypatch.setattr("keepgate.ledger.recorder._MAX_BACKLOG", 3)
+async def test_a_stalled_commit_lets_callers_go_and_only_what_overflows_is_lost(monkeypatch):
+    monkeypatch.setattr("keepgate.ledger.recorder.MAX_HELD_BYTES", 3_500_000)
     recorder = Recorder(ledger := Gate(), timeout=0.05)
     first = recorder.submit([decision()])
     await asyncio.to_thread(ledger.entered.wait)
     assert await asyncio.gather(first, recorder.record([decision()])) == [False, False]
-    assert [recorder.submit([decision()]).result() for _ in range(4)] == [False] * 4
-    assert figures(recorder) == [2, 0]
+    for size in [1_000_000] * 5 + [10]:
+        assert not recorder.submit([decision(input=b"x" * size)]).result()
+    assert figures(recorder) == [2, 0, 6]
     ledger.open.set()
-    await until(lambda: len(ledger.commits) == 2)
-    assert (ledger.commits, recorder.unrecorded) == ([1, 3], 2)
+    await until(lambda: not recorder.held)
+    assert (sum(ledger.commits), figures(recorder)) == (6, [2, 1, 0])
+    await recorder.aclose()
+
+
+async def test_closing_gives_up_on_a_dead_ledger_and_says_what_is_lost(monkeypatch, caplog):
+    monkeypatch.setattr("keepgate.ledger.recorder.CLOSING_SECONDS", 0.01)
+    recorder = Recorder(ledger := Gate(), timeout=60)
+    ledger.open.set()
+    ledger.failing = True
+    await recorder.record([decision(), decision()])
+    await recorder.aclose()
+    assert "stopping with 2 decisions unrecorded: disk full" in caplog.text
+
+
+async def test_a_value_that_the_database_refuses_does_not_block_the_queue(ledger):
+    recorder = Recorder(ledger, timeout=60)
+    groups = [[decision(edge_version="v1", time=None if n == 1 else 1.0)] for n in range(3)]
+    assert await asyncio.gather(*map(recorder.submit, groups)) == [True, False, True]
+    assert figures(recorder) == [1, 1, 0]
     await recorder.aclose()
 
 

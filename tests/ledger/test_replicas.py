@@ -54,7 +54,7 @@ def replay(gateway, decisions):
 
 
 @pytest.mark.slow
-def test_a_killed_replica_and_a_crashed_database_lose_no_acknowledged_label(postgres, tmp_path):
+def test_a_killed_replica_and_a_crashed_database_lose_no_decision_or_label(postgres, tmp_path):
     url = postgres.new_database()
     config = POLICY | {"ledger": {"url": url, "timeout": "30s"}}
     with ExitStack() as stack:
@@ -68,7 +68,7 @@ def test_a_killed_replica_and_a_crashed_database_lose_no_acknowledged_label(post
             try:
                 eventually(lambda: all(r.metric("keepgate_ledger_up") == 0 for r in replicas[1:]))
                 answered = len(callers.answered)
-                eventually(lambda: len(callers.answered) > answered + 100)
+                eventually(lambda: len(callers.answered) > answered + 30)
                 label = {"id": next(iter(callers.answered)), "label": "cat"}
                 assert replicas[1].http.post("/v1/feedback", json=label).status_code == 503
                 replicas[0].start()
@@ -77,13 +77,14 @@ def test_a_killed_replica_and_a_crashed_database_lose_no_acknowledged_label(post
             callers.wait_for_more_labels(200)
             eventually(lambda: all(r.metric("keepgate_ledger_up") == 1 for r in replicas))
 
+        eventually(lambda: not any(r.metric("keepgate_ledger_held_decisions") for r in replicas))
         with closing(open_ledger(LedgerSettings(url=url), read_only=True)) as ledger:
             stored = {each.id: each for each in ledger.scan()}
         assert {id: stored[id].label for id in callers.labelled} == callers.labelled
         unrecorded = sum(r.metric("keepgate_unrecorded_decisions_total") for r in replicas)
         missing = len(callers.answered.keys() - stored.keys())
         print(f"{len(callers.labelled)} labels, {len(stored)} decisions, {missing} unrecorded")
-        assert 100 <= missing <= unrecorded
+        assert missing == unrecorded == 0
 
         single = stack.enter_context(Gateway(tmp_path / "single", POLICY))
         replay(single, list(stored.values()))

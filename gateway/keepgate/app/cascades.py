@@ -60,6 +60,8 @@ class Cascades:
         self._tasks: set[asyncio.Task[None]] = set()
         self._shared_files = watch({}, file.shared)
         self.shared = file.shared
+        self.configured = _configured(file)
+        """Every key of the config, also where only one is served."""
         self.reload_hook: ReloadHook | None = None
         self.problem: str | None = None
         """Why the file as a whole is refused."""
@@ -161,6 +163,7 @@ class Cascades:
             if keys != [""] or "" not in self.slots:
                 await self._change_members(keys, content or b"")
                 switch_shared()
+            self.configured = _configured(file)
         except Exception as error:
             if str(error) != self.problem:
                 _log_refusal("the config was not reloaded, and the last good one stays", error)
@@ -224,6 +227,10 @@ class Cascades:
     def _show_problem(self, slot: Slot) -> None:
         if slot.running is not None:
             slot.running.problem = self.problem_of(slot)
+
+
+def _configured(file: ConfigFile) -> list[str]:
+    return list(file.cascades) if file.named else [""]
 
 
 def _log_refusal(what: str, error: Exception) -> None:

@@ -160,15 +160,26 @@ class Cascade:
     ) -> None:
         self._cascade = AsyncCascade(config, model=model, cloud=cloud)
         self._closed = False
-        self._submitting = threading.Lock()
+        self._submitting, self._opening = threading.Lock(), asyncio.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="keepgate", daemon=True)
         self._thread.start()
+        opening = asyncio.run_coroutine_threadsafe(self._open(), self._loop)
         try:
-            self._wait(self._cascade.__aenter__())
+            opening.result()
         except BaseException:
+            # After Ctrl-C it is still opening, perhaps in a long upgrade of the ledger.
+            opening.cancel()
             self.close()
             raise
+
+    async def _open(self) -> None:
+        async with self._opening:
+            await self._cascade.__aenter__()
+
+    async def _shut(self) -> None:
+        async with self._opening:
+            await self._cascade.__aexit__()
 
     def _wait(self, work: Coroutine[Any, Any, Value]) -> Value:
         # Work handed to a loop that is stopping would never end.
@@ -220,7 +231,7 @@ class Cascade:
                 return
             self._closed = True
         try:
-            asyncio.run_coroutine_threadsafe(self._cascade.__aexit__(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._shut(), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()

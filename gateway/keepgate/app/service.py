@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any, Self
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from keepgate.app.cascades import Cascades, ReloadHook, Slot
-from keepgate.cascade.background import PACE_SECONDS, Chores, cancel
+from keepgate.app.keeper import keep_ledger
+from keepgate.cascade.background import cancel
 from keepgate.cascade.labels import store_labels
 from keepgate.cascade.running import RunningCascade
 from keepgate.cascade.setup import Loaded
@@ -27,10 +27,9 @@ from keepgate.core.messages import (
     PredictRequest,
     describe,
 )
-from keepgate.ledger.open import open_ledger
-from keepgate.ledger.recorder import Recorder
-from keepgate.ledger.retention import prune
 from keepgate_models.loaded_model import LoadedModel
+
+_LABEL_PATIENCE = 1.0
 
 
 class Service:
@@ -61,33 +60,20 @@ class Service:
         return cls(parse_file(content, path), (path, content), only=only)
 
     async def start(self) -> None:
-        settings = self._cascades.shared.ledger
+        cascades = self._cascades
         async with AsyncExitStack() as opened:
-            self.ledger = await asyncio.to_thread(open_ledger, settings)
-            opened.push_async_callback(asyncio.to_thread, self.ledger.close)
-            self.recorder = Recorder(self.ledger, settings.timeout)
-            opened.push_async_callback(self.recorder.aclose)
-            opened.push_async_callback(self._cascades.aclose)
-            await self._cascades.start(self._start_cascade)
-            opened.push_async_callback(cancel, asyncio.create_task(self._apply_retention()))
+            self._keeper = await opened.enter_async_context(keep_ledger(cascades.shared.ledger))
+            self.ledger, self.recorder = self._keeper.ledger, self._keeper.recorder
+            opened.push_async_callback(cascades.aclose)
+            await cascades.start(self._start_cascade)
+            upkeep = self._keeper.run(lambda: (cascades.shared.ledger, cascades.configured))
+            opened.push_async_callback(cancel, asyncio.create_task(upkeep))
             self._open = opened.pop_all()
 
     async def _start_cascade(self, loaded: Loaded) -> RunningCascade:
         return await RunningCascade.start(
             loaded, self.ledger, self.recorder, self.name, self._backend
         )
-
-    async def _apply_retention(self) -> None:
-        attempt = Chores().attempt
-        while True:
-            arguments = (self.ledger, self._cascades.shared.ledger, time.time())
-            step = asyncio.ensure_future(asyncio.to_thread(attempt, "retention", prune, *arguments))
-            try:
-                await asyncio.shield(step)
-            finally:
-                # The ledger must not close under it.
-                await step
-            await asyncio.sleep(PACE_SECONDS)
 
     async def aclose(self) -> None:
         await self._open.aclose()
@@ -156,6 +142,10 @@ class Service:
         return cascade.path.decide(cascade.setup, requests, via, outputs)
 
     async def feedback(self, items: Sequence[FeedbackRequest]) -> FeedbackReply:
+        # Its decision must be there first, or a label by key could land on an earlier one.
+        if not await self.recorder.stored_so_far(_LABEL_PATIENCE):
+            why = self.recorder.problem or "the ledger is catching up"
+            raise Unavailable(f"labels cannot be stored now; send them again: {why}")
         failing, setups = self.recorder.problem, [cascade.setup for cascade in self.running]
         try:
             return await asyncio.to_thread(
@@ -168,8 +158,8 @@ class Service:
             raise
 
     async def decision(self, decision_id: str) -> DecisionReply:
-        found = None
-        if decision_id.isascii() and decision_id.isalnum():
+        found = self.recorder.find_held(decision_id)
+        if found is None and decision_id.isascii() and decision_id.isalnum():
             found = await asyncio.to_thread(self.ledger.get, decision_id)
         if found is None:
             raise UnknownDecision(
@@ -182,7 +172,9 @@ class Service:
         await asyncio.gather(*(cascade.catch_up() for cascade in self.running))
 
     async def stats(self, model: str | None = None) -> dict[str, Any]:
-        return await self.cascade(model).stats()
+        stats = await self.cascade(model).stats()
+        warnings = [*self._keeper.warnings(), *stats["warnings"]]
+        return stats | {"ledger": self._keeper.health(), "warnings": warnings}
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
@@ -193,7 +185,7 @@ class Service:
                     family.name, Metric(family.name, family.documentation, family.type, family.unit)
                 )
                 merged.samples += [s._replace(labels=s.labels | label) for s in family.samples]
-        return [*families.values(), *self.recorder.collect()]
+        return [*families.values(), *self._keeper.collect()]
 
     def _metrics_of(self, slot: Slot) -> Iterable[Metric]:
         if slot.running is not None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from keepgate.cascade.setup import Setup
+from keepgate.core import clock
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
@@ -71,11 +71,11 @@ class FollowerThread:
     def _follow(self) -> None:
         setup = self._current()
         consumers = [setup.monitor, setup.guard]
-        self._chores.attempt("following the ledger", follow, self._ledger, consumers, time.time())
+        self._chores.attempt("following the ledger", follow, self._ledger, consumers, clock.now())
 
     def _save(self, setup: Setup) -> None:
         attempt = self._chores.attempt
-        attempt("following the ledger", follow, self._ledger, [setup.monitor], time.time())
+        attempt("following the ledger", follow, self._ledger, [setup.monitor], clock.now())
         attempt("saving the figures", setup.monitor.save)
 
 

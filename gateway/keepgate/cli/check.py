@@ -16,6 +16,7 @@ from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
+from keepgate.ledger.open import check_ledger
 from keepgate_models.text import decode_text
 
 
@@ -36,13 +37,14 @@ def run(args: argparse.Namespace) -> int:
         return 0
     file = parse_file(read_config(args.config), args.config)
     Access(file.shared.server)
+    ledger = check_ledger(file.shared.ledger)
     if args.cascade is not None or len(file.cascades) == 1:
-        _check(file.choose(args.cascade), args)
+        _check(file.choose(args.cascade), ledger, args)
         return 0
     problems = []
     for name in file.cascades:
         try:
-            _check(file.choose(name), args)
+            _check(file.choose(name), ledger, args)
             print()
         except ConfigError as error:
             problems.append(f"cascade {name}: {error}")
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check(config: Config, args: argparse.Namespace) -> None:
+def _check(config: Config, ledger: str, args: argparse.Namespace) -> None:
     loaded = load(config)
     backend = open_backend(config.cloud, loaded.edge.kind) if config.cloud else None
     cloud = "none, so unsure answers fall back or abstain"
@@ -59,7 +61,7 @@ def _check(config: Config, args: argparse.Namespace) -> None:
         cloud = f"{config.cloud.kind}, {backend.endpoint.url if backend.endpoint else 'a plug-in'}"
     what = f"{config.name} in {args.config}" if config.stored_as else args.config
     print(f"{what} is valid (config_version {loaded.config_version})")
-    for name, text in (_describe(loaded) | {"cloud": cloud}).items():
+    for name, text in (_describe(loaded) | {"cloud": cloud, "ledger": ledger}).items():
         print(f"{name:<11} {text}")
     if args.cloud:
         print("", *_round_trip(loaded, args.input), sep="\n")

@@ -4,6 +4,7 @@ The codec judges such a row when it reads it, so the figures are right at every 
 """
 
 import logging
+import threading
 
 from keepgate.core.errors import Unavailable
 from keepgate.ledger import codec
@@ -20,24 +21,24 @@ _LOGS = {
 }
 
 
-def store_old_judgements(database: Database) -> None:
+def store_old_judgements(database: Database, stop: threading.Event) -> None:
     """Carries on from where the last start stopped. Replicas that start together share the work."""
     if not database.name:
         return  # It is down, and has said so.
     try:
         for name in _LOGS:
-            _work_through(database, name)
+            _work_through(database, name, stop)
     except Unavailable as error:
         log.warning("what is left of the ledger's upgrade waits for the next start: %s", error)
 
 
-def _work_through(database: Database, name: str) -> None:
+def _work_through(database: Database, name: str, stop: threading.Event) -> None:
     [(left, oldest, newest)] = database.read(
         f"""SELECT unjudged_{name}, (SELECT min(sequence) FROM keepgate_{name}),
         (SELECT max(sequence) FROM keepgate_{name}) FROM keepgate_meta"""
     )
     total, shown = newest - oldest + 1 if newest else 1, -1
-    while left:
+    while left and not stop.is_set():
         with database.transaction() as session:
             left = _store_batch(session, name)
         percent = 100 * (newest - left) // total if left else 100

@@ -4,9 +4,17 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from keepgate.core.errors import Unavailable
+from keepgate.ledger.incidents import Incidents
+
+Role = Literal["owner", "guest", "reader", "probe"]
+"""Only an owner upgrades or mends. A guest may begin a ledger; a probe needs none to be there."""
+
+
+class Unstorable(Unavailable):
+    """The database refuses these values, so trying them again would not help."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +25,14 @@ class Dialect:
     blob: str
     concatenate: str
     has_meta_table: str
+
+
+@dataclass(frozen=True, slots=True)
+class FullDisk:
+    seconds: float
+    """For how long it has been full."""
+    capacity: int
+    """The bytes of rows that the file can hold without growing."""
 
 
 class TimedLock:
@@ -38,6 +54,10 @@ def longest_wait(timeout: float) -> float:
     return max(2 * timeout, 5.0)
 
 
+def upgrades(role: Role, version: int) -> bool:
+    return role == "owner" or (role == "guest" and version == 0)
+
+
 class Rows(Protocol):
     def fetchall(self) -> list[Any]: ...
 
@@ -52,6 +72,7 @@ class Database(Protocol):
     """Connects when it has to, and turns every failure of storage into Unavailable."""
 
     dialect: Dialect
+    incidents: Incidents
     name: str
     """The ledger's name as of the last connection; empty before the first."""
 
@@ -66,6 +87,10 @@ class Database(Protocol):
         ...
 
     def stored_bytes(self) -> int: ...
+
+    def tend(self) -> FullDisk | None:
+        """Look for deleted files, and keep a reserve of disk space."""
+        ...
 
     def scrub(self) -> bool:
         """False if it has to be tried again."""

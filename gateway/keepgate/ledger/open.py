@@ -1,34 +1,65 @@
 """From the config to a ledger."""
 
-import time
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
-from keepgate.core.errors import ConfigError
+from keepgate.core.clock import now
+from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger.backfill import store_old_judgements
-from keepgate.ledger.database import Database
-from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.database import Database, Role
+from keepgate.ledger.protocol import Ledger, StateStore
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.ledger.sql import SqlLedger
 from keepgate.ledger.sqlite import SqliteDatabase
+from keepgate.ledger.state import SqlState
+from keepgate.ledger.upkeep import Upkeep
 
 
 def open_ledger(
-    settings: LedgerSettings, *, read_only: bool = False, clock: Callable[[], float] = time.time
+    settings: LedgerSettings, *, read_only: bool = False, clock: Callable[[], float] = now
 ) -> Ledger:
     """Raises ConfigError for what waiting cannot mend. A ledger that is merely down still opens."""
-    database = _open_database(settings, read_only)
+    database = _open_database(settings, "reader" if read_only else "owner")
     if not read_only:
-        store_old_judgements(database)
+        store_old_judgements(database, threading.Event())
     return SqlLedger(database, clock)
 
 
-def _open_database(settings: LedgerSettings, read_only: bool) -> Database:
+def open_with_upkeep(settings: LedgerSettings, stop: threading.Event) -> tuple[Ledger, Upkeep]:
+    """For a gateway. Setting `stop` leaves the rest of an upgrade to the next start."""
+    database = _open_database(settings, "owner")
+    store_old_judgements(database, stop)
+    ledger = SqlLedger(database, now)
+    return ledger, Upkeep(ledger, database)
+
+
+@contextmanager
+def visit_states(settings: LedgerSettings) -> Iterator[StateStore]:
+    """For a command that may run beside a gateway of any version. States are alike in all."""
+    with closing(_open_database(settings, "guest")) as database:
+        yield SqlState(database)
+
+
+def check_ledger(settings: LedgerSettings) -> str:
+    """Raises what would stop a gateway from connecting, and writes nothing."""
     if settings.sqlite_file is not None:
-        return SqliteDatabase(settings.sqlite_file, settings, read_only)
+        return f"SQLite, {settings.sqlite_file}"
+    with closing(_open_database(settings, "probe")) as database:
+        try:
+            database.read("SELECT 1")
+        except Unavailable as error:
+            return f"PostgreSQL, NOT reached, so a gateway would start without it: {error}"
+    return "PostgreSQL, connected"
+
+
+def _open_database(settings: LedgerSettings, role: Role) -> Database:
+    if settings.sqlite_file is not None:
+        return SqliteDatabase(settings.sqlite_file, settings, role)
     try:
         from keepgate.ledger.postgres import PostgresDatabase
     except ImportError as error:
         raise ConfigError(
             'a PostgreSQL ledger needs psycopg; run pip install ".[postgres]" in keepgate\'s folder'
         ) from error
-    return PostgresDatabase(settings, read_only)
+    return PostgresDatabase(settings, role)

@@ -17,7 +17,17 @@ from psycopg.conninfo import conninfo_to_dict
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Rows, Session, TimedLock, longest_wait
+from keepgate.ledger.database import (
+    Dialect,
+    Role,
+    Rows,
+    Session,
+    TimedLock,
+    Unstorable,
+    longest_wait,
+    upgrades,
+)
+from keepgate.ledger.incidents import Incidents
 from keepgate.ledger.settings import LedgerSettings
 
 log = logging.getLogger(__name__)
@@ -33,7 +43,12 @@ _WHERE = "on PostgreSQL"
 _WRITERS_LOCK = int.from_bytes(b"keepgate")
 _BEGIN = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
 # libpq gives no error code for a refused connection.
-_MISCONFIGURED = re.compile("password|does not exist|pg_hba|permission denied|invalid|certificate")
+_MISCONFIGURED = re.compile(
+    "password|does not exist|pg_hba|permission denied|invalid|certificate"
+    # PgBouncer's words for the same.
+    "|authentication failed|no such user|no such database"
+)
+_REFUSED_VALUES = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded)
 _SHORTEST_PAUSE = 0.25
 _SAMPLE = 100
 _ROW_OVERHEAD = 200
@@ -89,9 +104,9 @@ class PostgresDatabase:
 
     dialect = _DIALECT
 
-    def __init__(self, settings: LedgerSettings, read_only: bool) -> None:
-        self.name = ""
-        self._settings, self._read_only = settings, read_only
+    def __init__(self, settings: LedgerSettings, role: Role) -> None:
+        self.name, self.incidents = "", Incidents()
+        self._settings, self._role = settings, role
         self._longest_wait = longest_wait(settings.timeout)
         try:
             self._parameters: dict[str, Any] = dict(conninfo_to_dict(settings.url))
@@ -110,10 +125,13 @@ class PostgresDatabase:
         except BaseException as error:
             if isinstance(error, psycopg.Error):
                 problem = self._describe(error)
-                if not read_only and not _MISCONFIGURED.search(str(error)):
-                    log.error("starting without the ledger: %s", problem)
+                if role != "reader" and not _MISCONFIGURED.search(str(error)):
+                    if role == "owner":
+                        log.error("starting without the ledger: %s", problem)
                     return
-                error = ConfigError(f"cannot open the ledger: {problem}; check ledger.url")
+                error = ConfigError(
+                    f"cannot open the ledger: {problem}; check ledger.url and the password"
+                )
             self.close()
             raise error from None
 
@@ -158,6 +176,9 @@ class PostgresDatabase:
         )
         return int(total)
 
+    def tend(self) -> None:
+        """The server looks after its own files."""
+
     def scrub(self) -> bool:
         """The server's own vacuum and log settings decide when deleted rows are overwritten."""
         return True
@@ -177,7 +198,8 @@ class PostgresDatabase:
             except (psycopg.Error, ConfigError) as error:
                 link.drop()
                 problem = self._describe(error)
-        raise Unavailable(f"the ledger cannot be used ({problem}); try again later") from None
+                failure = Unstorable if isinstance(error, _REFUSED_VALUES) else Unavailable
+        raise failure(f"the ledger cannot be used ({problem}); try again later") from None
 
     def _first_statement(self, link: _Link, sql: str, parameters: Sequence[Any] = ()) -> Rows:
         """An idle connection may have died with the server; nothing is lost by trying afresh."""
@@ -227,10 +249,10 @@ class PostgresDatabase:
             WHERE current_setting('synchronous_commit') = 'off'"""
         )
         version, name = schema.inspect(link, _DIALECT, _WHERE)
-        if self._read_only:
+        if self._role == "reader":
             schema.require_ledger(version, "the PostgreSQL database")
             link.execute("SET default_transaction_read_only = on")
-        elif version < len(schema.MIGRATIONS):
+        elif version < len(schema.MIGRATIONS) and upgrades(self._role, version):
             link.execute(_BEGIN)
             name = schema.migrate(link, _DIALECT, _WHERE)
             link.execute("COMMIT")

@@ -10,6 +10,7 @@ _COMMITS_PER_STEP = 20
 _LABELLED_AGE_FACTOR = 4
 # Labels are often on their way to recent decisions, so these rows outlast even labelled old ones.
 _FRESH_SHARE = 0.25
+_LEAST_ROOM = _LEAST_KEPT = 1_000_000
 
 
 def prune(ledger: Retention, settings: LedgerSettings, now: float) -> bool:
@@ -19,8 +20,17 @@ def prune(ledger: Retention, settings: LedgerSettings, now: float) -> bool:
     return more
 
 
+def shortest_age(settings: LedgerSettings) -> float | None:
+    return settings.max_age or settings.max_age_labelled
+
+
+def make_room(ledger: Retention, capacity: int) -> bool:
+    """One step towards leaving some of a file free that cannot grow. True if it deleted rows."""
+    return _shrink(ledger, max(capacity - max(capacity // 50, _LEAST_ROOM), _LEAST_KEPT))
+
+
 def _delete_some(ledger: Retention, settings: LedgerSettings, now: float) -> bool:
-    age = settings.max_age or settings.max_age_labelled
+    age = shortest_age(settings)
     if age is not None:
         labelled_age = settings.max_age_labelled or age * _LABELLED_AGE_FACTOR
         passed = ledger.delete_oldest(_ROWS_PER_COMMIT, now - age, labelled=False)

@@ -1,7 +1,6 @@
 """A SQLite file as the ledger's database: it may fill up, vanish or be damaged while in use."""
 
 import logging
-import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -11,8 +10,20 @@ from typing import Any
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger import schema
-from keepgate.ledger.database import Dialect, Session, TimedLock, longest_wait
+from keepgate.ledger.database import (
+    Dialect,
+    FullDisk,
+    Role,
+    Session,
+    TimedLock,
+    Unstorable,
+    longest_wait,
+    upgrades,
+)
+from keepgate.ledger.incidents import Incidents
+from keepgate.ledger.reserve import Reserve
 from keepgate.ledger.settings import IN_MEMORY, LedgerSettings
+from keepgate.ledger.sqlite_files import INDEX, LOG, MAIN, Files
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +34,6 @@ _DIALECT = Dialect(
     concatenate="group_concat",
     has_meta_table="SELECT 1 FROM sqlite_master WHERE name = 'keepgate_meta'",
 )
-_COMPANIONS = ("-wal", "-shm")
 _FAILURES = (sqlite3.Error, OSError)
 
 
@@ -35,14 +45,27 @@ def _is_damage(error: BaseException) -> bool:
     return _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+def _is_lack_of_room(error: BaseException) -> bool:
+    """A quota or a limit on a file's size shows as a failed write."""
+    name = getattr(error, "sqlite_errorname", "")
+    return name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE")
+
+
+def _checkpoint(writer: sqlite3.Connection) -> bool:
+    return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+
+
 class SqliteDatabase:
     """One connection writes and another reads, so that no reader holds up a commit."""
 
     dialect = _DIALECT
 
-    def __init__(self, file: str, settings: LedgerSettings, read_only: bool) -> None:
-        self.name = ""
-        self._file, self._settings, self._read_only = file, settings, read_only
+    def __init__(self, file: str, settings: LedgerSettings, role: Role) -> None:
+        self.name, self.incidents = "", Incidents()
+        self._file, self._settings, self._role = file, settings, role
+        self._read_only = role == "reader"
+        self._files, self._reserve = Files(file), Reserve(file)
+        self._full_since: float | None = None
         self._in_memory = file == IN_MEMORY
         # Whoever needs both locks takes the write lock first.
         self._write_lock = TimedLock(longest_wait(settings.timeout))
@@ -51,14 +74,13 @@ class SqliteDatabase:
         )
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
-        self._inode = self._log_inode = 0
         self._next_scrub = 0.0
         self._closed = False
         try:
             self._connect()
         except _FAILURES as error:
             passing = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
-            if read_only or _code(error) not in passing:
+            if self._read_only or _code(error) not in passing:
                 raise ConfigError(
                     f"cannot open the ledger {file}: {error}; check ledger.url, and that its "
                     "folder exists and may be written to"
@@ -101,35 +123,54 @@ class SqliteDatabase:
         return int(self.read(query)[0][0])
 
     def scrub(self) -> bool:
-        started = time.monotonic()
-        if started < self._next_scrub:
+        if time.monotonic() < self._next_scrub:
             return False
-        with self._write_lock, self._read_lock:
+        with self._write_lock:
+            # Waiting for the lock says nothing about the disk.
+            started = time.monotonic()
             try:
-                writer = self._live_writer()
-                # Another process may be reading; commits must not wait for it.
-                writer.execute("PRAGMA busy_timeout = 0")
-                try:
-                    return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
-                finally:
-                    # Commits wait meanwhile, so a slow disk is scrubbed less often.
-                    self._next_scrub = started + min(50 * (time.monotonic() - started), 30)
-                    writer.execute(f"PRAGMA busy_timeout = {self._settings.timeout * 1000:.0f}")
+                return self._empty_log(self._live_writer())
             except _FAILURES as error:
                 raise self._failed(error) from error
+            finally:
+                # Commits wait meanwhile, so a slow disk is scrubbed less often.
+                self._next_scrub = started + min(50 * (time.monotonic() - started), 30)
+
+    def tend(self) -> FullDisk | None:
+        if self._in_memory:
+            return None
+        roomy = self._reserve.fill()
+        with self._write_lock:
+            try:
+                writer = self._live_writer((LOG, INDEX))
+                if roomy and self._full_since is not None:
+                    self._full_since = None
+                    self._fit_to_disk(writer)
+            except _FAILURES as error:
+                raise self._failed(error) from error
+            if self._full_since is None:
+                return None
+            query = "SELECT * FROM pragma_freelist_count(), pragma_page_size()"
+            [(free_pages, page_size)] = self.read(query)
+            capacity = self.stored_bytes() + free_pages * page_size
+            return FullDisk(time.monotonic() - self._full_since, capacity)
 
     def close(self) -> None:
         self._closed = True
         self._disconnect()
 
-    def _live_writer(self) -> sqlite3.Connection:
+    def _live_writer(self, companions: Sequence[str] = (LOG,)) -> sqlite3.Connection:
         """SQLite would go on committing to a deleted file, so look before every write."""
-        if self._writer is not None and not self._in_memory and self._find_inode() != self._inode:
-            log.error("the ledger %s was deleted or replaced; opening it afresh", self._file)
-            self._disconnect()
-            # The old file's log must not be applied to the new file.
-            if self._find_inode("-wal") == self._log_inode:
-                self._set_aside(_COMPANIONS, "orphaned")
+        if self._writer is not None and not self._in_memory:
+            if self._files.changed(MAIN):
+                message = f"the ledger {self._file} was deleted or replaced, and was opened afresh"
+                self.incidents.note("deleted", message)
+                self._disconnect()
+                # The old file's log must not be applied to the new file.
+                if not self._files.changed(LOG):
+                    self._files.set_aside((LOG, INDEX), "orphaned")
+            elif gone := next(filter(self._files.changed, companions), None):
+                self._rescue_log(self._writer, self._file + gone)
         if self._closed:
             raise Unavailable("the ledger is closed")
         try:
@@ -137,17 +178,46 @@ class SqliteDatabase:
         except ConfigError as error:
             raise Unavailable(str(error)) from error
 
-    def _find_inode(self, suffix: str = "") -> int | None:
+    def _rescue_log(self, writer: sqlite3.Connection, gone: str) -> None:
+        """Only this connection can still reach the latest commits."""
+        with self._read_lock:
+            if not _checkpoint(writer):
+                raise Unavailable(f"{gone} was deleted; close other programs that use the ledger")
+            self._disconnect()
+        self.incidents.note(
+            "log_deleted",
+            f"{gone} was deleted while in use. Its commits were saved; find what deleted it",
+        )
+
+    def _fit_to_disk(self, writer: sqlite3.Connection) -> None:
+        """On a full disk the file stops growing, so that what is free is left to its log."""
+        full = self._full_since is not None
+        writer.execute(f"PRAGMA max_page_count = {1 if full else 2**30}").fetchall()
+        writer.execute(f"PRAGMA wal_autocheckpoint = {50 if full else 4000}").fetchall()
+
+    def _meet_full_disk(self) -> None:
+        if self._full_since is None:
+            self._full_since = time.monotonic()
+            self.incidents.note("disk_full", f"the disk of the ledger {self._file} was full")
+            self._reserve.release()
+        if self._writer is not None:
+            self._fit_to_disk(self._writer)
+            self._empty_log(self._writer)
+
+    def _empty_log(self, writer: sqlite3.Connection) -> bool:
+        # Another process may be reading; commits must not wait for it.
+        writer.execute("PRAGMA busy_timeout = 0")
         try:
-            return os.stat(self._file + suffix).st_ino  # noqa: PTH116 (pathlib doubles the cost)
-        except FileNotFoundError:
-            return None
+            with self._read_lock:
+                return _checkpoint(writer)
+        finally:
+            writer.execute(f"PRAGMA busy_timeout = {self._settings.timeout * 1000:.0f}")
 
     def _connect(self) -> sqlite3.Connection:
         try:
             return self._open_both()
         except sqlite3.DatabaseError as error:
-            if self._read_only or not _is_damage(error):
+            if self._role != "owner" or not _is_damage(error):
                 raise
             self._replace_damaged(error)
             return self._open_both()
@@ -176,7 +246,7 @@ class SqliteDatabase:
         except BaseException:
             writer.close()
             raise
-        self._inode, self._log_inode = self._find_inode() or 0, self._find_inode("-wal") or 0
+        self._files.remember()
         self._writer, self._reader, self.name = writer, reader, name
         return writer
 
@@ -192,14 +262,15 @@ class SqliteDatabase:
             f"fullfsync = {power}",
             # Deleted inputs are overwritten, not just unlinked.
             "secure_delete = ON",
-            "wal_autocheckpoint = 4000",
             "journal_size_limit = 33554432",
         ):
             connection.execute(f"PRAGMA {pragma}").fetchall()
-        if version < len(schema.MIGRATIONS):
+        if version < len(schema.MIGRATIONS) and upgrades(self._role, version):
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 name = schema.migrate(connection, _DIALECT, self._file)
+        # This also reads the file, and so makes its log.
+        self._fit_to_disk(connection)
         return name
 
     def _disconnect(self) -> None:
@@ -211,7 +282,12 @@ class SqliteDatabase:
             self._reader = self._writer = None
 
     def _failed(self, error: BaseException) -> Unavailable:
-        if _is_damage(error) and not self._read_only:
+        if isinstance(error, sqlite3.DataError | sqlite3.IntegrityError | sqlite3.ProgrammingError):
+            return Unstorable(f"the ledger cannot store this ({error})")
+        if self._role == "owner" and _is_lack_of_room(error):
+            with self._write_lock, suppress(sqlite3.Error):
+                self._meet_full_disk()
+        if self._role == "owner" and _is_damage(error):
             with self._write_lock, suppress(OSError):
                 if self._still_damaged():
                     self._replace_damaged(error)
@@ -229,13 +305,9 @@ class SqliteDatabase:
 
     def _replace_damaged(self, error: BaseException) -> None:
         # Moved before closing, since closing would write the log into the damaged file.
-        kept = self._set_aside(("", *_COMPANIONS), "damaged")
+        kept = self._files.set_aside((MAIN, LOG, INDEX), "damaged")
         self._disconnect()
-        log.error("the ledger is damaged (%s); it is kept as %s, and a new one begins", error, kept)
-
-    def _set_aside(self, suffixes: Sequence[str], why: str) -> str:
-        kept = f"{self._file}.{why}-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
-        for suffix in suffixes:
-            with suppress(FileNotFoundError):
-                Path(self._file + suffix).rename(kept + suffix)
-        return kept
+        self.incidents.note(
+            "damaged",
+            f"the ledger was damaged ({error}); it is kept as {kept}, and a new one began",
+        )

@@ -5,7 +5,6 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from keepgate.cloud.settings import CloudSettings
 from keepgate.core.decision import Scope
 from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
-from keepgate.ledger.open import open_ledger
+from keepgate.ledger.open import visit_states
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.offline.records import cells
 from keepgate.offline.scoring.examples import Examples
@@ -80,7 +79,7 @@ def ask_cloud(
         update={"max_share": None, "max_per_second": 0 if cloud.max_per_second == 0 else None}
     )
     accounts = ledger if cloud.spend else LedgerSettings(url="sqlite:///:memory:")
-    with closing(open_ledger(accounts)) as opened:
+    with visit_states(accounts) as opened:
         link = CloudLink(unhurried, opened, kind=kind, scope=scope)
         answers, failures = asyncio.run(_ask_all(link, examples, rows, cloud.max_per_second))
     table.notes.extend(f"{n:,} cloud calls failed: {reason}" for reason, n in failures.items())

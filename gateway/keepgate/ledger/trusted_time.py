@@ -1,0 +1,106 @@
+"""The time by which rows are deleted. It is stored, so that a restart does not hide a jump."""
+
+import logging
+import math
+from contextlib import suppress
+
+import msgspec
+
+from keepgate.core import clock
+from keepgate.core.errors import Unavailable
+from keepgate.ledger.database import Database
+from keepgate.ledger.protocol import Ledger
+from keepgate.ledger.repairs import redate
+
+log = logging.getLogger(__name__)
+
+PROBATION = 86400.0
+"""Seconds of running on a new time, over any number of starts, before it is trusted."""
+_LONGEST_STOP = 3600.0
+_SHARE_OF_AGE = 0.1
+"""A stop of this share of the age limit is believed: rows could go only that much too soon."""
+_AGE_WITHOUT_LIMIT = 30 * 86400.0
+_SAVE_INTERVAL = 300.0
+_NAME = "trusted-time/1"
+
+
+class _State(msgspec.Struct):
+    time: float
+    sequence: int
+    """Decisions up to this number were made by a clock that was trusted."""
+    doubted_since: float | None = None
+    """The trusted time at which the clock parted from it."""
+    first_lead: float = 0.0
+    lead: float = 0.0
+    """Seconds by which the clock is ahead."""
+
+
+class TrustedTime:
+    def __init__(self, ledger: Ledger, database: Database) -> None:
+        self._ledger, self._database = ledger, database
+        self._state: _State | None = None
+        self._uptime = clock.uptime()
+        self._saved_at = -math.inf
+        self._misdated: tuple[int, float] | None = None
+        # Before the first decision of this run, which would vouch for its own clock.
+        with suppress(Unavailable):
+            self._state = self._load()
+
+    @property
+    def lead(self) -> float:
+        """Seconds by which the clock is ahead of the trusted time; 0 if they agree."""
+        return self._state.lead if self._state else 0.0
+
+    def advance(self, age_limit: float | None) -> float:
+        """The time that deletions may go by."""
+        state = self._state = self._state or self._load()
+        now, up = clock.now(), clock.uptime()
+        state.time += up - self._uptime
+        self._uptime = up
+        shown, lead = state.time + state.lead, now - state.time
+        moved = abs(lead - state.lead) > clock.SMALLEST_JUMP
+        if state.doubted_since is not None:
+            if moved and clock.is_correction(shown, now, state.time):
+                self._misdated = self._misdated or (state.sequence, state.doubted_since)
+                state.doubted_since = None
+            elif state.time - state.doubted_since >= PROBATION:
+                # Only the jump that began the probation has served it.
+                served = min(lead, max(state.first_lead, 0.0))
+                state.time, lead, state.doubted_since = state.time + served, lead - served, None
+        believed = max(_LONGEST_STOP, _SHARE_OF_AGE * (age_limit or _AGE_WITHOUT_LIMIT))
+        if -_LONGEST_STOP <= lead <= believed:
+            state.time, lead, state.doubted_since = now, 0.0, None
+        elif state.doubted_since is None:
+            state.doubted_since, state.first_lead = state.time, lead
+            log.warning(
+                "the clock is %s from where the ledger left off; if it is wrong, set it. "
+                "Deleting by age follows it after a day of running",
+                clock.describe(lead),
+            )
+        if abs(lead - state.lead) > clock.SMALLEST_JUMP:
+            self._saved_at = -math.inf
+        state.lead = lead
+        clock.CLOCK.has_reached(state.time)
+        if self._misdated is not None:
+            sequence, since = self._misdated
+            redate(self._database, sequence, since - _LONGEST_STOP, now + _LONGEST_STOP, now)
+            self._misdated = None
+        return min(now, state.time)
+
+    def store(self) -> None:
+        state = self._state
+        if state is None or self._uptime - self._saved_at < _SAVE_INTERVAL:
+            return
+        if state.doubted_since is None:
+            state.sequence = self._ledger.log_ends()[0]
+        stored = self._ledger.load_state(_NAME)
+        self._ledger.save_state(_NAME, msgspec.json.encode(state), stored.revision if stored else 0)
+        self._saved_at = self._uptime
+
+    def _load(self) -> _State:
+        stored = self._ledger.load_state(_NAME)
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(stored.value if stored else b"", type=_State)
+        end = self._ledger.log_ends()[0]
+        newest = [decision.time for _, decision in self._ledger.decisions_after(end - 1, 1)]
+        return _State(newest[0] if newest else self._ledger.horizon().time or clock.now(), end)
