@@ -48,7 +48,7 @@ def old(url, monkeypatch):
     """A connection made at schema 1, which stays open as an old replica's would."""
     with monkeypatch.context() as patch:
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
-        database = _open_database(LedgerSettings(url=url), read_only=False)
+        database = _open_database(LedgerSettings(url=url), "owner")
         database.write("DELETE FROM keepgate_state", [])
     with closing(database):
         yield database
