@@ -1,7 +1,6 @@
 """The guard: takes in decisions and labels, raises alarms and sets the thresholds in force."""
 
 import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 from prometheus_client import Metric
 
+from keepgate.core import clock
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.core.policy import Policy
@@ -61,7 +61,7 @@ class Guard:
         self._rules = self._new_rules(Cursors())
         # A gateway must start without its ledger; the first step that works opens it again.
         with suppress(Unavailable):
-            self._open(time.time())
+            self._open(clock.now())
         self._publish()
 
     def catch_up(self, follower: Follower, now: float) -> None:
