@@ -42,12 +42,17 @@ def test_every_field_comes_back_as_it_went_in(ledger):
         local_only=True,
         cascade="doors",
         origin="door-17",
+        episode=AWKWARD,
+        fingerprint=0xFFFF,
+        messages=b"[]",
     )
     unset = [f for f in Decision.__struct_fields__ if getattr(full, f) is None]
     assert unset == ["audit_request"], "give each new field a value here, and a place in the codec"
     ledger.append([full])
     assert ledger.get(full.id) == full == next(ledger.scan())
-    assert ledger.decisions_after(0, 10) == [(1, replace(full, logits=None, input=None))]
+    assert ledger.decisions_after(0, 10) == [
+        (1, replace(full, logits=None, input=None, messages=None))
+    ]
     assert add_labels(ledger, [Label(key=AWKWARD, label=1, cascades=("doors",))])[0].id == full.id
 
 

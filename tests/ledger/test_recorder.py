@@ -21,6 +21,9 @@ class Gate:
             raise Unavailable("disk full")
         self.commits.append(len(decisions))
 
+    def note_lost(self, decisions):
+        pass
+
 
 def figures(recorder):
     return [family.samples[0].value for family in recorder.collect()]

@@ -79,6 +79,10 @@ class DecisionWriter(Protocol):
         """
         ...
 
+    def note_lost(self, decisions: Sequence[Decision]) -> None:
+        """These will never be stored, so their keys no longer name earlier ones. Never blocks."""
+        ...
+
 
 class Decisions(Protocol):
     """Decisions as they now stand."""

@@ -72,7 +72,7 @@ class Recorder:
         call = _Call(decisions, loop.create_future())
         with self._lock:
             if self._closed or (self.problem is not None and not self._hold(call)):
-                self.unrecorded += len(decisions)
+                self._lose(call)
                 call.future.set_result(False)
                 return call.future
             if not self._queue:
@@ -179,7 +179,7 @@ class Recorder:
             for call in calls:
                 self._queue.popleft()
                 if not committed:
-                    self.unrecorded += len(call.decisions)
+                    self._lose(call)
                 if call.held_bytes:
                     self.held -= len(call.decisions)
                     self.held_bytes -= call.held_bytes
@@ -188,6 +188,10 @@ class Recorder:
                 log.warning("the ledger works again; %d decisions went unrecorded", self.unrecorded)
                 self.problem, self._overflowing = None, False
         _release(calls, committed)
+
+    def _lose(self, call: _Call) -> None:
+        self.unrecorded += len(call.decisions)
+        self._ledger.note_lost(call.decisions)
 
     def _hold(self, call: _Call, whatever_the_size: bool = False) -> bool:
         size = 1 + sum(map(_size, call.decisions))

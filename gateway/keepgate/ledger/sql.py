@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, product
 from typing import Any
 
@@ -9,6 +10,7 @@ from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
 from keepgate.ledger.database import Database
+from keepgate.ledger.lost_keys import LostKeys
 from keepgate.ledger.protocol import (
     ApplyAnswer,
     ApplyLabel,
@@ -64,6 +66,7 @@ class SqlLedger(SqlState):
         self._needs_scrub = True
         self._last_searches: dict[tuple[str, Scope], tuple[float, int]] = {}
         self._append_failure: str | None = None
+        self._lost_keys = LostKeys()
 
     @property
     def name(self) -> str:
@@ -76,6 +79,11 @@ class SqlLedger(SqlState):
             self._append_failure = str(error)
             raise
         self._append_failure = None
+        with suppress(Unavailable):
+            self._lost_keys.store_some(self._database)
+
+    def note_lost(self, decisions: Sequence[Decision]) -> None:
+        self._lost_keys.note(decisions)
 
     def _insert(self, decisions: Sequence[Decision]) -> None:
         audited = [each for each in decisions if each.audit_request is not None]
@@ -103,6 +111,8 @@ class SqlLedger(SqlState):
                     found = by_id.get(label.id)
                 else:
                     found = by_key.get(label.cascades, {}).get(label.key)
+                    if found and self._lost_keys.may_be_superseded(found.decision, label.cascades):
+                        found = None
                 if found is None:
                     if self._append_failure:
                         # A full disk can still be read, but the fault is not the caller's.
