@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from keepgate.core.fields import RelativePath, Section, Size
+from keepgate.core.fields import PositiveDuration, RelativePath, Section, Size
 
 Right = Literal["predict", "feedback", "admin"]
 
@@ -41,5 +41,7 @@ class ServerSettings(Section):
     """The most examples in one request."""
     max_pending: PositiveInt = 4096
     """The most examples being answered at once. Beyond it callers get 503."""
+    max_wait: PositiveDuration = 20.0
+    """The longest that a request waits for its turn at the edge model. Beyond it, 503."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """`debug` logs every decision."""

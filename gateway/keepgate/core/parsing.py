@@ -1,7 +1,7 @@
 """Turns callers' JSON into messages, or into an error that names the cause."""
 
-import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 
 from keepgate.core.errors import RequestError
+from keepgate.core.json_size import SURELY_LIGHT, check_weight, hold_parsed
+from keepgate.core.memory import hold
 from keepgate.core.messages import BatchRequest, FeedbackRequest, PredictRequest
 
 MAX_NESTING = 32
@@ -16,22 +18,41 @@ MAX_NESTING = 32
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NULL = msgspec.Raw(b"null")
 _POSITION = re.compile(r"\(byte (\d+)\)")
+_OPENS_A_LIST = re.compile(rb'\s*(\[|\{\s*("model"\s*:\s*"[^"]*"\s*,\s*)?"items")')
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep; flatten it"
 
 Message = TypeVar("Message")
 
 
 class Parser(Generic[Message]):
-    """Reads one kind of message from JSON or from Python values, with the same checks."""
+    """Reads one kind of message from JSON or from Python values, with the same checks.
 
-    def __init__(self, kind: Any, example: str, json_kind: Any = None) -> None:
+    `unparsed` gives the parts of a message that stay JSON text. The rest counts against the
+    gateway's memory, unless it is `short_lived`.
+    """
+
+    def __init__(
+        self,
+        kind: Any,
+        example: str,
+        json_kind: Any = None,
+        *,
+        unparsed: Callable[[Message], list[Any]] | None = None,
+        short_lived: bool = False,
+    ) -> None:
         self._kind = kind
         self._decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(json_kind or kind)
         self._remedy = f"send something like {example}"
+        self._unparsed, self._short_lived = unparsed, short_lived
 
     def from_json(self, body: bytes) -> Message:
+        body, heavy = body.removeprefix(_BYTE_ORDER_MARK), 0
         try:
-            return self._decoder.decode(body.removeprefix(_BYTE_ORDER_MARK))
+            if len(body) > SURELY_LIGHT:
+                heavy = check_weight(body, inputs_apart=self._unparsed is not None)
+                if heavy and not self._short_lived:
+                    hold(heavy)
+            message = self._decoder.decode(body)
         except msgspec.ValidationError as error:
             raise self._invalid(error) from None
         except msgspec.DecodeError as error:
@@ -40,6 +61,9 @@ class Parser(Generic[Message]):
             raise RequestError("the body is not UTF-8; encode the JSON as UTF-8") from None
         except RecursionError:
             raise RequestError(_TOO_DEEP) from None
+        if not (heavy or self._short_lived):
+            hold_parsed(body, self._unparsed(message) if self._unparsed else [])
+        return message
 
     def from_values(self, values: Any) -> Message:
         try:
@@ -69,9 +93,16 @@ class _WireBatch(BatchRequest, forbid_unknown_fields=True):
 
 
 _A_REQUEST = '{"input": [0.1, 0.9]}'
-PREDICT = Parser[PredictRequest](PredictRequest, _A_REQUEST, _WireRequest)
-BATCH = Parser[BatchRequest](BatchRequest, f'{{"items": [{_A_REQUEST}]}}', _WireBatch)
-_INPUT = Parser[Any](Any, _A_REQUEST)
+PREDICT = Parser[PredictRequest](
+    PredictRequest, _A_REQUEST, _WireRequest, unparsed=lambda request: [request.input or b""]
+)
+BATCH = Parser[BatchRequest](
+    BatchRequest,
+    f'{{"items": [{_A_REQUEST}]}}',
+    _WireBatch,
+    unparsed=lambda batch: [item.input or b"" for item in batch.items],
+)
+_INPUT = Parser[Any](Any, _A_REQUEST, short_lived=True)
 _A_LABEL = '{"id": "…", "label": "cat"}'
 FEEDBACK = Parser[FeedbackRequest | list[FeedbackRequest]](
     FeedbackRequest | list[FeedbackRequest], f"{_A_LABEL}, or a list of those"
@@ -97,16 +128,18 @@ def _malformed(body: bytes, error: msgspec.DecodeError) -> str:
 
 
 def _item_with_nan(body: bytes) -> str:
-    """Python's json module writes NaN, and can read it again to find the item that has it."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(body)
-        items = value.get("items") if isinstance(value, dict) else value
-        for index, item in enumerate(items if isinstance(items, list) else ()):
-            try:
-                json.dumps(item, allow_nan=False)
-            except ValueError:
-                return f"item {index}: "
-    return ""
+    """Counts the items that come whole before the fault, and builds none of them."""
+    passed = 0
+
+    class Item(msgspec.Struct, gc=False):
+        def __post_init__(self) -> None:
+            nonlocal passed
+            passed += 1
+
+    batch = msgspec.defstruct("Batch", [("items", list[Item], [])])
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        msgspec.json.decode(body, type=list[Item] | batch)
+    return f"item {passed}: " if passed or _OPENS_A_LIST.match(body) else ""
 
 
 def check_nesting(*values: Any) -> None:

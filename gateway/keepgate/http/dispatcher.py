@@ -3,14 +3,17 @@
 There is no web framework, because its routing and dependency layers cost more than a small model.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable
 
 from keepgate.app.service import Service
 from keepgate.config.server import ServerSettings
+from keepgate.core.errors import Unavailable
 from keepgate.core.logs import set_log_level
+from keepgate.core.memory import VISIT, Budget, Visit
 from keepgate.http.access import Access
 from keepgate.http.router import Route, Router
-from keepgate.http.wire.body import BodyReader
+from keepgate.http.wire.body import read_body
 from keepgate.http.wire.calls import Call, Message, Receive, Refusal, Send, WrongKey, error_answer
 
 MAX_HOPS = 8
@@ -30,7 +33,7 @@ class Dispatcher:
         self._service = service
         self._router = Router(routes)
         self._make_access = access
-        self._bodies = BodyReader()
+        self._memory = Budget()
         self._prepare_reload(service.server)()
         service.check_reloads(self._prepare_reload)
 
@@ -39,6 +42,7 @@ class Dispatcher:
 
         def apply() -> None:
             self._access, self._max_body = access, settings.max_body
+            self._memory.fit_to(settings.max_body)
             set_log_level(settings.log_level)
 
         return apply
@@ -46,20 +50,25 @@ class Dispatcher:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         route, path = self._router.find(scope["method"], scope["path"])
         headers, body, posted = dict(scope["headers"]), b"", route.method == "POST"
+        VISIT.set(visit := Visit(self._memory, scope["state"]["caller"]))
         try:
             self._access.check(route.rights, headers)
             via = self._hops(headers[b"x-keepgate-via"]) if b"x-keepgate-via" in headers else ()
             if posted:
-                body = await self._bodies.read(receive, headers, self._max_body)
-            call = Call(body, headers, path, scope["query_string"], via)
-            answer = await route.handler(self._service, call)
+                body = await read_body(receive, headers, self._max_body, visit)
+            query = scope["query_string"]
+            answer = await route.handler(self._service, Call(body, headers, path, query, via))
         except Exception as error:
             if route.turn_away and isinstance(error, WrongKey):
                 answer = route.turn_away(error, Call(b"", headers, path, scope["query_string"]))
             else:
                 answer = error_answer(error)
+        except asyncio.CancelledError:
+            # The time to drain is over. uvicorn would answer 500.
+            answer = error_answer(Unavailable("the gateway is stopping; try again shortly"))
         finally:
-            self._bodies.release(body)
+            visit.release()
+            del body
         sent = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
         if not posted:
             sent += _PAGE_HEADERS

@@ -19,6 +19,7 @@ from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
 from keepgate.http.router import Route
 from keepgate.http.routes import ROUTES
+from keepgate.http.wire.connection import Connections
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +57,15 @@ async def open_server(
     routes: Iterable[Route] = ROUTES,
 ) -> AsyncIterator[uvicorn.Server]:
     """Starts the service, and closes it once the server has drained."""
+    connections = Connections(lambda: service.server.max_pending)
     await service.start()
+    sweeping = asyncio.create_task(connections.sweep())
     try:
         server = uvicorn.Server(
             uvicorn.Config(
                 Dispatcher(service, routes, access),
                 interface="asgi3",
-                http="httptools",
+                http=connections.protocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -82,6 +85,7 @@ async def open_server(
         gc.set_threshold(50_000)
         yield server
     finally:
+        sweeping.cancel()
         await service.aclose()
 
 

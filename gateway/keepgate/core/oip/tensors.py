@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.errors import RequestError
+from keepgate.core.json_size import SURELY_LIGHT, check_weight
 from keepgate.core.oip.messages import Tensor
 
 Array = NDArray[Any]
@@ -125,6 +126,8 @@ def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     if not tensor.data:
         raise _Malformed("has no data; send data, or binary_data_size and the bytes")
     text = bytes(tensor.data)
+    if len(text) > SURELY_LIGHT:
+        check_weight(text)
     depth = text[: len(text) - len(text.lstrip(b"[ \t\r\n"))].count(b"[")
     if depth > max(len(tensor.shape), 1):
         raise _Malformed(f"is nested deeper than shape {tensor.shape}; send it flat")

@@ -11,6 +11,8 @@ import numpy as np
 
 from keepgate.app.service import Service
 from keepgate.core.errors import BadItem, RequestError
+from keepgate.core.json_size import SURELY_LIGHT
+from keepgate.core.memory import hold
 from keepgate.core.messages import PredictRequest, Reply, reply_to
 from keepgate.core.oip.messages import JSON_LENGTH_HEADER, InferRequest, InferResponse, Tensor
 from keepgate.core.oip.tensors import (
@@ -31,6 +33,7 @@ _BINARY_TYPE = (b"content-type", b"application/octet-stream")
 _REQUEST = Parser[InferRequest](
     InferRequest,
     '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.1, 0.9]}]}',
+    unparsed=lambda request: [tensor.data for tensor in request.inputs],
 )
 _OPTIONS = Parser[PredictRequest](
     PredictRequest, '"parameters": {"slice": "a", "local_only": true}'
@@ -88,6 +91,9 @@ def _read(model: LoadedModel, call: Call) -> tuple[InferRequest, dict[str, Array
         return InferRequest([], parameters={"binary_data_output": True}), _bare(model, call.body)
     request = _REQUEST.from_json(head)
     arrays = read_tensors(request.inputs, binary)
+    # A JSON `0,` becomes up to eight bytes.
+    if len(head) > SURELY_LIGHT:
+        hold(max(sum(array.nbytes for array in arrays.values()) - len(call.body), 0))
     if not model.batched:
         # Such a model's own clients send one example, without the dimension for rows.
         ranks = {tensor.name: len(tensor.shape) for tensor in served.describe_inputs(model)}

@@ -1,0 +1,99 @@
+"""The bytes that requests hold, counted over all connections and cascades."""
+
+from contextvars import ContextVar
+
+from keepgate.core.errors import Unavailable
+
+BUFFERED_BODIES = 8
+"""Requests in memory may add up to this many of the largest body allowed."""
+LEAST_BUDGET = 16 * 2**20
+LARGE_REQUEST = 256 * 2**10
+
+# Each leaves room for the others: small requests, other addresses, other cascades.
+LARGE_SHARE = 0.75
+ADDRESS_SHARE = 0.875
+CASCADE_SHARE = 0.5
+_ONE_REQUEST_SHARE = 0.625
+
+
+class Tally:
+    """The bytes held by one address, or by one cascade."""
+
+    __slots__ = ("__weakref__", "held")
+
+    def __init__(self) -> None:
+        self.held = 0
+
+
+class Budget:
+    """The bytes held by the whole gateway."""
+
+    __slots__ = ("held", "size")
+
+    def __init__(self) -> None:
+        self.held, self.size = 0, LEAST_BUDGET
+
+    def fit_to(self, max_body: int) -> None:
+        self.size = max(BUFFERED_BODIES * max_body, LEAST_BUDGET)
+
+
+class Caller:
+    """The far end of one connection."""
+
+    __slots__ = ("address", "gone")
+
+    def __init__(self, address: Tally) -> None:
+        self.address, self.gone = address, False
+
+
+class Visit:
+    """One request over HTTP: who waits for it, and what it holds until `release`."""
+
+    __slots__ = ("_budget", "_cascade", "_joined", "caller", "held")
+
+    def __init__(self, budget: Budget, caller: Caller) -> None:
+        self._budget: Budget | None = budget
+        self._cascade: Tally | None = None
+        self.caller = caller
+        self.held = self._joined = 0
+
+    def hold(self, size: int) -> None:
+        """Raises Unavailable if there is no room for `size` more bytes."""
+        if (budget := self._budget) is None:
+            return
+        room, address = budget.size, self.caller.address
+        if self.held + size > LARGE_REQUEST:
+            # Counted as no more than this, so that whatever is not refused outright can get a turn.
+            size = min(size, int(_ONE_REQUEST_SHARE * room) - self.held)
+            room = int(LARGE_SHARE * room)
+        if budget.held + size > room or address.held + size > ADDRESS_SHARE * budget.size:
+            raise Unavailable("the gateway is overloaded (memory for requests); try again shortly")
+        budget.held += size
+        address.held += size
+        self.held += size
+
+    def join(self, cascade: Tally) -> None:
+        """Counts what is held against one cascade of several."""
+        if self._budget is None or self._cascade is not None:
+            return
+        if cascade.held and cascade.held + self.held > CASCADE_SHARE * self._budget.size:
+            raise Unavailable("this model is overloaded (memory for requests); try again shortly")
+        self._cascade, self._joined = cascade, self.held
+        cascade.held += self.held
+
+    def release(self) -> None:
+        budget, self._budget = self._budget, None
+        if budget is not None:
+            budget.held -= self.held
+            self.caller.address.held -= self.held
+            if self._cascade is not None:
+                self._cascade.held -= self._joined
+
+
+VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+"""The request that this task serves. None in process, where memory is the caller's own."""
+
+
+def hold(size: int) -> None:
+    if (visit := VISIT.get()) is not None:
+        visit.hold(size)
