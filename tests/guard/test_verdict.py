@@ -6,7 +6,7 @@ from keepgate.core.decision import Label, Scope
 from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
-from keepgate.guard.verdict import judge
+from keepgate.guard.verdict import judge, judged_stats
 from keepgate.monitor.follower import follow
 from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.settings import MonitorSettings
@@ -35,7 +35,7 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
     if truths:
         add_labels(ledger, [Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
     follow(ledger, [monitor, guard], START + 1 + later)
-    return {**monitor.stats(), "guard": guard.status()}
+    return judged_stats(monitor, guard)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,11 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
     [
         ((0, 0, 0), "unknown", "No decisions"),
         ((500, 0, 0), "unknown", "no kept answer has a label"),
-        ((20, 20, 0), "unsure", "looks within budget"),
+        ((20, 20, 0), "unsure", "Not proven either way"),
         # Clopper-Pearson's upper bound for no errors passes 5% between 71 and 72 labels.
-        ((71, 71, 0), "unsure", "looks within budget"),
+        ((71, 71, 0), "unsure", "Not proven either way"),
         ((72, 72, 0), "holding", "Yes"),
-        ((100, 100, 6), "unsure", "looks too high"),
+        ((100, 100, 6), "unsure", "Not proven either way"),
         ((100, 100, 40), "broken", "alarm is firing"),
         ((1000, 200, 0), "qualified", "reservations"),
     ],

@@ -43,6 +43,8 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The chance of being meant for the cloud: the audit rate if kept, else 1; 0 if local only."""
     cloud_drawn: bool = False
     """The cloud was to be asked, whether or not it answered."""
+    paired: bool = False
+    """The chance of both draws was the smaller of their chances, not their product."""
     cloud_failure: str | None = None
     """Why an escalation got no answer."""
     cloud_prediction: Any = None

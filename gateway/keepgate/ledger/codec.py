@@ -52,6 +52,7 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     cloud_judgement: Judgement | None = None
     episode: str | None = None
     fingerprint: int | None = None
+    paired: bool = False
 
 
 def _plain(value: Any) -> Any:
@@ -110,6 +111,7 @@ def _decision(record: _Record) -> Decision:
         cloud_judgement=record.cloud_judgement,
         episode=record.episode,
         fingerprint=record.fingerprint,
+        paired=record.paired,
     )
     if record.cascade is None:
         try:

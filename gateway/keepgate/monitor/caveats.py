@@ -3,15 +3,23 @@
 from collections.abc import Iterator
 
 from keepgate.core.decision import OUTCOMES
+from keepgate.monitor.bursts import errors_bunch
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.monitor.figures import Population, Sample
 from keepgate.monitor.tallies import Draw, Sum
+from keepgate_calibrators.dependence import repeats_in_a_row
 
 LOW_RESPONSE = 0.8
 _NOTABLE_SHARE = 0.01
 _HOW_TO_GET_LABELS = {
     "truth": "send labels to /v1/feedback for the replies that have review: true",
     "cloud": "configure a cloud and set audit.rate above 0",
+}
+_ERRORS = {"truth": "errors", "cloud": "disagreements with the cloud"}
+_IF_FEW_RESPOND = {
+    "truth": ' Send the labels that users volunteer with "complaint": true, and draw no more than '
+    "you can label (review.rate).",
+    "cloud": "",
 }
 _WHY_NO_CHANCE = {
     "truth": "review.rate was 0",
@@ -26,6 +34,13 @@ def caveats(population: Population) -> list[dict[str, str]]:
         if any(population.counts.values())
         for code, message in _about(source, sample)
     ]
+    if signs := list(_signs_of_bursts(population)):
+        message = (
+            f"Requests seem to come in bursts: {' and '.join(signs)}. The intervals take them to "
+            "be independent, and are too narrow. Give related requests, such as the frames of one "
+            "event, the same `episode`."
+        )
+        found.append({"source": "all", "code": "bursts", "message": message})
     if late := population.feedback_apart()["late"]:
         message = (
             f"{late} labels came after their decisions had left the window. They are stored, but "
@@ -52,6 +67,17 @@ def caveats(population: Population) -> list[dict[str, str]]:
     return found
 
 
+def _signs_of_bursts(population: Population) -> Iterator[str]:
+    if repeats_in_a_row(*population.row("repeats", "kept", 3)):
+        yield "inputs repeat in a row"
+    for source in population.samples:
+        stretches = population.optional(f"{source}/runs/groups", "kept")
+        counts = population.row(f"{source}/runs", "kept", 2)
+        if stretches is not None and errors_bunch(counts, stretches):
+            yield f"{_ERRORS[source]} come in runs (as they also do when the traffic changes)"
+            break
+
+
 def _about(source: str, sample: Sample) -> Iterator[tuple[str, str]]:
     remedy = _HOW_TO_GET_LABELS[source]
     if not sample.labels:
@@ -76,7 +102,7 @@ def _about(source: str, sample: Sample) -> Iterator[tuple[str, str]]:
                 "low_response",
                 f"Only {stratum.labels} of {sample.draws[outcome][Draw.DRAWN]:.0f} drawn {outcome} "
                 "decisions have a label. The figures hold only if whether a label arrives is "
-                "unrelated to whether the answer was right.",
+                f"unrelated to whether the answer was right.{_IF_FEW_RESPOND[source]}",
             )
         unreachable = 1 - sample.draws[outcome][Draw.REACHABLE] / stratum.decisions
         if unreachable >= _NOTABLE_SHARE:

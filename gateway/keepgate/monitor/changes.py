@@ -1,102 +1,43 @@
 """From a stretch of the ledger's logs to what it adds to the tallies."""
 
-from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
 from keepgate.core.judgement import Grade, Judgement
+from keepgate.monitor.bursts import NEIGHBOURS
+from keepgate.monitor.rows import THRESHOLDS, Entry, Indexes, Rows
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.sources import (
     CHANCE_FIELD,
-    UNVETOED,
     drawn_judgement,
     has_feedback,
     was_drawn,
 )
-from keepgate.monitor.tallies import BUCKETS, EVERY_SLICE, Blocks, Floats, merge
+from keepgate.monitor.tallies import BUCKETS, EVERY_SLICE, Blocks, Floats
 from keepgate_calibrators.metrics import bin_index, width_edges
 
-Indexes = NDArray[np.intp]
-Entry = tuple[Decision, str | None, int]
-"""A decision, the slice that it is counted under, and 1 to add it or -1 to take it out."""
-
-THRESHOLDS = np.concatenate([np.arange(100) / 100, np.arange(991, 1001) / 1000])
-"""The thresholds at which a what-if is exact. Its tables have one more bin, for vetoed answers."""
 HISTOGRAM_EDGES = width_edges(20)
 
+_USUAL_CLOUD_ERROR = 0.05
+"""Gives the chance that a disagreement is the edge's fault. A poor guess costs only width."""
 _WRONG = np.array([[not each.correct, not each.correct_tool] for each in Grade], dtype=float)
-
-
-class _Rows:
-    """Entries as columns, grouped by the block that each belongs to."""
-
-    def __init__(self, entries: Sequence[Entry], width: float, into: dict[int, Blocks]) -> None:
-        self.decisions, slices, signs = zip(*entries, strict=True)
-        self.sign = np.array(signs, dtype=np.float64)
-        self.time = self.column("time")
-        self.buckets: list[int] = (self.time // width).astype(np.int64).tolist()
-        self.outcomes = self.values("outcome")
-        self._into = into
-        self._groupings = [self._group([EVERY_SLICE] * len(entries))]
-        if slices.count(EVERY_SLICE) < len(slices):
-            self._groupings.append(self._group(slices))
-
-    def values(self, field: str) -> list[Any]:
-        return list(map(attrgetter(field), self.decisions))
-
-    def column(self, field: str) -> Floats:
-        """None becomes NaN."""
-        return np.array(self.values(field), dtype=np.float64)
-
-    def _group(self, slices: Sequence[str | None]) -> tuple[list[Any], Indexes]:
-        groups: dict[Any, int] = {}
-        keys = zip(self.buckets, slices, self.outcomes, strict=True)
-        index = [groups.setdefault(key, len(groups)) for key in keys]
-        return list(groups), np.array(index, dtype=np.intp)
-
-    def add(
-        self,
-        table: str,
-        columns: Sequence[Any],
-        bin_of_row: Indexes | int = 0,
-        bins: int = 1,
-        by_slice: bool = True,
-    ) -> None:
-        for sliced, (groups, group_of_row) in enumerate(self._groupings[: 1 + by_slice]):
-            cell, size = group_of_row * bins + bin_of_row, len(groups) * bins
-            sums = np.zeros((size, len(columns)))
-            for number, column in enumerate(columns):
-                if table.endswith("/peak"):
-                    np.maximum.at(sums[:, number], cell, column)
-                else:
-                    sums[:, number] = np.bincount(cell, column * self.sign, size)
-            blocks = sums.reshape(len(groups), bins, -1)
-            for (bucket, name, outcome), block in zip(groups, blocks, strict=True):
-                if not sliced or name != EVERY_SLICE:
-                    merge(self._into.setdefault(bucket, {}), {(table, name, outcome): block.copy()})
-
-    def count_names(self, field: str) -> None:
-        """A table for each of a field's few values."""
-        counts = Counter(zip(self.buckets, self.values(field), self.outcomes, strict=True))
-        for (bucket, name, outcome), count in counts.items():
-            if name is not None:
-                key = (f"{field}/{name}", EVERY_SLICE, outcome)
-                merge(self._into.setdefault(bucket, {}), {key: np.full((1, 1), float(count))})
-
-    def threshold_bins(self, confidence: Floats) -> Indexes:
-        allowed = np.array([reason in UNVETOED for reason in self.values("reason")])
-        index = np.searchsorted(THRESHOLDS[1:], confidence, side="right")
-        return np.where(allowed & ~np.isnan(confidence), index, len(THRESHOLDS))
 
 
 def _bins(confidence: Floats, edges: Floats) -> Indexes:
     """One bin past the last holds the answers that have no confidence."""
     return np.where(np.isnan(confidence), len(edges) - 1, bin_index(confidence, edges))
+
+
+def _inverse(chance: Floats) -> Floats:
+    return np.divide(1, chance, out=np.zeros_like(chance), where=chance > 0)
+
+
+def _chance_of_both(rows: Rows) -> Floats:
+    review, cloud = rows.column("review_chance"), rows.column("cloud_chance")
+    return np.where(rows.column("paired"), np.minimum(review, cloud), review * cloud)
 
 
 def _grades(judgements: Sequence[Judgement]) -> Indexes:
@@ -120,8 +61,8 @@ class TallyChanges:
         self._width = settings.window / BUCKETS
         self._edges = width_edges(settings.bins)
 
-    def _rows(self, entries: Sequence[Entry]) -> _Rows:
-        return _Rows(entries, self._width, self.buckets)
+    def _rows(self, entries: Sequence[Entry]) -> Rows:
+        return Rows(entries, self._width, self.buckets)
 
     def traffic(self, entries: Sequence[Entry]) -> None:
         """What is known of a decision when it is made, and never changes."""
@@ -139,16 +80,18 @@ class TallyChanges:
         rows.count_names("cloud_failure")
         for source, drawn_field in (("truth", "review"), ("cloud", "cloud_drawn")):
             chance = rows.column(CHANCE_FIELD[source])
-            reachable = chance > 0
-            inverse = np.divide(1, chance, out=np.zeros_like(chance), where=reachable)
-            rows.add(f"{source}/draw", [rows.column(drawn_field) * reachable, reachable, inverse])
+            reachable, inverse = chance > 0, _inverse(chance)
+            drawn = rows.column(drawn_field) * reachable
+            rows.add(f"{source}/draw", [drawn, reachable, inverse])
+            if source == "truth":
+                rows.add("truth/drawn", [drawn, drawn * inverse], by_slice=False)
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Everything that a label or a cloud answer bears on."""
-        truth, cloud, both, unjudged, apart = (list[Entry]() for _ in range(5))
+        truth, cloud, both, unjudged, apart, tied = (list[Entry]() for _ in range(6))
         for entry in entries:
             each = entry[0]
-            if drawn_judgement(each, "cloud") is not None:
+            if audited := drawn_judgement(each, "cloud") is not None:
                 cloud.append(entry)
             feedback = has_feedback(each)
             if reviewed := feedback and was_drawn(each, "truth"):
@@ -157,6 +100,12 @@ class TallyChanges:
                     both.append(entry)
             if each.complaint is not None or (feedback and not reviewed):
                 apart.append(entry)
+            if (audited and each.paired) or (
+                reviewed and each.judgement is not None and each.episode is not None
+            ):
+                tied.append(entry)
+        if tied:
+            self._ties(self._rows(tied))
         if truth:
             rows = self._rows(truth)
             arrived = np.fmax(rows.column("label_time"), rows.time)
@@ -168,7 +117,8 @@ class TallyChanges:
         if both:
             rows = self._rows(both)
             wrong = _WRONG[_grades(rows.values("cloud_judgement"))]
-            weight = 1 / (rows.column("review_chance") * rows.column("cloud_chance"))
+            weight = 1 / _chance_of_both(rows)
+            rows.add_episodes("both", [weight, *(weight * wrong.T)])
             rows.add("both", _label_sums(weight, np.zeros(len(both)), wrong))
             rows.add("both/peak", [weight, rows.time])
         if unjudged:
@@ -183,19 +133,63 @@ class TallyChanges:
             undrawn = [has_feedback(each) and not each.review for each in rows.decisions]
             rows.add("apart", [np.array(complaints), np.array(undrawn), 0])
 
+    def _ties(self, rows: Rows) -> None:
+        """For the true labels that are in episodes, and the audits that were paired with them."""
+        truths = [drawn_judgement(each, "truth") for each in rows.decisions]
+        clouds = [
+            drawn_judgement(each, "cloud") if each.paired else None for each in rows.decisions
+        ]
+        weight = _inverse(rows.column("review_chance")) * [each is not None for each in truths]
+        wrong = _WRONG[[each.grade if each else Grade.RIGHT for each in truths]]
+        audited = np.array([each is not None for each in clouds])
+        differs = np.array([each is not None and not each.grade.correct for each in clouds])
+        sample = audited * _inverse(rows.column("cloud_chance"))
+        part = audited * rows.column("review") * _inverse(_chance_of_both(rows))
+        doubt = 1 - np.nan_to_num(rows.column("confidence"))
+        proxies = np.array([audited, differs, differs * doubt / (doubt + _USUAL_CLOUD_ERROR)])
+        columns = [weight, *(weight * wrong.T), *(sample * proxies), *(part * proxies)]
+        rows.add_episodes("truth", columns)
+        if audited.any():
+            lone = [each * ~rows.in_episode for each in columns]
+            rows.add_matrix("truth/control", [columns, *([a * b for b in columns] for a in lone)])
+
+    def repeats(self, marked: Sequence[tuple[Decision, bool, bool]]) -> None:
+        """Kept answers, with whether each input is like a near one, and like a far one."""
+        if marked:
+            decisions, near, far = zip(*marked, strict=True)
+            rows = self._rows([(each, EVERY_SLICE, 1) for each in decisions])
+            rows.add("repeats", [1, np.array(near), np.array(far)])
+
+    def runs(self, numbered: Sequence[tuple[int, Decision, int]]) -> None:
+        """Kept answers with no episode, each with its place in the log and its sign."""
+        for source in CHANCE_FIELD:
+            judged = [
+                (number // NEIGHBOURS, (each, EVERY_SLICE, sign), judgement)
+                for number, each, sign in numbered
+                if (judgement := drawn_judgement(each, source)) is not None
+            ]
+            if judged:
+                stretches, entries, judgements = zip(*judged, strict=True)
+                rows, columns = self._rows(entries), [np.ones(len(judged))]
+                columns.append(_WRONG[_grades(judgements), 0])
+                rows.add(f"{source}/runs", columns)
+                rows.add_groups(f"{source}/runs", np.array(stretches), columns)
+
     def late(self, entries: Sequence[Entry]) -> None:
         """Labels for decisions that had left the window; each entry is dated by its arrival."""
         if entries:
             self._rows(entries).add("apart", [0, 0, 1])
 
     def _source(
-        self, source: str, rows: _Rows, judgements: list[Judgement], arrived: Floats
+        self, source: str, rows: Rows, judgements: list[Judgement], arrived: Floats
     ) -> None:
         grades, weight = _grades(judgements), 1 / rows.column(CHANCE_FIELD[source])
         wrong, bins = _WRONG[grades], len(self._edges)
         confidence, raw = rows.column("confidence"), rows.column("raw_confidence")
         sums = _label_sums(weight, confidence, wrong)
         rows.add(source, sums, _bins(confidence, self._edges), bins)
+        if source == "cloud":
+            rows.add_episodes(source, [weight, *(weight * wrong.T)])
         rows.add(f"{source}/peak", [weight, arrived])
         by_threshold = rows.threshold_bins(confidence)
         rows.add(f"{source}/thresholds", sums, by_threshold, len(THRESHOLDS) + 1, False)
@@ -211,6 +205,8 @@ class TallyChanges:
             missed = omitted & (np.array(rows.outcomes) == "kept")
             sums = _label_sums(weight, confidence, np.column_stack([missed, missed]))
             rows.add(f"{source}/miss/{name}/sums", [member * column for column in sums])
+            mass = member * weight
+            rows.add_episodes(f"{source}/miss/{name}/sums", [mass, mass * missed, mass * missed])
             # Called wrong with no label: it may have been this class.
             maybe = omitted & np.array([each.names is None for each in judgements])
             if maybe.any():

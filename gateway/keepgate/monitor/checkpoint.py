@@ -8,6 +8,7 @@ import numpy as np
 
 from keepgate.core.decision import Scope
 from keepgate.monitor.follower import Cursor
+from keepgate.monitor.missing import Frontier
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import Blocks, Key
 
@@ -28,6 +29,9 @@ class Position(msgspec.Struct):
     revisions: int
     first_bucket: int
     slices: dict[str, tuple[int, int]]
+    inputs: list[int] = []
+    """Marks of the latest kept inputs that had no episode."""
+    frontier: Frontier = Frontier()
 
     @property
     def cursor(self) -> Cursor:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keepgate.monitor.tallies import Floats, Level, Sum
+from keepgate.monitor.ties import Ties, tied_rate
 from keepgate_calibrators.intervals import weighted_interval
 
 MIN_COVERAGE = 0.9
@@ -38,10 +39,13 @@ class Stratum:
     sums: Floats
     """The columns of `Sum`, over this stratum's labels."""
     heaviest: float
-    """The weight that an error which was not drawn might have had."""
+    """The weight that an error, or a wrong episode, which was not drawn might have had."""
     unjudged: float = 0.0
     """The weight of feedback that left the edge's answer unjudged. It is no random part, so the
     labels cannot speak for it."""
+    inflation: Floats | float = 1.0
+    """What episodes do to each column of `Sum`, for the parts that have no sums by episode."""
+    ties: Ties | None = None
 
     @property
     def labels(self) -> int:
@@ -60,7 +64,7 @@ class Stratum:
         """Sums over some of this stratum's labels, as sums over the decisions they stand for."""
         # Corrections add and subtract, which leaves dust where no label is left.
         present = sums[..., :1] > 0.5
-        result: Floats = sums * present * self.scale**_WEIGHT_EXPONENTS
+        result: Floats = sums * present * self.inflation * self.scale**_WEIGHT_EXPONENTS
         return result
 
 
@@ -96,15 +100,26 @@ def error_rate(strata: Sequence[Stratum], level: Level, needed: float = STRICT_C
     labelled = [stratum.scaled(stratum.sums) for stratum in strata if stratum.labels]
     if not labelled or coverage(strata) < needed:
         return Rate()
-    return bounded_rate(sum(labelled[1:], labelled[0]), level, heaviest(strata), unlabelled(strata))
+    parts = [(each.scale, each.ties) for each in strata if each.labels and each.ties is not None]
+    sums = sum(labelled[1:], labelled[0])
+    return bounded_rate(sums, level, heaviest(strata), unlabelled(strata), parts)
 
 
-def bounded_rate(sums: Floats, level: Level, heaviest: float, unlabelled: float = 0.0) -> Rate:
+def bounded_rate(
+    sums: Floats,
+    level: Level,
+    heaviest: float,
+    unlabelled: float = 0.0,
+    parts: Sequence[tuple[float, Ties]] = (),
+) -> Rate:
     """The interval allows for the `unlabelled` decisions to be all right, or all wrong."""
     values = sums.tolist()
     mass, squares = values[Sum.W], values[Sum.W2]
     wrong, wrong_squares = (values[column] for column in wrong_columns(level))
-    low, high = weighted_interval(mass, wrong, squares, wrong_squares, heaviest)
+    if any(ties for _, ties in parts):
+        value, low, high = tied_rate(parts, level, heaviest)
+    else:
+        value = min(max(wrong / mass, 0.0), 1.0)
+        low, high = weighted_interval(mass, wrong, squares, wrong_squares, heaviest)
     known = mass / (mass + unlabelled)
-    value = min(max(wrong / mass, 0.0), 1.0)
     return Rate(tidy(value), tidy(low * known), tidy(high * known + 1 - known))

@@ -23,6 +23,7 @@ from keepgate.monitor.tallies import (
     Sum,
     Traffic,
 )
+from keepgate.monitor.ties import Ties
 from keepgate_calibrators.intervals import noise_floor
 
 LABEL_SOURCES = ("truth", "cloud")
@@ -61,6 +62,15 @@ class Population:
     def row(self, table: str, outcome: str, columns: int) -> list[float]:
         block = self._blocks.get((table, self._slice, outcome))
         return [0.0] * columns if block is None else block[0].tolist()
+
+    def optional(self, table: str, outcome: str) -> Floats | None:
+        return self._blocks.get((table, self._slice, outcome))
+
+    def ties(self, table: str, outcome: str) -> Ties:
+        beside = (
+            self.optional(f"{table}/{each}", outcome) for each in ("groups", "own", "control")
+        )
+        return Ties(self.block(table, outcome, 1, len(Sum)).sum(axis=0), *beside)
 
     def by_name(self, field: str) -> dict[str, int]:
         counts: dict[str, int] = {}
@@ -125,19 +135,24 @@ class Sample:
         self.coverage = estimator.coverage(list(self.strata.values()))
 
     def _stratum(self, outcome: Any) -> Stratum:
-        sums = self._population.block(self._source, outcome, 1, len(Sum)).sum(axis=0)
+        ties = self._population.ties(self._source, outcome)
         draw = self.draws[outcome]
         # The mean covers a stretch of traffic that was sampled so thinly that it has no label.
         mean_weight = draw[Draw.INVERSE_CHANCE] / max(draw[Draw.REACHABLE], 1)
         undrawn = draw[Draw.REACHABLE] - draw[Draw.DRAWN]
-        heaviest = max(self._peaks[outcome][Peak.WEIGHT], min(mean_weight, undrawn))
+        heaviest = max(self._peaks[outcome][Peak.WEIGHT], min(mean_weight, undrawn), ties.heaviest)
         unjudged = self._population.block(f"{self._source}/unjudged", outcome, 1, 2)
         count = self._population.counts[outcome]
-        return Stratum(count, sums, heaviest, estimator.unjudged_weight(unjudged))
+        weight = estimator.unjudged_weight(unjudged)
+        return Stratum(count, ties.sums, heaviest, weight, ties.inflation, ties)
 
     @property
     def last_label_time(self) -> float | None:
         return max(peak[Peak.TIME] for peak in self._peaks.values()) if self.labels else None
+
+    @property
+    def last_kept_label_time(self) -> float | None:
+        return self._peaks["kept"][Peak.TIME] if self.strata["kept"].labels else None
 
     def error(self, outcomes: Sequence[str], level: Level, needed: float = STRICT_COVERAGE) -> Rate:
         return estimator.error_rate([self.strata[outcome] for outcome in outcomes], level, needed)
@@ -183,7 +198,12 @@ class Sample:
         # A rare class may sit mostly in a small outcome, so coverage counts against its own size.
         if not labels or sums[Sum.W] < STRICT_COVERAGE * (sums[Sum.W] + unlabelled):
             return labels, Rate()
-        return labels, estimator.bounded_rate(sums, "call", estimator.heaviest(strata), unlabelled)
+        parts = [
+            (stratum.scale, self._population.ties(f"{self._source}/miss/{name}/sums", outcome))
+            for outcome, stratum in self.strata.items()
+        ]
+        heaviest = estimator.heaviest(strata)
+        return labels, estimator.bounded_rate(sums, "call", heaviest, unlabelled, parts)
 
     def at_level(self, level: Level) -> dict[str, Any]:
         return {

@@ -12,12 +12,13 @@ from prometheus_client import Metric
 from keepgate.core.decision import OUTCOMES, Scope
 from keepgate.core.errors import Unavailable
 from keepgate.monitor import metrics, views
+from keepgate.monitor.caveats import LOW_RESPONSE
 from keepgate.monitor.follower import Follower
-from keepgate.monitor.review import review_chance
+from keepgate.monitor.review import review_chance, sustainable
 from keepgate.monitor.running import MonitorLedger, RunningTallies
 from keepgate.monitor.settings import MonitorSettings, ReviewSettings
 from keepgate.monitor.snapshot import Snapshot
-from keepgate.monitor.tallies import Level, first_bucket
+from keepgate.monitor.tallies import BUCKETS, Level, first_bucket
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class Monitor:
             message = "The figures are being rebuilt from the ledger, and are unknown until then."
             warnings = [{"source": "all", "code": status, "message": message}]
         summary = snapshot.summary
-        arrivals = {s: summary["sources"][s]["last_label_time"] for s in ("truth", "cloud")}
+        samples = snapshot.population.samples.items()
         return {
             **summary,
             **({} if snapshot.complete else {"decisions": dict.fromkeys(OUTCOMES)}),
@@ -91,12 +92,27 @@ class Monitor:
                 "ledger": self._ledger.name or None,
             },
             "decisions_per_day": self._pace[1],
-            "label_age": {
-                source: None if arrived is None else round(max(self._now - arrived, 0.0), 3)
-                for source, arrived in arrivals.items()
+            "label_age": {name: self._age(each.last_label_time) for name, each in samples},
+            "kept_label_age": {name: self._age(s.last_kept_label_time) for name, s in samples},
+            "review": {
+                **snapshot.missing(self._now),
+                "reached_age": self._age(snapshot.frontier.time),
+                "keep_up": self._keep_up(snapshot),
             },
             "warnings": warnings,
         }
+
+    def _age(self, time: float | None) -> float | None:
+        return None if time is None else round(max(self._now - time, 0.0), 3)
+
+    def _keep_up(self, snapshot: Snapshot) -> dict[str, Any] | None:
+        """None unless the labels fall well short of the draw."""
+        truth, decisions = snapshot.summary["sources"]["truth"], snapshot.population.counts
+        drawn = sum(each["drawn"] for each in truth["outcomes"].values())
+        if not 0 < truth["labels"] < LOW_RESPONSE * drawn:
+            return None
+        span = self._now - min(snapshot.buckets) * self._settings.window / BUCKETS
+        return sustainable(truth["labels"], sum(decisions.values()), self._pace[1], span)
 
     def history(self, points: int = 42) -> list[dict[str, Any]]:
         """Kept error, served error and ECE over time, oldest first."""
@@ -114,7 +130,7 @@ class Monitor:
         return views.what_if(self._snapshot.population, low, high, self._level)
 
     def review_chance(self, review: ReviewSettings) -> float:
-        """The chance with which to draw the next decisions for review."""
+        """The mean chance with which to draw the next decisions for review."""
         pace = self._pace if self._snapshot.complete else None
         return review_chance(review, self._settings.window, pace)
 
@@ -172,4 +188,6 @@ class Monitor:
         self._since = max(tallies.first * tallies.width, running.position.complete_since)
         if dropped or running.unpublished:
             running.unpublished = False
-            self._snapshot = Snapshot(self._settings, self._level, tallies, running.ledger_name)
+            self._snapshot = Snapshot(
+                self._settings, self._level, tallies, running.ledger_name, running.position.frontier
+            )

@@ -5,19 +5,24 @@ from typing import Protocol, Self
 
 import msgspec
 
-from keepgate.core.decision import Scope
+from keepgate.core.decision import Decision, Scope
 from keepgate.ledger.protocol import HEAD, CheckpointChange, CheckpointStore, DecisionLog, Revision
 from keepgate.monitor import checkpoint
-from keepgate.monitor.changes import Entry, TallyChanges
+from keepgate.monitor.bursts import input_mark
+from keepgate.monitor.changes import TallyChanges
 from keepgate.monitor.checkpoint import Position
 from keepgate.monitor.follower import Cursor, Stretch
+from keepgate.monitor.rows import Entry
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.slices import SliceRegistry
-from keepgate.monitor.sources import has_feedback
+from keepgate.monitor.sources import has_feedback, was_drawn
 from keepgate.monitor.tallies import EVERY_SLICE, Blocks, Tallies, first_bucket
+from keepgate_calibrators.dependence import RecentInputs
 
 _CLOCK_SLACK_BUCKETS = 8
 """The replicas' clocks may differ by this much."""
+_INPUTS_STORED = 128
+"""At least as many as `RecentInputs` looks back."""
 
 
 class MonitorLedger(DecisionLog, CheckpointStore, Protocol):
@@ -42,6 +47,9 @@ class RunningTallies:
         self.rows_unsaved = 0
         self.unpublished = True
         self._slices = SliceRegistry(settings.max_slices, position.slices)
+        self._inputs = RecentInputs()
+        for mark in position.inputs:
+            self._inputs.add(mark)
         self._name = checkpoint.checkpoint_name(settings, scope)
 
     @classmethod
@@ -103,14 +111,40 @@ class RunningTallies:
             ]
             changes.traffic(entries)
             changes.labels(entries)
-            self._add_revisions(changes, stretch.revisions)
+            revised = self._add_revisions(changes, stretch.revisions)
+            self._add_order(changes, stretch.decisions, revised)
             self.tallies.add(changes.buckets)
             self.unpublished = True
         # Passing other cascades' rows is saved too, or retention would overtake the checkpoint.
         self.rows_unsaved += rows or stretch.until != self.position.cursor
         self.position.decisions, self.position.revisions = stretch.until
 
-    def _add_revisions(self, changes: TallyChanges, revisions: list[Revision]) -> None:
+    def _add_order(
+        self, changes: TallyChanges, new: list[tuple[int, Decision]], revised: list[Revision]
+    ) -> None:
+        """What depends on the order of the kept answers in the log."""
+        position = self.position
+        kept = [row for row in new if row[1].outcome == "kept"]
+        revised = [each for each in revised if each.after.outcome == "kept"]
+        after = [(each.decision_sequence, each.after) for each in revised]
+        position.frontier = position.frontier.advance(
+            [row for row in kept if was_drawn(row[1], "truth")],
+            [row for row in kept + after if row[1].judgement and was_drawn(row[1], "truth")],
+        )
+        signed = [(n, each, 1) for n, each in kept + after if each.judgement or each.agreement]
+        signed += [(each.decision_sequence, each.before, -1) for each in revised]
+        changes.runs([row for row in signed if row[1].episode is None])
+        marked = [
+            (each, mark)
+            for _, each in kept
+            if each.episode is None and (mark := input_mark(each)) is not None
+        ]
+        changes.repeats([(each, *self._inputs.add(mark)) for each, mark in marked])
+        position.inputs = [*position.inputs, *(mark for _, mark in marked)][-_INPUTS_STORED:]
+
+    def _add_revisions(self, changes: TallyChanges, revisions: list[Revision]) -> list[Revision]:
+        """Returns those that were counted."""
+        counted = []
         changed: list[Entry] = []
         late: list[Entry] = []
         for revision in revisions:
@@ -123,8 +157,10 @@ class RunningTallies:
                     )
             elif revision.decision_sequence > self.position.floor:
                 changed += ((before, name, -1), (after, name, 1))
+                counted.append(revision)
         changes.labels(changed)
         changes.late(late)
+        return counted
 
     def save(self, now: float) -> Self:
         """Store what has changed. Returns the tallies to go on with.

@@ -1,5 +1,7 @@
 """The `monitor` and `review` sections of the config."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from keepgate.core.fields import Fraction, PositiveDuration, Section
@@ -26,3 +28,5 @@ class ReviewSettings(Section):
     """The share of decisions for which you promise labels."""
     per_day: float | None = Field(default=None, gt=0, strict=True)
     """The labels you can give in a day. The draw follows the traffic, and never exceeds `rate`."""
+    missing: Literal["unknown", "random"] = "unknown"
+    """`random` vouches that drawn decisions with no label are like those that have one."""

@@ -8,6 +8,7 @@ import numpy as np
 from keepgate.core.decision import OUTCOMES
 from keepgate.monitor.caveats import caveats
 from keepgate.monitor.figures import Population
+from keepgate.monitor.missing import PATIENCE, Frontier, kept_draws, missing_labels
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import (
     BUCKETS,
@@ -31,7 +32,9 @@ class Snapshot:
         level: Level,
         tallies: Tallies | None = None,
         ledger: str = "",
+        frontier: Frontier | None = None,
     ) -> None:
+        self.frontier = frontier or Frontier()
         self._settings, self._level, self.ledger = settings, level, ledger
         self.complete = tallies is not None
         self._total = {} if tallies is None else dict(tallies.total)
@@ -55,6 +58,20 @@ class Snapshot:
             "slices": {name: self._slice(name) for name in sorted(filter(None, names))},
             "other_slices": self._slice(OTHER_SLICES) if OTHER_SLICES in names else None,
         }
+
+    def missing(self, now: float) -> dict[str, Any]:
+        """The drawn kept answers with no label. Which of them are overdue depends on the time."""
+        truth, window = self.summary["sources"]["truth"], self._settings.window
+        draws, width = kept_draws(self._total), window / BUCKETS
+        if truth["kept_error"] is None:
+            return dict.fromkeys(("overdue", "recent", "overdue_share", "kept_error_high"))
+        kept = self.population.samples["truth"].strata["kept"]
+        delay = self.population.row("truth/delay", "kept", 1)[0] / kept.labels
+        patience = min(PATIENCE * delay, window / 4)
+        young = (each for n, each in self.buckets.items() if n * width > now - patience)
+        older = draws - sum(map(kept_draws, young))
+        recent = self.frontier.since(now - max(patience, width))
+        return missing_labels(kept, truth["kept_error_high"], self._level, draws, older, recent)
 
     def _slice(self, name: str | None) -> dict[str, Any]:
         return Population(self._total, self._settings, name).summary(self._level)

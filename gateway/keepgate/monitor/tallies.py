@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from keepgate_calibrators.group_sums import merge_groups
+
 Floats = NDArray[np.float64]
 Level = Literal["call", "tool"]
 LEVELS: tuple[Level, ...] = ("call", "tool")
@@ -19,7 +21,10 @@ OTHER_SLICES = None
 Key = tuple[str, str | None, str]
 """A table, a slice and an outcome."""
 Blocks = dict[Key, Floats]
-"""Each block has a row for each bin of its table, and the table's columns."""
+"""Each block has a row for each bin of its table, and the table's columns.
+
+A table whose name ends in "/groups" has a row for each group instead, as `group_sums` makes them.
+"""
 
 
 class Traffic(IntEnum):
@@ -74,6 +79,8 @@ def merge(into: Blocks, blocks: Blocks) -> None:
         held = into.get(key)
         if held is None:
             into[key] = block
+        elif key[0].endswith("/groups"):
+            into[key] = merge_groups(held, block)
         else:
             into[key] = np.maximum(held, block) if key[0].endswith("/peak") else held + block
 

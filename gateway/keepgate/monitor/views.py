@@ -8,9 +8,10 @@ import numpy as np
 from keepgate.core.decision import OUTCOMES
 from keepgate.core.policy import NEVER, finite_or_none
 from keepgate.monitor import estimator
-from keepgate.monitor.changes import HISTOGRAM_EDGES, THRESHOLDS
+from keepgate.monitor.changes import HISTOGRAM_EDGES
 from keepgate.monitor.estimator import MIN_COVERAGE, Rate, Stratum, tidy
 from keepgate.monitor.figures import SERVED, Population, Sample, calibration_error, rate_fields
+from keepgate.monitor.rows import THRESHOLDS
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import (
     BUCKETS,
@@ -26,7 +27,9 @@ from keepgate_calibrators.intervals import noise_limit
 from keepgate_calibrators.metrics import width_edges
 
 _HISTORY_TABLES = {"traffic"} | {
-    source + table for source in ("truth", "cloud") for table in ("", "/draw", "/peak", "/unjudged")
+    source + table
+    for source in ("truth", "cloud")
+    for table in ("", "/draw", "/peak", "/unjudged", "/groups", "/own", "/control")
 }
 
 
@@ -150,6 +153,7 @@ def what_if(population: Population, low: float, high: float, level: Level) -> di
                 rows("thresholds", outcome, len(Sum)).sum(axis=0),
                 population.samples[source].strata[outcome].heaviest,
                 estimator.unjudged_weight(rows("unjudged/thresholds", outcome, 2)),
+                population.samples[source].strata[outcome].inflation,
             )
             for outcome in OUTCOMES
         ]

@@ -11,8 +11,9 @@ import numpy as np
 
 from keepgate.core.decision import Decision
 from keepgate.core.policy import REASON_NAMES, Policy, Reason
-from keepgate.monitor.changes import Entry, TallyChanges
+from keepgate.monitor.changes import TallyChanges
 from keepgate.monitor.figures import Population
+from keepgate.monitor.rows import Entry
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import EVERY_SLICE, merged
 from keepgate_loadtest.studies.guard.pools import score_pools

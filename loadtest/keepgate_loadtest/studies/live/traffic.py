@@ -1,0 +1,174 @@
+"""Synthetic kept answers, passed through the real draw, monitor and verdict."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from random import Random
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepgate.core.decision import Decision, Scope
+from keepgate.core.judgement import Grade, Judgement
+from keepgate.core.policy import Policy
+from keepgate.guard.guard import Guard
+from keepgate.guard.settings import GuardSettings
+from keepgate.guard.verdict import judged_stats
+from keepgate.ledger.open import open_ledger
+from keepgate.ledger.protocol import Horizon
+from keepgate.ledger.settings import LedgerSettings
+from keepgate.monitor.changes import TallyChanges
+from keepgate.monitor.draw import Draws
+from keepgate.monitor.estimator import Rate
+from keepgate.monitor.figures import Population, Sample
+from keepgate.monitor.follower import follow
+from keepgate.monitor.monitor import Monitor
+from keepgate.monitor.rows import Entry
+from keepgate.monitor.running import MonitorLedger
+from keepgate.monitor.settings import MonitorSettings
+from keepgate.monitor.tallies import EVERY_SLICE, merged
+
+LIMIT = 0.05
+JUDGED = Judgement(Grade.RIGHT, "study"), Judgement(Grade.WRONG, "study")
+_NOW, _SCOPE = 1_800_000_000.0, Scope("study")
+
+Whole = NDArray[np.int64]
+Lengths = Callable[[np.random.Generator, int], Whole]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    wrong: NDArray[np.bool_]
+    confidence: NDArray[np.float64]
+    source: Whole
+    """What each request came from: its episode, or its input."""
+
+    def rows(self) -> Iterator[tuple[bool, float, int]]:
+        return zip(self.wrong.tolist(), self.confidence.tolist(), self.source.tolist(), strict=True)
+
+
+def even(length: int) -> Lengths:
+    return lambda rng, count: np.full(count, length)
+
+
+def uneven(mean: int) -> Lengths:
+    return lambda rng, count: rng.geometric(1 / mean, count)
+
+
+def in_bursts(
+    rng: np.random.Generator, lengths: Whole, error: Any, differing: float = 0.0
+) -> Traffic:
+    """Each burst is right or wrong whole, but for a `differing` share that is drawn alone."""
+    source = np.repeat(np.arange(len(lengths)), lengths)
+    doubt = rng.uniform(0, 2, len(lengths))
+    chance = doubt * error
+    wrong = (rng.random(len(lengths)) < chance)[source]
+    alone = rng.random(len(source)) < differing
+    wrong[alone] = (rng.random(len(source)) < chance[source])[alone]
+    return Traffic(wrong, 1 - LIMIT * doubt[source], source)
+
+
+def popular(rng: np.random.Generator, count: int, error: float) -> Traffic:
+    """Independent requests for 2,000 inputs, by Zipf's law. An input is always right or wrong."""
+    inputs = in_bursts(rng, np.ones(2000, dtype=np.int64), error)
+    share = np.arange(1.0, 2001) ** -1.1
+    source = rng.choice(2000, count, p=share / share.sum())
+    return Traffic(inputs.wrong[source], inputs.confidence[source], source)
+
+
+def kept(confidence: float, **fields: Any) -> Decision:
+    made = Decision(
+        id="",
+        time=_NOW,
+        edge_version=_SCOPE.edge_version,
+        config_version="",
+        outcome="kept",
+        reason="confident",
+        edge_prediction=0,
+        raw_confidence=None,
+        confidence=confidence,
+    )
+    for name, value in fields.items():
+        setattr(made, name, value)
+    return made
+
+
+def kept_labels(entries: list[Entry]) -> Sample:
+    """From decisions that each stand for a number of equal ones."""
+    settings = MonitorSettings()
+    changes = TallyChanges(settings)
+    changes.traffic(entries)
+    changes.labels(entries)
+    return Population(merged(changes.buckets.values()), settings).samples["truth"]
+
+
+def in_episodes(traffic: Traffic, seed: int, rate: float) -> Rate:
+    """Kept error where each source is a declared episode."""
+    draws, decision = Draws(Random(seed)), kept(1.0)
+    alike: Counter[tuple[str, float, bool, bool]] = Counter()
+    for wrong, decision.confidence, source in traffic.rows():
+        decision.episode = episode = f"{seed}/{source}"
+        draws.review(decision, rate, kept=True)
+        alike[episode, decision.review_chance, decision.review, wrong] += 1
+    entries: list[Entry] = []
+    for (episode, chance, drawn, wrong), count in alike.items():
+        decision = kept(1.0, episode=episode, review_chance=chance, review=drawn)
+        decision.judgement = JUDGED[wrong] if drawn else None
+        entries.append((decision, EVERY_SLICE, count))
+    return kept_labels(entries).error(["kept"], "call")
+
+
+def serve(
+    traffic: Traffic, with_inputs: bool = False, skipped: NDArray[np.bool_] | None = None
+) -> dict[str, Any]:
+    """/v1/stats after this traffic, which declares no episodes and is all drawn for review."""
+    log = _Log()
+    for row, (wrong, confidence, source) in enumerate(traffic.rows()):
+        decision = kept(confidence)
+        decision.fingerprint = source if with_inputs else None
+        decision.judgement = JUDGED[wrong] if skipped is None or not skipped[row] else None
+        log.rows.append((row + 1, decision))
+    ledger = cast(MonitorLedger, log)
+    monitor = Monitor(ledger, MonitorSettings(), _SCOPE)
+    while not monitor.stats()["decisions"]["kept"]:
+        follow(ledger, [monitor], _NOW)
+    return judged_stats(monitor, _silent_guard())
+
+
+@cache
+def _silent_guard() -> Guard:
+    """It reads nothing, so no alarm can save the verdict from a false yes."""
+    ledger = open_ledger(LedgerSettings(url="sqlite:///:memory:"))
+    guard = Guard(ledger, GuardSettings(limit=LIMIT), Policy(high=0.5), _SCOPE)
+    follow(ledger, [guard], _NOW)
+    ledger.close()
+    return guard
+
+
+class _Log:
+    """The part of a ledger that a monitor uses, without a database's cost."""
+
+    name = "simulation"
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[int, Decision]] = []
+
+    def log_ends(self) -> tuple[int, int]:
+        return len(self.rows), 0
+
+    def horizon(self) -> Horizon:
+        return Horizon()
+
+    def first_sequence(self, scope: Scope, since: float) -> int:
+        return 1
+
+    def decisions_after(self, start: int, limit: int, scope: Scope) -> list[tuple[int, Decision]]:
+        return self.rows[start : start + limit]
+
+    def load_checkpoint(self, name: str, head_only: bool = False) -> dict[int, bytes]:
+        return {}
+
+    def save_checkpoint(self, name: str, change: Any) -> bool:
+        return True
