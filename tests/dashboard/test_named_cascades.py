@@ -198,6 +198,4 @@ def test_the_api_page_has_examples_that_work_for_each_cascade(gateway):
         examples = paths[path]["post"]["requestBody"]["content"]["application/json"]["examples"]
         assert {name.partition(":")[0] for name in examples} == {"clothes", "home", "words"}
         for name, example in examples.items():
-            # The ids in the examples are made up.
-            status = 404 if name.endswith("by id") else 200
-            assert gateway.http.post(path, json=example["value"]).status_code == status, name
+            assert gateway.http.post(path, json=example["value"]).status_code == 200, name

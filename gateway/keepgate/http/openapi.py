@@ -1,10 +1,13 @@
 """The OpenAPI description, built from the route table and the types that parse the requests."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from keepgate.app.service import Service
 from keepgate.cascade.edge import Edge
@@ -20,7 +23,10 @@ from keepgate.core.messages import (
 )
 from keepgate.core.oip.messages import MAX_RANK
 from keepgate.core.oip.tensors import DTYPES
+from keepgate.http.oip.served import describe_inputs
 from keepgate.http.router import OPTIONAL_PART, PARAMETER, Route
+from keepgate_calibrators import CalibrationError, Scores
+from keepgate_models.loaded_model import LoadedModel
 
 Json = dict[str, Any]
 
@@ -32,6 +38,7 @@ _REFERENCE = "#/components/schemas/{name}"
 _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
 _ID = "19b5f0c2a417c1e09a3d52f8be64"
 _KEY = "ticket-4711"
+_MOST_LOGITS = 1000
 _REPLY = {
     "id": _ID,
     "prediction": "dog",
@@ -54,14 +61,15 @@ def document(routes: Iterable[Route], service: Service) -> Json:
             operation["tags"] = ["Open Inference Protocol"]
         if not route.rights:
             operation["security"] = []
-        # What takes a body is listed for each model, ready to be tried.
-        names = service.names if route.method == "POST" else ["{name}"]
-        for path in (template.replace("{name}", name) for name in names):
+        listed = {template: operation}
+        if route.method == "POST" and "{name}" in template:
+            listed = _for_each_model(template, operation, service)
+        for path, described in listed.items():
             parameters = [
                 {"name": name, "in": "path", "required": True, "schema": _TEXT}
                 for name in PARAMETER.findall(path)
             ]
-            paths.setdefault(path, {"parameters": parameters})[route.method.lower()] = operation
+            paths.setdefault(path, {"parameters": parameters})[route.method.lower()] = described
     summary = "Keeps an on-device answer or escalates it, within an error budget."
     return {
         "openapi": "3.1.0",
@@ -73,6 +81,17 @@ def document(routes: Iterable[Route], service: Service) -> Json:
         },
         "security": [{}, {"apiKey": []}],
     }
+
+
+def _for_each_model(template: str, operation: Json, service: Service) -> dict[str, Json]:
+    """Ready to be tried. A cascade whose callers run their own engine has no model to list."""
+    schema, listed = operation["requestBody"]["content"]["application/json"]["schema"], {}
+    for cascade in service.running:
+        if (model := cascade.setup.edge.model) is not None:
+            example = _tensors(model)
+            body = {"required": True, "content": _content(schema, example and {"one row": example})}
+            listed[template.replace("{name}", cascade.name)] = operation | {"requestBody": body}
+    return listed
 
 
 def _schema(message: type) -> Json:
@@ -121,10 +140,34 @@ def _examples(service: Service, make: Callable[[Edge, Json], Json]) -> Json:
 def _requests(edge: Edge, chosen: Json) -> Json:
     tags = {"key": _KEY, "slice": "camera-3"}
     if edge.model is None:
-        own = {"prediction": edge.kind.example, "confidence": 0.93}
+        own = {"prediction": edge.kind.example, "confidence": 0.93, **_logits(edge)}
         return {"with your own engine": {**chosen, "input": "an input", "edge": own, **tags}}
     example = edge.model.example() or ("some text" if edge.model.takes_text else [0.1, 0.9])
     return {"for the edge model": {**chosen, "input": example, **tags}}
+
+
+def _logits(edge: Edge) -> Json:
+    """Where the calibrator needs them. Only by refusing does it tell for how many classes."""
+    for count in (0, len(edge.labels or ()), *range(2, _MOST_LOGITS + 1)):
+        logits = 4.0 * np.eye(1, count) if count else None
+        with contextlib.suppress(CalibrationError):
+            edge.evidence(Scores(np.array([0.93]), logits, [edge.kind.example], [None]))
+            return {} if logits is None else {"logits": logits[0].tolist()}
+    return {}
+
+
+def _tensors(model: LoadedModel) -> Json | None:
+    """One row for a model that declares its inputs."""
+    example = model.example() or "some text"
+    tensors = []
+    for tensor in describe_inputs(model):
+        shape = [1 if size < 0 else size for size in tensor.shape]
+        blank = {"BYTES": example if isinstance(example, str) else "a", "BOOL": False}
+        data = [blank.get(tensor.datatype, 0)] * math.prod(shape)
+        tensors.append(
+            {"name": tensor.name, "datatype": tensor.datatype, "shape": shape, "data": data}
+        )
+    return {"inputs": tensors} if tensors else None
 
 
 def _batches(edge: Edge, chosen: Json) -> Json:
@@ -136,7 +179,7 @@ def _labels(edge: Edge, chosen: Json) -> Json:
     if (label := edge.kind.example) is None:
         return without_label
     by_key = {**chosen, "key": _KEY, "label": label}
-    return {"by key": by_key, "several by id": [{"id": _ID, "label": label}], **without_label}
+    return {"by key": by_key, "a list": [by_key], **without_label}
 
 
 def predict(service: Service) -> Json:
