@@ -40,10 +40,10 @@ class Stratum:
     """The columns of `Sum`, over this stratum's labels."""
     heaviest: float
     """The weight that an error, or a wrong episode, which was not drawn might have had."""
-    unjudged: float = 0.0
+    unjudged: float
     """The weight of feedback that left the edge's answer unjudged. It is no random part, so the
     labels cannot speak for it."""
-    inflation: Floats | float = 1.0
+    inflation: Floats
     """What episodes do to each column of `Sum`, for the parts that have no sums by episode."""
     ties: Ties | None = None
 
