@@ -1,10 +1,10 @@
 """Thresholds with a finite-sample guarantee, by Learn-then-Test.
 
-Each candidate threshold is a hypothesis, "the error above it exceeds the target", with an exact
-binomial p-value. Candidates are tested in chains from the most confident end. A chain stops at its
+Each candidate threshold is a hypothesis, "the error above it exceeds the target", with a p-value
+from `shares.py`. Candidates are tested in chains from the most confident end. A chain stops at its
 first failure, and one that reaches the next chain hands over its share of the allowed risk (the
 fallback procedure), so the error curve need not be monotone. Which candidates are tested, and
-where chains start, depends on the confidences alone and never on the labels.
+where chains start, depends on the confidences and weights, and never on the labels.
 """
 
 import math
@@ -12,12 +12,12 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from keepgate_calibrators.checks import Bools, check_fraction, check_rows
+from keepgate_calibrators.episodes import Codes, Draws, episode_codes
 from keepgate_calibrators.scores import Floats
-
-Counts = NDArray[np.int64]
+from keepgate_calibrators.shares import Amounts, Share
 
 MAIN_START = 0.25
 """The share kept where the main chain starts. Higher up, too few rows make tests fail by chance."""
@@ -27,6 +27,8 @@ SIDE_RISK = 0.03
 """The share of the risk for the chains above the main ones, and again for those below."""
 FINE_FROM = 0.75
 """Past this share kept, error usually climbs steeply, and every distinct value is worth a test."""
+_MOST_FINE_TESTS = 60
+"""Of those, where a test takes real work: with weights or episodes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +38,11 @@ class Certificate:
     threshold: float | None
     """Keep answers whose confidence is at least this; None if no threshold is shown to be safe."""
     kept: float
-    """The share of the tested rows at or above the threshold."""
+    """The share of the traffic at or above the threshold."""
     kept_error: float | None
     """The error among those rows."""
     rows: int
-    """How many rows were tested: fewer than were given, if their weights differ."""
+    """How many rows were tested."""
 
 
 def certify(
@@ -50,11 +52,14 @@ def certify(
     level: float = 0.95,
     *,
     weight: ArrayLike | None = None,
+    episode: ArrayLike | None = None,
 ) -> Certificate:
     """The lowest threshold shown to keep error at most `target`, with confidence `level`.
 
-    Rows must be independent draws from the traffic, and must not have been used to fit anything
-    that reorders the confidences. `weight` is the inverse of each row's chance of being sampled.
+    `episode` gives one id to rows that tend to be right or wrong together. The target is still a
+    share of rows, and the evidence is counted in episodes. Episodes, and rows without one, must be
+    independent draws from the traffic, and must not have been used to fit anything that reorders
+    the confidences. `weight` is the inverse of each row's chance of being sampled.
 
     >>> certify([0.9] * 100 + [0.4] * 100, [True] * 100 + [False] * 100).threshold
     0.9
@@ -62,14 +67,14 @@ def certify(
     check_fraction("target", target)
     check_fraction("level", level)
     values, right, weights = check_rows(confidence, correct, weight)
-    drawn = equal_chance_sample(values, weights)
-    curve = RiskCurve.of(values[drawn], ~right[drawn])
+    codes = None if episode is None else episode_codes(episode, len(values))
+    curve = RiskCurve.of(values, ~right, Draws.of(weights, codes))
     safe = np.flatnonzero(curve.certified(target, 1 - level))
-    rows = int(drawn.sum())
     if not len(safe):
-        return Certificate(None, 0.0, None, rows)
-    kept, wrong = int(curve.kept[safe[-1]]), int(curve.wrong[safe[-1]])
-    return Certificate(float(curve.thresholds[safe[-1]]), kept / rows, wrong / kept, rows)
+        return Certificate(None, 0.0, None, len(values))
+    point = safe[-1]
+    kept, error = curve.kept[point] / curve.kept[-1], curve.wrong[point] / curve.kept[point]
+    return Certificate(float(curve.thresholds[point]), float(kept), float(error), len(values))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +82,20 @@ class RiskCurve:
     """How many rows, and how many wrong ones, each distinct score keeps; highest score first."""
 
     thresholds: Floats
-    kept: Counts
-    wrong: Counts
+    error: Share
 
     @classmethod
-    def of(cls, score: Floats, wrong: Bools) -> "RiskCurve":
-        negated, index = np.unique(-score, return_inverse=True)
-        errors = np.bincount(index[wrong], minlength=len(negated))
-        return cls(-negated, np.cumsum(np.bincount(index)), np.cumsum(errors))
+    def of(cls, score: Floats, wrong: Bools, draws: Draws | None = None) -> "RiskCurve":
+        negated, step = np.unique(-score, return_inverse=True)
+        return cls(-negated, Share.of(len(negated), step, wrong, np.ones(len(step)), draws))
+
+    @property
+    def kept(self) -> Amounts:
+        return self.error.whole
+
+    @property
+    def wrong(self) -> Amounts:
+        return self.error.part
 
     def certified(self, target: float, risk: float, start: float | None = None) -> Bools:
         """The thresholds that meet the target. All hold at once, except with chance `risk`.
@@ -94,14 +105,18 @@ class RiskCurve:
         safe = np.zeros(len(self.kept), dtype=bool)
         if not len(safe):
             return safe
-        rows = int(self.kept[-1])
-        chains = _chains(rows, target, risk, start)
+        # Sums of weights fall a hair short of the whole numbers that they should reach.
+        kept = self.kept + 1e-6
+        rows = int(kept[-1])
+        chains = _chains(rows, target, risk, start, self.error.heaviest)
         main = (own for own in chains.values() if own > SIDE_RISK * risk)
-        worth_testing = np.searchsorted(self.kept, _sharp_sizes(rows, target, sum(main)))
-        fine = np.flatnonzero(self.kept >= FINE_FROM * rows)
+        worth_testing = np.searchsorted(kept, _sharp_sizes(rows, target, sum(main)))
+        fine = np.flatnonzero(kept >= FINE_FROM * rows)
+        if self.error.episodes is not None:
+            fine = np.searchsorted(kept, np.linspace(FINE_FROM, 1, _MOST_FINE_TESTS) * kept[-1])
         tested = np.union1d(worth_testing, fine[fine >= min(worth_testing, default=0)])
-        p = binomial_p(self.wrong[tested], self.kept[tested], target)
-        firsts = np.searchsorted(self.kept[tested], list(chains))
+        p = self.error.p(tested, target)
+        firsts = np.searchsorted(kept[tested], list(chains))
         carried = 0.0
         for first, end, own in zip(firsts, [*firsts[1:], len(p)], chains.values(), strict=True):
             passed = np.logical_and.accumulate(p[first:end] <= carried + own)
@@ -110,28 +125,23 @@ class RiskCurve:
         return safe
 
 
-def binomial_p(wrong: ArrayLike, rows: ArrayLike, rate: float) -> Floats:
-    """The chance of this few wrong rows, or fewer, if the true rate were `rate`."""
-    from scipy.special import bdtr
-
-    return np.asarray(bdtr(np.asarray(wrong), np.asarray(rows), rate), dtype=np.float64)
-
-
 def rows_without_error(target: float, risk: float) -> int:
     """The fewest rows that can certify the target, which they do only if all are right."""
     return max(1, math.ceil(math.log(risk) / math.log1p(-target)))
 
 
-def _chains(rows: int, target: float, risk: float, start: float | None) -> dict[int, float]:
+def _chains(
+    rows: int, target: float, risk: float, start: float | None, heaviest: float
+) -> dict[int, float]:
     """The number of rows kept at the start of each chain, ascending, and the chain's risk."""
     last = round(rows * (MAIN_START if start is None else start))
-    mains = [min(rows, max(last, rows_without_error(target, risk)))]
+    mains = [min(rows, max(last, round(heaviest * rows_without_error(target, risk))))]
     while start is None and mains[0] // 2 >= _AMPLE_ERRORS / target:
         mains.insert(0, mains[0] // 2)
     above = [mains[0] // 3**step for step in range(1, 6)]
     below = sorted({min(rows, mains[-1] * 2**step) for step in range(1, 4)} | {rows})
     # A chain with too few rows to pass even without errors would only waste its risk.
-    fewest = rows_without_error(target, SIDE_RISK * risk / 2)
+    fewest = heaviest * rows_without_error(target, SIDE_RISK * risk / 2)
     chains: dict[int, float] = {}
     for sizes in (above, below):
         useful = [size for size in sizes if size >= fewest and size not in mains]
@@ -140,7 +150,7 @@ def _chains(rows: int, target: float, risk: float, start: float | None) -> dict[
     return dict(sorted(chains.items()))
 
 
-def _sharp_sizes(rows: int, target: float, risk: float) -> Counts:
+def _sharp_sizes(rows: int, target: float, risk: float) -> Codes:
     """The row counts at which one more error first becomes tolerable.
 
     A binomial test spends its whole risk only there. Testing the counts in between would give a
@@ -154,17 +164,7 @@ def _sharp_sizes(rows: int, target: float, risk: float) -> Counts:
         # Among so many errors, one more hardly matters.
         errors = np.union1d(errors, np.geomspace(500, most, 1000).round())
     sizes = np.ceil(bdtrin(errors, risk, target))
-    return sizes[sizes <= rows].astype(np.int64)
-
-
-def equal_chance_sample(score: Floats, weight: Floats) -> Bools:
-    """Thin rows that had unequal chances of being sampled, so that all had the smallest one.
-
-    What remains is a plain random sample of the traffic, to which exact tests apply.
-    """
-    if not len(weight) or weight.min() == weight.max():
-        return np.ones(len(weight), dtype=bool)
-    return np.asarray(repeatable_draws(score, weight) * weight.max() < weight)
+    return sizes[sizes <= rows].astype(np.intp)
 
 
 def repeatable_draws(score: Floats, salt: Floats) -> Floats:

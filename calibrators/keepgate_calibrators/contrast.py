@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import gammaln, logsumexp
 
 from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.episodes import Codes, episode_totals
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.scores import Floats
 
@@ -18,7 +19,7 @@ SIGNIFICANCE = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """The weighted sums of some answers."""
+    """The weighted sums of some answers. Squares are of each episode's wrong and right weight."""
 
     rows: int
     mass: float
@@ -28,9 +29,10 @@ class Tally:
     heaviest: float
 
     @classmethod
-    def of(cls, correct: Bools, weight: Floats) -> Self:
-        wrong = weight[~correct]
-        sums = (weight.sum(), wrong.sum(), weight @ weight, wrong @ wrong, weight.max(initial=0))
+    def of(cls, correct: Bools, weight: Floats, episode: Codes | None = None) -> Self:
+        _, wrong, right = episode_totals(np.zeros(len(weight), np.intp), episode, correct, weight)
+        squares, heaviest = wrong @ wrong, (wrong + right).max(initial=0)
+        sums = (weight.sum(), weight[~correct].sum(), squares + right @ right, squares, heaviest)
         return cls(len(weight), *map(float, sums))
 
     @property

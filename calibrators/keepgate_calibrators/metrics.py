@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from keepgate_calibrators.checks import Bools, check_rows
+from keepgate_calibrators.episodes import Codes, episode_totals
 from keepgate_calibrators.scores import Floats
 
 Binning = Literal["width", "mass"]
@@ -105,27 +106,29 @@ def reliability(
     *,
     weight: ArrayLike | None = None,
     binning: Binning = "width",
+    episode: Codes | None = None,
 ) -> Reliability:
-    """Sort answers into bins of equal width or of equal mass."""
+    """Sort answers into bins of equal width or of equal mass. Noise is counted by episode."""
     values, right, w = check_rows(confidence, correct, weight)
     if binning not in ("width", "mass"):
         raise ValueError(f"binning is {binning!r}; use 'width' or 'mass'")
     edges = width_edges(bins) if binning == "width" else mass_edges(values, w, bins)
     index, size = bin_index(values, edges), len(edges) - 1
+    group, wrong_mass, right_mass = episode_totals(index, episode, right, w)
     heaviest = np.zeros(size)
-    np.maximum.at(heaviest, index, w)
+    np.maximum.at(heaviest, group, wrong_mass + right_mass)
 
-    def total(terms: Floats) -> Floats:
-        return np.bincount(index, terms, size).astype(np.float64)
+    def total(terms: Floats, bin_of: Codes = index) -> Floats:
+        return np.bincount(bin_of, terms, size).astype(np.float64)
 
     return Reliability(
         edges=edges,
         rows=np.bincount(index, minlength=size),
         sum_w=total(w),
-        sum_w2=total(w**2),
+        sum_w2=total(wrong_mass**2 + right_mass**2, group),
         sum_w_confidence=total(w * values),
         sum_w_wrong=total(w * ~right),
-        sum_w2_wrong=total(w**2 * ~right),
+        sum_w2_wrong=total(wrong_mass**2, group),
         max_weight=heaviest,
     )
 

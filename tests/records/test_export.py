@@ -216,3 +216,45 @@ def test_recorded_novelty_is_trusted_only_for_the_veto_that_scored_it(served):
     calibrate(3, threshold=6)
     assert "--novelty none" in refusal(*tune)
     assert "export --inputs" in refusal(*command)
+
+
+def reviewed(served, wrong, labelled, **fields):
+    """Kept decisions in this order, all drawn for review."""
+    start, fields = time.time() - len(wrong), {"edge_version": served.version} | fields
+    made = [decision(time=start + row, **fields) for row in range(len(wrong))]
+    with closing(sqlite_ledger(served.folder / "keepgate.db")) as ledger:
+        ledger.append(made)
+        rows = np.flatnonzero(labelled)
+        add_labels(ledger, [Label(id=made[r].id, label="dog" if wrong[r] else "cat") for r in rows])
+    return served.export()
+
+
+def tuned(records, *flags):
+    flags = ("--target", 0.05, "--calibrator", "none", "--json", *flags)
+    return json.loads(keepgate("tune", records, *flags).out)
+
+
+def test_skipped_draws_are_not_certified_as_if_they_were_not_there(served):
+    row = np.arange(1500)
+    records = reviewed(served, wrong=row % 15 == 3, labelled=row % 30 != 3)
+    result = tuned(records, "-c", served.config)
+    assert (result["cause"], result["labels_needed"]) == ("missing_labels", 50)
+    assert "26 of the 50 that would be kept" in result["warnings"][0]
+    assert "50 rows were drawn for review" in answer("report", records)["verdict"]
+    assert tuned(records, "--missing", "random")["kept"] == 1
+    served.configure(review={"missing": "random"})
+    assert "on your word" in " ".join(tuned(records, "-c", served.config)["warnings"])
+    assert not tuned(records, "-c", served.config, "--missing", "unknown")["feasible"]
+
+
+def test_draws_that_are_merely_recent_do_not_count_as_wrong(served):
+    row = np.arange(800)
+    result = tuned(reviewed(served, wrong=row % 100 == 3, labelled=row < 600))
+    assert (result["kept"], result["tested_rows"]) == (1, 600)
+    assert "newest 200 decisions" in result["warnings"][0]
+
+
+def test_episodes_are_exported_and_read_back(served):
+    for name in ("007", "7", None):
+        served.add(3, labels(3, 0), episode=name)
+    assert read_records(served.export()).episode.tolist() == [0] * 3 + [1] * 3 + [-1] * 3

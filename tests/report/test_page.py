@@ -44,3 +44,24 @@ def test_the_page_draws_its_plots_alone_and_shows_text_as_text(records):
         assert page.locator("img, b, i").count() == 0
         assert page.get_by_role("rowheader", name=MARKUP).count() == 2
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_a_long_name_is_clipped_and_cannot_turn_the_page_backwards(tmp_path):
+    rng = np.random.default_rng(0)
+    names = np.array(["x" * 5000 + "1", "\u202eevil"])[which := rng.integers(2, size=600)]
+    confidence = rng.random(600)
+    correct = rng.random(600) < confidence ** np.where(which, 0.2, 5)
+    path, page_file = tmp_path / "names.npz", tmp_path / "report.html"
+    np.savez(path, confidence=confidence, correct=correct, prediction=names, slice=names)
+    assert "x" * 60 not in succeed("report", path, "--html", page_file).out
+    with chromium() as browser, visit(browser, page_file.as_uri(), PHONE) as page:
+        shown = page.inner_text("main") + page.text_content("select")
+        assert ("\u202e" in shown, "x" * 60 in shown) == (False, False)
+        assert r"slice: \u202eevil" in shown
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_no_config_is_offered_under_a_verdict_that_says_no(records):
+    text = succeed("report", records, "--target", 0.01, "--html", records.with_name("no.html")).out
+    assert "No threshold of the scan meets" in text
+    assert "policy:" not in text + records.with_name("no.html").read_text().split("<script")[0]

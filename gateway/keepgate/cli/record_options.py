@@ -79,7 +79,8 @@ def add_record_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=lambda text: text.split(","),
         metavar="COLUMN,...",
-        help="count rows that agree in these columns once",
+        help="count rows that agree in these columns once: for overlapping exports and evaluation "
+        "pools, never for the repeats of real traffic",
     )
     parser.add_argument(
         "--correctness",

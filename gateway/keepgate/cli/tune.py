@@ -12,6 +12,7 @@ from keepgate.cli.record_options import (
     share,
 )
 from keepgate.core.errors import RequestError
+from keepgate.offline.records.missing import is_export
 from keepgate.offline.records.read import require_labels
 from keepgate.offline.records.records import Records
 from keepgate.offline.tuning.configured import Configured
@@ -68,6 +69,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.95,
         help="the chance that all of the goal holds at once (default: 0.95)",
     )
+    goal.add_argument(
+        "--missing",
+        choices=("unknown", "random"),
+        help="rows that lack their label may all be wrong (unknown), or are like the labelled "
+        "ones (random); default: unknown, or for an export the config's review.missing",
+    )
     fitting = parser.add_argument_group("what to fit")
     fitting.add_argument(
         "--calibrator",
@@ -113,7 +120,11 @@ def run(args: argparse.Namespace) -> int:
         configured.check_model(records)
         goal = configured.complete_goal(goal)
     recipe = _recipe(args, configured, records)
-    tuning = tune(records, goal, recipe, config.policy if config else None)
+    missing = args.missing
+    if missing is None and config is not None and is_export(records):
+        missing = config.review.missing
+    served = config.policy if config else None
+    tuning = tune(records, goal, recipe, served, missing_at_random=missing == "random")
 
     written, closing = None, ""
     if tuning.policy is None:

@@ -19,6 +19,7 @@ from keepgate.offline.records.write import Block, write_records
 ABOUT_THE_REQUEST = (
     *("id", "key", "time", "slice", "label", "weight", "cloud_prediction", "cloud_weight"),
     *("unweighted_label", "complaint_label", "review", "local_only", "stratum"),
+    *("review_chance", "episode", "fingerprint"),
 )
 ABOUT_THE_MODEL = (
     *("prediction", "confidence", "calibrated_confidence", "correct", "correct_tool", "flagged"),
@@ -98,6 +99,7 @@ class Export:
         self.counts["rows"] += 1
         self.counts["inputs"] += decision.input is not None
         self.counts["detailed"] += decision.judgement is not None and decision.judgement.detailed
+        self.counts["episodes"] += decision.episode is not None
         self.counts["logits"] += decision.logits is not None
         return True
 
@@ -106,6 +108,7 @@ class Export:
             "correct_tool": not self.counts["detailed"],
             KIND_COLUMN: not self.kind,
             "logits": not self.counts["logits"],
+            "episode": not self.counts["episodes"],
             "input": not self.inputs,
         }
         if self.model_version is None:
@@ -139,6 +142,9 @@ class Export:
             "unweighted_label": None if labelled else label,
             "complaint_label": decision.complaint,
             "review": int(decision.review),
+            "review_chance": decision.review_chance if decision.review else None,
+            "episode": decision.episode,
+            "fingerprint": decision.fingerprint,
             "local_only": int(decision.local_only),
             "stratum": stratum if sampled else None,
             "prediction": decision.edge_prediction,

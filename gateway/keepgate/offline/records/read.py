@@ -12,7 +12,13 @@ from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import AsWritten, read_answers
-from keepgate.offline.records.confidence import NUMBERED, gather_vectors, read_confidence
+from keepgate.offline.records.confidence import (
+    NUMBERED,
+    gather_vectors,
+    of_the_prediction,
+    read_confidence,
+)
+from keepgate.offline.records.episodes import read_episodes
 from keepgate.offline.records.files import read_table
 from keepgate.offline.records.judge import (
     UNKNOWN,
@@ -35,21 +41,12 @@ from keepgate_calibrators.scores import Floats, Scores
 
 COLUMNS = (
     *("confidence", "logits", "probabilities", "correct", "correct_tool", "label", "prediction"),
-    *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features"),
+    *("cloud_prediction", "slice", "weight", "cloud_weight", "flagged", "features", "episode"),
 )
-_FOR_PEOPLE = (
-    "id",
-    "key",
-    "time",
-    "unweighted_label",
-    "complaint_label",
-    "review",
-    "reason",
-    "input",
-)
+_FOR_PEOPLE = ("id", "key", "unweighted_label", "complaint_label", "reason", "input")
 _FOR_POLICIES = (
     *("logits", "features", "calibrated_confidence", "margin", "novelty", "flagged"),
-    *("edge_version", "outcome", "local_only"),
+    *("edge_version", "outcome", "local_only", "time"),
 )
 _PLURALS = {f"{name}s": name for name in ("confidence", "label", "prediction", "slice", "weight")}
 
@@ -174,6 +171,7 @@ def _records(
 ) -> Records:
     confidence, logits = read_confidence(table)
     predictions, labels, cloud = read_answers(table, kind, confidence, logits, classes)
+    confidence, logits = of_the_prediction(table, confidence, logits, predictions, classes)
     if isinstance(kind, AsWritten):
         labels = None
     reference = cloud if source == "cloud" else labels
@@ -222,6 +220,7 @@ def _records(
         correctness=correctness,
         model_hash=one_model(table),
         coverage=_coverage(table, verdicts.known),
+        episode=read_episodes(table),
     )
 
 
@@ -260,6 +259,11 @@ def read_records(
         names = [renamed.get(column_name(name), name) for name in dedupe_by]
         first = first_of_each(table, names, records.known)
         table.note(~first, f"repeat an earlier {' and '.join(dedupe_by)}, and are left out")
+        if names != ["id"] and not first.all():
+            table.notes.append(
+                "the figures now count each distinct input once. If these rows are real traffic, "
+                "drop --dedupe-by: a popular input that recurs must keep its weight"
+            )
         records = records.take(first)
     table = records.table
     if np.isnan(records.confidence).all():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.cells import numbers
 from keepgate.offline.records.table import Table
+from keepgate_calibrators.episodes import Codes
 from keepgate_calibrators.examples import take_scores
 from keepgate_calibrators.scores import Floats, Scores
 
@@ -61,6 +62,8 @@ class Records:
     """The share of an exported ledger's traffic that lies in outcomes with any label."""
     unlabelled: Floats = field(default_factory=lambda: np.empty(0))
     """The raw confidence of rows that `labelled` left out."""
+    episode: Codes | None = None
+    """A number for each episode; -1 on a row that names none, until `with_episodes`."""
 
     def __len__(self) -> int:
         return len(self.known)
@@ -144,6 +147,7 @@ class Records:
             cloud_correct=_take(self.cloud_correct, rows),
             weight=_take(self.weight, rows),
             flagged=_take(self.flagged, rows),
+            episode=_take(self.episode, rows),
             table=self.table.take(rows),
         )
 

@@ -15,6 +15,7 @@ from keepgate.core.errors import RequestError
 from keepgate.core.policy import REASON_NAMES, Evidence, Policy, Reason, decide, finite_or_none
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.offline.records.cells import texts, truths
+from keepgate.offline.records.episodes import with_episodes
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Bools, Correctness, Records, Source
 from keepgate_calibrators import CalibrationError, load_calibration
@@ -152,7 +153,9 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
     ) -> tuple[float, float, float]:
         if covered[part].sum() < needed * part.sum():
             return math.nan, math.nan, math.nan
-        tally = Tally.of(correct[part & known], weight[part & known])
+        judged = part & known
+        episode = None if records.episode is None else records.episode[judged]
+        tally = Tally.of(correct[judged], weight[judged], episode)
         return tally.error, *tally.interval
 
     overall, cloud = math.nan, records.cloud_correct
@@ -178,7 +181,7 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
 
 def replay(records: Records, edge: Edge, config: Config) -> Replay:
     """`records` may hold rows without labels; they count as traffic."""
-    policy = config.policy
+    policy, (records, _) = config.policy, with_episodes(records)
     reasons = reasons_for(records, edge, policy, config.calibrator)
     covered = covered_rows(records.table, records.known) & ~records.in_unlabelled_stretch()
     counts = np.bincount(reasons, minlength=len(Reason)).tolist()

@@ -6,18 +6,30 @@ from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.offline.report import sections
 from keepgate.offline.report.build import Report
 from keepgate.offline.report.sections import Grid, Section, cell, p_cell, span
-from keepgate.offline.report.verdict import WORDS, describe_cause, describe_dip
+from keepgate.offline.report.verdict import WORDS, clipped, describe_cause, describe_dip, safe_point
 from keepgate_calibrators import band, transfer
 
 
-def band_config(comparison: band.BandComparison) -> str:
-    """The winner, as the policy of a config that has no calibrator."""
-    rule = comparison.band if comparison.winner == "band" else comparison.threshold
-    missed = not (comparison.target_reached and rule.kept_error <= comparison.target)
-    warning = f"  # misses the target of {comparison.target:g} on these rows" if missed else ""
-    lines = [f"policy:{warning}", f"  low: {rule.high!r}", f"  high: {rule.high!r}"]
-    if rule.raw_ceiling is not None:
-        lines.append(f"  raw_ceiling: {rule.raw_ceiling!r}")
+def band_config(report: Report) -> str | None:
+    """A policy for a config without a calibrator, and only one that the verdict supports."""
+    found, safe = report.band, safe_point(report)
+    if found is None:
+        return None
+    rule = found.band if found.winner == "band" else found.threshold
+    # A rule that is chosen right at the target lands just over it half the time, by noise alone.
+    held_out = rule.kept_error_low if found.winner == "band" else rule.kept_error
+    met, warning = found.target_reached and held_out <= found.target, ""
+    if met and (found.winner == "band" or safe is not None):
+        high, ceiling = rule.high, rule.raw_ceiling
+        if rule.kept_error > found.target:
+            warning = f"  # misses the target of {found.target:g} on these rows, within noise"
+    elif safe is not None:
+        high, ceiling = safe.threshold, None
+    else:
+        return None
+    lines = [f"policy:{warning}", f"  low: {high!r}", f"  high: {high!r}"]
+    if ceiling is not None:
+        lines.append(f"  raw_ceiling: {ceiling!r}")
     return "\n".join(lines)
 
 
@@ -83,7 +95,7 @@ def _band(report: Report) -> Section | None:
         if report.coverage < MIN_COVERAGE:
             return None
         return Section(title, [f"Unknown: this needs {band.FEWEST_ROWS} rows or more."])
-    goal = f"{found.target * 100:g}% kept {words.error}"
+    goal, config = f"{found.target * 100:g}% kept {words.error}", band_config(report)
     if found.winner == "band":
         finding = f"The band wins: it has less {words.error} than a threshold that keeps as much"
     elif found.band.raw_ceiling is None:
@@ -96,8 +108,10 @@ def _band(report: Report) -> Section | None:
         f"The winner keeps as much as it could at {goal} on the first half."
         if found.target_reached
         else f"The winner did not meet {goal} even on the first half; it is shown for comparison.",
-        "The lines below serve it in a config without a calibrator. They carry no guarantee: "
-        "`keepgate tune` certifies `high`, with any `raw_ceiling` in place.",
+        f"The lines below aim at {goal}, in a config without a calibrator. They carry "
+        "no guarantee: `keepgate tune` certifies `high`, with any `raw_ceiling` in place."
+        if config
+        else f"No config lines are offered, because neither is shown to meet {goal}.",
     ]
     rows = [
         [
@@ -107,7 +121,7 @@ def _band(report: Report) -> Section | None:
         for name, rule in (("threshold", found.threshold), ("band", found.band))
     ]
     grid = Grid(["", "keeps", "kept", f"kept {words.error}", "95% interval"], rows)
-    return Section(title, text, grid, config=band_config(found))
+    return Section(title, text, grid, config=config)
 
 
 def _transfer(report: Report) -> Section | None:
@@ -122,8 +136,8 @@ def _transfer(report: Report) -> Section | None:
         pairs = len(found.slices) * (len(found.slices) - 1)
         finding = (
             f"Not always: {len(found.failures)} of {pairs} pairs (*) do worse than the slice's own "
-            f"fit, beyond noise. The worst is fitted on {worst.fitted_on} and tested on "
-            f"{worst.tested_on}. `keepgate tune --by-slice` calibrates each slice."
+            f"fit, beyond noise. The worst is fitted on {clipped(worst.fitted_on)} and tested on "
+            f"{clipped(worst.tested_on)}. `keepgate tune --by-slice` calibrates each slice."
         )
     method = (
         "Each cell is the ECE on a slice's held-out half (columns), after beta calibration on "

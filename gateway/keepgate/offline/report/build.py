@@ -9,7 +9,9 @@ import numpy as np
 from keepgate.core.judgement import Grade
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.episodes import with_episodes
 from keepgate.offline.records.judge import detailed
+from keepgate.offline.records.missing import missing_labels
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Correctness, Records, Source
 from keepgate.offline.report.figures import Answers, Figures, figures_of, kept_sums, step_of
@@ -51,6 +53,12 @@ class Report(Figures):
     unlabelled_rows: int
     unrepresented_rows: int
     """Of those, the rows in a long stretch of confidence without any label."""
+    skipped_rows: int
+    """Those that were drawn for review, and are not merely recent."""
+    episodes: int | None
+    """Among the labelled rows, if they are not independent."""
+    dependence: str | None
+    """A warning, if the episodes had to be guessed."""
     coverage: float
     notes: list[str]
     slices: dict[str, Figures]
@@ -133,19 +141,26 @@ def _unknown(*names: str) -> dict[str, Any]:
 
 def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> Report:
     """`everything` may hold unlabelled rows, and must hold a labelled one."""
+    everything, dependence = with_episodes(everything)
     records = everything.labelled()
+    missing = missing_labels(everything, covered_rows(everything.table, everything.known))
     weight = np.ones(len(records)) if records.weight is None else records.weight
-    answers = Answers(records.confidence, records.correct, weight, records.cloud_correct)
+    answers = Answers(
+        records.confidence, records.correct, weight, records.cloud_correct, records.episode
+    )
     figures = figures_of(answers, bins)
     partial = records.coverage < MIN_COVERAGE
     names = None if records.slices is None else distinct_values(records.slices)
     slices = {} if partial or names is None else _slices(names, answers)
 
-    scored = ~np.isnan(answers.confidence)
+    # The band, the transfer and the causes rest on tests that need independent rows.
+    chosen, apart = answers.independent()
+    scored = ~np.isnan(apart.confidence)
     columns = {
-        name: replace(grouping, codes=grouping.codes[scored])
+        name: replace(grouping, codes=grouping.codes[chosen[scored]])
         for name, grouping in (candidate_columns(records, names) if scored.any() else {}).items()
     }
+    slices_apart = {name: rows.independent()[1] for name, rows in slices.items() if name != OTHER}
     return Report(
         **vars(_without_whole_traffic(figures, everything) if partial else figures),
         format=FORMAT,
@@ -158,20 +173,25 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
         weighted=bool(np.ptp(weight) > 0),
         unlabelled_rows=len(records.unlabelled),
         unrepresented_rows=int(everything.in_unlabelled_stretch().sum()),
+        skipped_rows=0 if missing is None else int(missing.skipped.sum()),
+        episodes=None if records.episode is None else len(apart),
+        dependence=dependence,
         coverage=records.coverage,
         notes=records.notes,
         slices={name: figures_of(rows, bins) for name, rows in slices.items()},
         levels=None if partial else _levels(records, answers, figures, bins),
         answers=None if partial else _by_answer_kind(records, answers, bins),
         results=None if partial else _results(records, answers),
-        band=None if partial else compare_band(answers.confidence, answers.correct, weight, target),
+        band=None
+        if partial
+        else compare_band(apart.confidence, apart.correct, apart.weight, target),
         transfer=transfer_matrix(
-            {n: (a.confidence, a.correct, a.weight) for n, a in slices.items() if n != OTHER}, bins
+            {n: (a.confidence, a.correct, a.weight) for n, a in slices_apart.items()}, bins
         ),
         causes=find_causes(
-            answers.confidence[scored],
-            answers.correct[scored],
-            weight[scored],
+            apart.confidence[scored],
+            apart.correct[scored],
+            apart.weight[scored],
             columns,
             figures.dips,
         ),

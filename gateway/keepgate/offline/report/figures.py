@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from keepgate.offline.records.records import Bools
 from keepgate_calibrators import metrics
 from keepgate_calibrators.contrast import Tally
-from keepgate_calibrators.intervals import noise_limit, weighted_interval
+from keepgate_calibrators.episodes import Codes, one_of_each
+from keepgate_calibrators.intervals import noise_limit
 from keepgate_calibrators.scores import Floats
 from keepgate_calibrators.shape import Dip, Modes, find_dips, find_modes
 
@@ -28,13 +29,22 @@ class Answers:
     correct: Bools
     weight: Floats
     cloud_correct: Floats | None = None
+    episode: Codes | None = None
 
     def __len__(self) -> int:
         return len(self.confidence)
 
     def take(self, rows: Bools | NDArray[np.intp]) -> "Answers":
         cloud = None if self.cloud_correct is None else self.cloud_correct[rows]
-        return Answers(self.confidence[rows], self.correct[rows], self.weight[rows], cloud)
+        episode = None if self.episode is None else self.episode[rows]
+        return Answers(self.confidence[rows], self.correct[rows], self.weight[rows], cloud, episode)
+
+    def independent(self) -> tuple[Codes, "Answers"]:
+        """One row for each episode, with the episode's weight, and where those rows are."""
+        if self.episode is None:
+            return np.arange(len(self)), self
+        rows, weight = one_of_each(self.episode, self.weight)
+        return rows, Answers(self.confidence[rows], self.correct[rows], weight)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,12 +153,9 @@ def _cloud_right(answers: Answers, steps: NDArray[np.intp]) -> Floats:
 def _scan(answers: Answers) -> list[ScanPoint]:
     steps, weight, wrong = step_of(answers.confidence), answers.weight, ~answers.correct
     total = weight.sum()
-    rows, mass, wrong_mass, squares, wrong_squares = (
-        kept_sums(steps, terms).tolist()
-        for terms in (np.ones(len(weight)), weight, weight * wrong, weight**2, weight**2 * wrong)
+    rows, mass, wrong_mass = (
+        kept_sums(steps, terms).tolist() for terms in (np.ones(len(weight)), weight, weight * wrong)
     )
-    heaviest = np.zeros(STEPS + 2)
-    np.maximum.at(heaviest, steps, weight)
     escalated = np.minimum(np.cumsum(np.bincount(steps, weight, STEPS + 2)) / total, 1)
     cloud_right = _cloud_right(answers, steps)
     points = []
@@ -156,9 +163,8 @@ def _scan(answers: Answers) -> list[ScanPoint]:
         error = low = high = math.nan
         if rows[i]:
             error = wrong_mass[i] / mass[i]
-            low, high = weighted_interval(
-                mass[i], wrong_mass[i], squares[i], wrong_squares[i], float(heaviest[i + 1 :].max())
-            )
+            kept = answers.take(steps > i)
+            low, high = Tally.of(kept.correct, kept.weight, kept.episode).interval
         overall = float((mass[i] - wrong_mass[i] + cloud_right[i]) / total)
         share = float(escalated[i]) if rows[i] else 1.0
         points.append(ScanPoint(threshold, share, int(rows[i]), error, low, high, overall))
@@ -174,7 +180,10 @@ def _gap_noise_limit(answers: Answers) -> float:
     if not len(answers):
         return math.nan
     confidence, weight = answers.confidence, answers.weight
-    spread = math.sqrt(weight**2 @ (confidence * (1 - confidence)))
+    deviation = weight * np.sqrt(confidence * (1 - confidence))
+    if answers.episode is not None:
+        deviation, weight = (np.bincount(answers.episode, each) for each in (deviation, weight))
+    spread = math.sqrt(deviation @ deviation)
     # One more row allows for how skewed the count of errors is when few are expected.
     return float((_NORMAL_99 * spread + weight.max()) / weight.sum())
 
@@ -183,10 +192,12 @@ def figures_of(answers: Answers, bins: int) -> Figures:
     """Accuracy and the scan cover every answer; the rest, those that have a confidence."""
     scored = answers.take(~np.isnan(answers.confidence))
     rows, weight = (scored.confidence, scored.correct), scored.weight
-    by_width = metrics.reliability(*rows, bins, weight=weight)
-    by_mass = metrics.reliability(*rows, bins, weight=weight, binning="mass")
-    histogram = metrics.reliability(*rows, STEPS, weight=weight)
-    tally = Tally.of(answers.correct, answers.weight)
+    by_width = metrics.reliability(*rows, bins, weight=weight, episode=scored.episode)
+    by_mass = metrics.reliability(
+        *rows, bins, weight=weight, binning="mass", episode=scored.episode
+    )
+    histogram = metrics.reliability(*rows, STEPS, weight=weight, episode=scored.episode)
+    tally = Tally.of(answers.correct, answers.weight, answers.episode)
     error_low, error_high = tally.interval
     claimed = float(scored.confidence @ weight / weight.sum()) if len(scored) else math.nan
     cloud = answers.cloud_correct

@@ -120,12 +120,19 @@ function draw(figures) {
   }
 }
 
+// As in the tables: a long name loses its middle, and a control character is spelled out.
+function shown(name) {
+  const letters = [...name];
+  const clipped = letters.length > 60 ? [...letters.slice(0, 30), "…", ...letters.slice(-29)].join("") : name;
+  return clipped.replace(/\p{C}/gu, (c) => `\\u${c.codePointAt(0).toString(16).padStart(4, "0")}`);
+}
+
 const named = (groups, name) => Object.entries(groups ?? {}).map(([key, figures]) => [name(key), figures]);
 const groups = [
   ["all rows", report],
   ...named(report.levels, (key) => (key === "call" ? "full call" : "tool level")),
   ...named(report.answers, (key) => `answers: ${key.replace("_", " ")}`),
-  ...named(report.slices, (key) => `slice: ${key}`),
+  ...named(report.slices, (key) => `slice: ${shown(key)}`),
 ];
 const select = document.querySelector("select");
 select.append(...groups.map(([name]) => new Option(name)));

@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
+import html
 import re
 import textwrap
-from html import escape
 from importlib.resources import files
 from typing import Any
 
@@ -13,20 +13,16 @@ import msgspec
 from keepgate.offline.report.analyses import all_sections, band_config
 from keepgate.offline.report.build import Report
 from keepgate.offline.report.sections import Grid, Section
-from keepgate.offline.report.verdict import WORDS, verdict
+from keepgate.offline.report.verdict import WORDS, clipped, printable, verdict
 
 _WIDTH = 100
-
-
-def printable(text: str) -> str:
-    """Text from a file must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def grid_lines(grid: Grid) -> list[str]:
     """A table too wide for the terminal continues below, repeating its first column."""
     columns = [
-        [printable(c) for c in column] for column in zip(grid.header, *grid.rows, strict=True)
+        [printable(clipped(c)) for c in column]
+        for column in zip(grid.header, *grid.rows, strict=True)
     ]
     first = [text.ljust(max(map(len, columns[0]))) for text in columns[0]]
     blocks = [first]
@@ -59,7 +55,7 @@ def as_text(report: Report) -> str:
 def _document(report: Report) -> dict[str, Any]:
     document = {"verdict": " ".join(verdict(report)), **msgspec.to_builtins(report)}
     if report.band is not None:
-        document["band"]["config"] = band_config(report.band)
+        document["band"]["config"] = band_config(report)
     return document
 
 
@@ -68,15 +64,23 @@ def as_json(report: Report) -> str:
     return msgspec.json.format(msgspec.json.encode(_document(report))).decode()
 
 
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _cell(text: str) -> str:
+    return f"<bdi>{_escape(clipped(text))}</bdi>"
+
+
 def _paragraph(text: str) -> str:
-    return "<p>" + re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)) + "</p>"
+    return "<p>" + re.sub(r"`([^`]+)`", r"<code>\1</code>", _escape(text)) + "</p>"
 
 
 def _table(grid: Grid) -> str:
-    head = "".join(f'<th scope="col">{escape(text)}</th>' for text in grid.header)
+    head = "".join(f'<th scope="col">{_cell(text)}</th>' for text in grid.header)
     body = "".join(
-        f'<tr><th scope="row">{escape(row[0])}</th>'
-        + "".join(f"<td>{escape(text)}</td>" for text in row[1:])
+        f'<tr><th scope="row">{_cell(row[0])}</th>'
+        + "".join(f"<td>{_escape(text)}</td>" for text in row[1:])
         + "</tr>"
         for row in grid.rows
     )
@@ -84,11 +88,12 @@ def _table(grid: Grid) -> str:
 
 
 def _section(section: Section) -> str:
-    parts = [f"<h2>{escape(section.title)}</h2>", *map(_paragraph, section.text)]
+    parts = [f"<h2>{_escape(section.title)}</h2>", *map(_paragraph, section.text)]
     if section.charts:
         canvases = "".join(
             f'<div class="chart"><canvas id="{name}" role="img" '
-            f'aria-label="{escape(section.title)}; the table below has the numbers"></canvas></div>'
+            f'aria-label="{_escape(section.title)}; the table below has the numbers">'
+            "</canvas></div>"
             for name in section.charts
         )
         parts.append(f'<div class="charts">{canvases}</div>')
@@ -97,7 +102,7 @@ def _section(section: Section) -> str:
         folded = f"<details><summary>The numbers, for all rows</summary>{table}</details>"
         parts.append(folded if section.charts else table)
     if section.config is not None:
-        parts.append(f"<pre>{escape(section.config)}</pre>")
+        parts.append(f"<pre>{html.escape(section.config)}</pre>")
     return f"<section>{''.join(parts)}</section>"
 
 
@@ -106,7 +111,7 @@ def _asset(path: str) -> str:
 
 
 def as_html(report: Report) -> str:
-    scripts = [_asset("static/chart.umd.min.js"), _asset("report/page.js")]
+    scripts = [_asset("http/static/chart.umd.min.js"), _asset("offline/report/page.js")]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     allowed = " ".join(f"'sha256-{digest}'" for digest in hashes)
     data = msgspec.json.encode({"report": report, "words": WORDS[report.source]}).decode()
@@ -121,11 +126,11 @@ def as_html(report: Report) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; style-src 'unsafe-inline'; script-src {allowed}">
-<title>keepgate report: {escape(report.name)}</title>
-<style>{_asset("report/page.css")}</style>
+<title>keepgate report: {_escape(report.name)}</title>
+<style>{_asset("offline/report/page.css")}</style>
 </head>
 <body>
-<header><h1>How honest is this confidence?</h1><p>{escape(report.name)}</p></header>
+<header><h1>How honest is this confidence?</h1><p>{_escape(report.name)}</p></header>
 <main>
 <section class="verdict">{"".join(map(_paragraph, verdict(report)))}</section>
 <label id="choice" hidden>Plots show <select></select></label>

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from keepgate.offline.report.build import Report
 from keepgate.offline.report.figures import Figures
-from keepgate.offline.report.verdict import WORDS, Words, describe_shape, percent
+from keepgate.offline.report.verdict import WORDS, Words, clipped, describe_shape, percent
 
 _GLOSSES = {
     "ECE": ": a bin's mean gap",
@@ -159,7 +159,7 @@ def slices(report: Report) -> Section | None:
     }
     header = ["slice", *next(iter(scalars.values()))]
     text = [
-        f"{name}: {words.accuracy} drops from {percent(dip.accuracy_before)} to "
+        f"{clipped(name)}: {words.accuracy} drops from {percent(dip.accuracy_before)} to "
         f"{percent(dip.accuracy)} between {dip.start:.3g} and {dip.end:.3g}."
         for name, figures in report.slices.items()
         for dip in figures.dips

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.offline.report.build import Report
+from keepgate.offline.report.figures import ScanPoint
 from keepgate.offline.report.groups import OTHER
 from keepgate_calibrators.causes import Cause
 from keepgate_calibrators.shape import Dip
@@ -12,6 +13,7 @@ from keepgate_calibrators.shape import Dip
 _FEW_ROWS = 100
 _SLIVER_ROWS = 20
 _MOST_NAMED = 3
+_LONGEST_NAME = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,17 @@ def percent(value: float, digits: int = 1) -> str:
     return "unknown" if math.isnan(value) else f"{value:.{digits}%}"
 
 
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal, or turn the text around it backwards."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def clipped(name: str) -> str:
+    """A long name loses its middle, since names often differ only at the end."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+
+
 def _honesty(report: Report, words: Words) -> str:
     if math.isnan(report.ece):
         return "No labelled row has a confidence, so its honesty is unknown."
@@ -49,7 +62,7 @@ def _honesty(report: Report, words: Words) -> str:
                 f"The confidence {direction} by {100 * abs(gap):.1f} points on average, which is "
                 f"more than noise, though the bins alone do not show it ({figures})."
             )
-        if report.rows < _FEW_ROWS:
+        if (report.episodes or report.rows) < _FEW_ROWS:
             return f"There are too few rows to tell whether the confidence is honest ({figures})."
         return f"The confidence is honest, as far as these rows can tell ({figures})."
     fault = (
@@ -66,16 +79,20 @@ def _ranking(report: Report) -> list[str]:
     return [f"It ranks the answers {grade} (AUROC {report.auroc:.3f}; 0.5 is chance)."]
 
 
+def safe_point(report: Report) -> ScanPoint | None:
+    """The lowest threshold of the scan whose whole interval is within the target."""
+    return next((point for point in report.scan if point.kept_error_high <= report.target), None)
+
+
 def _budget(report: Report, words: Words) -> str:
     goal = f"{report.target * 100:g}% kept {words.error}"
     known = [point for point in report.scan if not math.isnan(point.kept_error)]
-    for point in known:
-        if point.kept_error_high <= report.target:
-            return (
-                f"For {goal}, a threshold of {point.threshold:g} keeps "
-                f"{percent(1 - point.escalated)} at {percent(point.kept_error, 2)}. That is "
-                "hindsight: `keepgate tune` certifies a threshold for new traffic."
-            )
+    if (safe := safe_point(report)) is not None:
+        return (
+            f"For {goal}, a threshold of {safe.threshold:g} keeps "
+            f"{percent(1 - safe.escalated)} at {percent(safe.kept_error, 2)}. That is "
+            "hindsight: `keepgate tune` certifies a threshold for new traffic."
+        )
     for point in known:
         if point.kept_error <= report.target and point.kept_rows >= min(_SLIVER_ROWS, report.rows):
             return (
@@ -94,11 +111,11 @@ def _budget(report: Report, words: Words) -> str:
 
 
 def describe_cause(cause: Cause, words: Words) -> str:
-    named = [name for name in cause.worse if name != OTHER][:_MOST_NAMED]
+    named = [clipped(name) for name in cause.worse if name != OTHER][:_MOST_NAMED]
     rest = " and others" if len(named) < len(cause.worse) else ""
     groups = ", ".join(named) + rest if named else "a rarer value"
     return (
-        f"{cause.column} = {groups} ({percent(cause.error)} {words.error}, against "
+        f"{clipped(cause.column)} = {groups} ({percent(cause.error)} {words.error}, against "
         f"{percent(cause.expected_error)} for all answers as confident)"
     )
 
@@ -136,6 +153,20 @@ def describe_shape(figures: Report, words: Words) -> list[str]:
     return sentences
 
 
+def _about_the_evidence(report: Report) -> list[str]:
+    sentences = [report.dependence] if report.dependence else []
+    if report.episodes is not None and not sentences:
+        sentences.append(
+            f"The rows are in {report.episodes:,} episodes, and the intervals allow for that."
+        )
+    if report.skipped_rows:
+        sentences.append(
+            f"{report.skipped_rows:,} rows were drawn for review and have no label. If those are "
+            "the hard cases, the figures flatter the model; `keepgate tune` allows for that."
+        )
+    return sentences
+
+
 def verdict(report: Report) -> list[str]:
     words = WORDS[report.source]
     if report.coverage < MIN_COVERAGE:
@@ -144,6 +175,7 @@ def verdict(report: Report) -> list[str]:
             f"the overall {words.accuracy} and ECE are unknown. Label some decisions of every "
             "outcome. The reliability table and the histogram show the labelled outcomes only.",
             _budget(report, words),
+            *_about_the_evidence(report),
         ]
     level = ""
     if report.levels is not None:
@@ -152,6 +184,7 @@ def verdict(report: Report) -> list[str]:
         f"Of {report.rows:,} answers, {percent(report.accuracy, 2)} are {words.right}{level}"
         f"{' (weighted)' if report.weighted else ''}; on average the model claims "
         f"{percent(report.mean_confidence, 2)}.",
+        *_about_the_evidence(report),
         _honesty(report, words),
         *_ranking(report),
         _budget(report, words),

@@ -24,7 +24,7 @@ Columns = dict[str, Any]
 
 _BATCH = 64
 _WIDEST_OUTPUT = 4096
-_NUMBERS = ("weight", "cloud_weight")
+_NUMBERS = ("weight", "cloud_weight", "review_chance")
 _ANSWERS = ("cloud_prediction", "unweighted_label", "complaint_label")
 _WRITTEN_HERE = (*ABOUT_THE_MODEL, FORMAT_COLUMN, "label", "features", "probabilities")
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Policy
 from keepgate.offline.records.answers import AsWritten
-from keepgate.offline.records.records import Records
 from keepgate.offline.tuning.fit import Recipe, class_columns
 from keepgate.offline.tuning.goal import Goal
 from keepgate.offline.tuning.sample import Sample
@@ -18,8 +17,9 @@ from keepgate_calibrators.sliced import Sliced
 _MOST_NAMES = 8
 
 
-def check_watched(records: Records, goal: Goal, served: Policy) -> None:
+def check_watched(sample: Sample, goal: Goal, served: Policy) -> None:
     """Refuse records that cannot show what the goal or the policy depends on."""
+    records = sample.records
     file = records.table.name
     if records.predictions is None and (served.always_escalate or served.high_by_class):
         raise RequestError(
@@ -35,7 +35,7 @@ def check_watched(records: Records, goal: Goal, served: Policy) -> None:
         )
     if records.labels is None or records.predictions is None:
         raise RequestError(f"{source} needs each row's label and prediction; add them to {file}")
-    if unjudged := int((~records.known).sum()):
+    if unjudged := int((~records.known & ~sample.skipped).sum()):
         lacks = "cloud answer" if records.source == "cloud" else "label"
         raise RequestError(
             f"{source} cannot be certified while {unjudged:,} rows have no {lacks} and no "
@@ -54,13 +54,25 @@ def cautions(
     sample: Sample, goal: Goal, recipe: Recipe, served: Policy, calibration: Calibration
 ) -> Iterator[str]:
     records = sample.records
-    if not records.known.all():
+    if sample.dependence is not None:
+        yield sample.dependence
+    if unjudged := int((~records.known & ~sample.skipped).sum()):
         lacks = "cloud answer" if records.source == "cloud" else "label"
         counted = "disagreements" if records.source == "cloud" else "wrong"
         yield (
-            f"{(~records.known).sum():,} rows have no {lacks}, and no weight says that other rows "
-            f"stand for them, so they count as {counted}. If the rest were drawn at random, remove "
-            "these rows or add a `weight` column: 1 over each row's chance of being drawn."
+            f"{unjudged:,} rows have no {lacks}, and no weight says that other rows stand for "
+            f"them, so they count as {counted}. If the rest were drawn at random, remove these "
+            "rows or add a `weight` column: 1 over each row's chance of being drawn."
+        )
+    if sample.recent:
+        yield (
+            f"The newest {sample.recent:,} decisions drawn for review have no label yet, so the "
+            "promise rests on the traffic before them."
+        )
+    if sample.vouched:
+        yield (
+            f"{sample.vouched:,} rows without a label are taken to be like the labelled ones, on "
+            "your word. If reviewers skip the hard cases, the promise does not hold."
         )
     yield from _about_classes(sample, goal, recipe)
 

@@ -11,6 +11,7 @@ from keepgate.core.names import class_name
 from keepgate.offline.records.records import Records
 from keepgate.offline.tuning.sample import Sample
 from keepgate_calibrators import Calibration, Examples, Novelty, fit_calibrator, fit_novelty
+from keepgate_calibrators.episodes import one_of_each
 from keepgate_calibrators.examples import Index
 from keepgate_calibrators.fitting import KINDS, Choice, choose, keeps_order
 from keepgate_calibrators.refined import Fitted, Refined
@@ -50,15 +51,19 @@ def fit(
     harmless = [] if pilot_only else [kind for kind in KINDS if keeps_order(kind, records.scores)]
     choice, auto = Choice(recipe.calibrator, recipe.by_slice, {}), recipe.calibrator == "auto"
     if auto and len(pilot):
-        choice = choose(_examples(sample, pilot, recipe), list(KINDS), try_slices=True)
+        choice = choose(_examples(sample, pilot, recipe, apart=True), list(KINDS), try_slices=True)
         choice = replace(choice, by_slice=choice.by_slice or recipe.by_slice)
     reorders = choice.by_slice or choice.kind not in ("auto", *harmless)
     if reorders:
         examples = _examples(sample, pilot, recipe)
     else:
         # These all give the same order, so every row may help to choose among them.
-        examples = _examples(sample, np.arange(len(records)), recipe)
-        choice = choose(examples, harmless, try_slices=False) if auto else choice
+        every = np.arange(len(records))
+        examples = _examples(sample, every, recipe)
+        if auto:
+            choice = choose(
+                _examples(sample, every, recipe, apart=True), harmless, try_slices=False
+            )
     base = fit_calibrator(examples, choice.kind, by_slice=choice.by_slice)
     calibrator: Fitted = base
     if auto and reorders and not pilot_only:
@@ -73,7 +78,8 @@ def fit(
     return calibration, choice
 
 
-def _examples(sample: Sample, rows: Index, recipe: Recipe) -> Examples:
+def _examples(sample: Sample, rows: Index, recipe: Recipe, *, apart: bool = False) -> Examples:
+    """`apart` takes one row of each episode, or cross-validation would reward memorising them."""
     records = sample.records
     rows = rows[(records.known & np.isfinite(records.confidence))[rows]]
     if not len(rows):
@@ -81,13 +87,17 @@ def _examples(sample: Sample, rows: Index, recipe: Recipe) -> Examples:
             f"{records.table.name} has too few rows with a label and a confidence to fit the "
             "calibrator on; add rows, or use --calibrator none"
         )
+    weight = sample.weight[rows]
+    if apart and records.episode is not None:
+        chosen, weight = one_of_each(records.episode[rows], weight)
+        rows = rows[chosen]
     taken = records.take(rows)
     if not recipe.use_logits:
-        return Examples.of(replace(taken.scores, logits=None), taken.correct, sample.weight[rows])
+        return Examples.of(replace(taken.scores, logits=None), taken.correct, weight)
     columns, classes = class_columns(taken, recipe.classes), None
     if columns and taken.labels is not None:
         classes = [columns.get(class_name(label), -1) for label in taken.labels]
-    return Examples.of(taken.scores, taken.correct, sample.weight[rows], classes)
+    return Examples.of(taken.scores, taken.correct, weight, classes)
 
 
 def class_columns(records: Records, classes: Sequence[Any] | None) -> dict[str, int]:

@@ -9,6 +9,7 @@ import numpy as np
 from keepgate.core.policy import Evidence, Policy, Reason, decide
 from keepgate.offline.records.records import Records
 from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.episodes import Codes, Draws
 from keepgate_calibrators.scores import Floats
 
 
@@ -31,10 +32,16 @@ class Rows:
     A wrong answer with no label may hide any class that it does not name. It is a miss of each and
     a case of none, which is the worst that it could be wherever the thresholds fall.
     """
+    draws: Draws | None
 
     @classmethod
     def of(
-        cls, records: Records, evidence: Evidence, vetoes: Policy, watched: Collection[str]
+        cls,
+        records: Records,
+        evidence: Evidence,
+        vetoes: Policy,
+        watched: Collection[str],
+        draws: Draws | None,
     ) -> "Rows":
         reasons = decide(vetoes.model_copy(update={"low": 0.0, "high": 0.0}), evidence)
         cases, misses = {}, {}
@@ -45,7 +52,7 @@ class Rows:
             silent = np.array([name not in names for names in said], dtype=bool)
             misses[name] = (cases[name] | unknown) & silent
         keepable, servable = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
-        return cls(records, evidence, ~records.correct, keepable, servable, cases, misses)
+        return cls(records, evidence, ~records.correct, keepable, servable, cases, misses, draws)
 
     def __len__(self) -> int:
         return len(self.wrong)
@@ -53,6 +60,13 @@ class Rows:
     @property
     def confidence(self) -> Floats:
         return self.evidence.confidence
+
+    @property
+    def weight(self) -> Floats:
+        return np.ones(len(self)) if self.draws is None else self.draws.weight
+
+    def draws_of(self, rows: Bools | Codes) -> Draws | None:
+        return None if self.draws is None else self.draws.take(rows)
 
     @cached_property
     def names(self) -> list[tuple[str, ...]]:

@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from keepgate.offline.records.episodes import with_episodes
+from keepgate.offline.records.missing import missing_labels
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Records
-from keepgate_calibrators.certification import equal_chance_sample, repeatable_draws
+from keepgate_calibrators.certification import repeatable_draws
 from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.episodes import Draws
 from keepgate_calibrators.examples import Index
 from keepgate_calibrators.scores import Floats
 
@@ -25,35 +28,59 @@ class Sample:
 
     records: Records
     weight: Floats
+    draws: Draws | None
+    skipped: Bools
+    """Drawn to be labelled, and not labelled."""
+    recent: int
+    """Draws left out because the reviewers have not reached them."""
+    vouched: int
+    """Unlabelled rows left out on the user's word that they are like the others."""
+    dependence: str | None
+    """A warning, if episodes had to be guessed."""
 
     @classmethod
-    def of(cls, records: Records) -> "Sample":
-        rows = records.take(records.known | _unrepresented(records))
+    def of(cls, records: Records, missing_at_random: bool = False) -> "Sample":
+        records, dependence = with_episodes(records)
+        known, unrepresented = records.known, _unrepresented(records)
+        weight = np.ones(len(records)) if records.weight is None else records.weight
+        missing = missing_labels(records, ~unrepresented)
+        used, skipped, recent, vouched = known | unrepresented, np.zeros_like(known), 0, 0
+        if missing is not None and missing_at_random:
+            vouched = int(missing.skipped.sum())
+        elif missing is not None:
+            weight, skipped, recent = missing.weight, missing.skipped, missing.waiting
+            used = (used | skipped) & ~missing.recent
+        elif missing_at_random and records.weight is None:
+            used = known | records.in_unlabelled_stretch()
+            vouched = int((~used).sum())
+        rows, weight = records.take(used), np.nan_to_num(weight[used], nan=1.0)
         rows = replace(
             rows,
             correct_call=rows.correct_call & rows.known,
             correct_tool=None if rows.correct_tool is None else rows.correct_tool & rows.known,
         )
-        if rows.weight is None:
-            return cls(rows, np.ones(len(rows)))
-        return cls(rows, np.nan_to_num(rows.weight, nan=1.0))
+        draws = Draws.of(weight, rows.episode)
+        return cls(rows, weight, draws, skipped[used], recent, vouched, dependence)
 
     @property
     def effective_rows(self) -> float:
-        """How many rows thinning would leave, on average."""
-        return float(self.weight.sum() / self.weight.max())
+        """How many independent rows these are worth at least."""
+        draws = self.draws
+        return len(self.weight) if draws is None else float(draws.weight.sum() / draws.heaviest)
 
     def divide(self, with_pilot: bool) -> tuple[Index, Index]:
-        """The pilot rows, which fit and choose, and an equal-chance sample of the others."""
-        confidence = self.records.confidence
+        """The pilot rows, which fit and choose, and the others. No episode is in both."""
+        confidence, episode = self.records.confidence, self.records.episode
         in_pilot = np.zeros(len(confidence), dtype=bool)
         if with_pilot:
-            size = min(round(PILOT_SHARE * len(confidence)), _LARGEST_PILOT)
-            # Another salt than thinning's, so that the two draws are independent.
-            draws = repeatable_draws(confidence, np.zeros(1))
-            in_pilot[np.argsort(draws)[:size]] = True
-        thinned = equal_chance_sample(confidence, self.weight)
-        return np.flatnonzero(in_pilot), np.flatnonzero(thinned & ~in_pilot)
+            index = np.arange(len(confidence))
+            if episode is not None:
+                _, first, index = np.unique(episode, return_index=True, return_inverse=True)
+                confidence = confidence[first]
+            share = min(PILOT_SHARE, _LARGEST_PILOT / len(index))
+            order = np.argsort(repeatable_draws(confidence, np.zeros(1)))
+            in_pilot = np.isin(index, order[: round(share * len(order))])
+        return np.flatnonzero(in_pilot), np.flatnonzero(~in_pilot)
 
 
 def _unrepresented(records: Records) -> Bools:

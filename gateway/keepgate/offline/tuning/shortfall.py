@@ -11,7 +11,8 @@ from keepgate.offline.tuning.fit import FEWEST_ROWS_TO_SHARE
 from keepgate.offline.tuning.goal import Goal
 from keepgate.offline.tuning.sample import PILOT_SHARE
 from keepgate.offline.tuning.trial import Trial
-from keepgate_calibrators.certification import RiskCurve, binomial_p, rows_without_error
+from keepgate_calibrators.certification import RiskCurve, rows_without_error
+from keepgate_calibrators.shares import binomial_p
 
 Cause = Literal["too_few_rows", "cannot_rank", "missing_labels", "vetoes"]
 
@@ -29,6 +30,8 @@ class Shortfall:
     cause: Cause
     rows_needed: int | None = None
     """About how many rows like these would do."""
+    labels_needed: int | None = None
+    """About how many more labels would settle it."""
     best_error: float | None = None
     """The least error that a threshold reached on these rows, within the cap and miss goals."""
     best_kept: float | None = None
@@ -42,21 +45,20 @@ def explain(
     """`given` is the number of labelled rows; `unlabelled`, those that were counted as wrong."""
     trial = trial_for(goal)
     curve = trial.curve
-    keepable = int(curve.kept[-1]) if len(curve.kept) else 0
+    keepable = float(curve.kept[-1]) if len(curve.kept) else 0
     nearest = list(_nearest(trial_for, goal)) if keepable else []
     if not trial.rows:
-        return Shortfall(
-            "too_few_rows", max(given + 1, rows_without_error(goal.target, goal.risks.high))
-        )
+        fewest = max(given + 1, rows_without_error(goal.target, goal.risks.high))
+        return Shortfall("too_few_rows", fewest, fewest - given)
     if not keepable or keepable < (1 - (goal.max_escalation or 1)) * trial.rows:
         return Shortfall("vetoes", nearest=nearest)
     if unlabelled:
-        return Shortfall("missing_labels", nearest=nearest)
+        return Shortfall("missing_labels", labels_needed=unlabelled, nearest=nearest)
 
     fewest = _fewest_telling(curve, goal.target)
     allowed = (curve.kept >= fewest) & (curve.kept >= (1 - (goal.max_escalation or 1)) * trial.rows)
     for name, limit in goal.max_miss.items():
-        allowed &= trial.missed[name] <= limit * trial.cases[name]
+        allowed &= trial.missed[name].part <= limit * trial.missed[name].whole
     found = Shortfall("cannot_rank", nearest=nearest)
     if allowed.any():
         error = np.where(allowed, curve.wrong / curve.kept, np.inf)
@@ -71,7 +73,8 @@ def explain(
     if given < FEWEST_ROWS_TO_SHARE <= needed and trial.rows == given:
         # With that many, `auto` would begin to set rows aside.
         needed /= 1 - PILOT_SHARE
-    return replace(found, cause="too_few_rows", rows_needed=_round_up(needed))
+    rows = _round_up(needed)
+    return replace(found, cause="too_few_rows", rows_needed=rows, labels_needed=rows - given)
 
 
 def _growth_needed(trial: Trial, goal: Goal, fewest: int) -> float | None:
@@ -90,21 +93,24 @@ def _growth_needed(trial: Trial, goal: Goal, fewest: int) -> float | None:
 def _fewest_telling(curve: RiskCurve, target: float) -> int:
     """How many rows a threshold must keep before its low error is more than luck."""
     rows = int(curve.kept[-1])
-    fewest, overall = max(min(rows, 20), min(rows // 20, 200)), curve.wrong[-1] / rows
+    fewest, overall = max(min(rows, 20), min(rows // 20, 200)), curve.wrong[-1] / curve.kept[-1]
     good = (curve.kept >= fewest) & (curve.wrong < target * curve.kept)
     if rows < _ROWS_TO_JUDGE_RANKING or overall < target or not good.any():
         return fewest
-    ranks = binomial_p(curve.wrong[good], curve.kept[good], overall).min() < 0.005
+    ranks = curve.error.p(np.flatnonzero(good), overall).min() < 0.005
     return fewest if ranks else int(curve.kept[good][-1]) + 1
 
 
 def _growth_to_tell(trial: Trial, goal: Goal) -> float | None:
     """With so few rows that even a flawless model would fail, the model is not to blame yet."""
-    kept, wrong = int(trial.curve.kept[-1]), int(trial.curve.wrong[-1])
+    error = trial.curve.error
+    kept, wrong = max(round(error.whole[-1]), 1), round(error.part[-1])
     plainly_worse = wrong > 0 and 1 - binomial_p(wrong - 1, kept, goal.target) < 1 - goal.level
-    factors = [0.0 if plainly_worse else rows_without_error(goal.target, goal.risks.high) / kept]
+    flawless = error.heaviest * rows_without_error(goal.target, goal.risks.high)
+    factors = [0.0 if plainly_worse else flawless / float(error.whole[-1])]
     for name, limit in goal.max_miss.items():
-        factors.append(rows_without_error(limit, goal.risks.misses) / max(trial.cases[name], 1))
+        flawless = error.heaviest * rows_without_error(limit, goal.risks.misses)
+        factors.append(flawless / (float(trial.missed[name].whole[-1]) or 1))
     return max(factors) if max(factors) > 1 else None
 
 

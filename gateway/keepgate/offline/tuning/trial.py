@@ -1,4 +1,4 @@
-"""The tests that certify a goal, on counts alone."""
+"""The tests that certify a goal, at each point of a path."""
 
 from dataclasses import dataclass, replace
 
@@ -7,11 +7,10 @@ import numpy as np
 from keepgate.offline.tuning.goal import Goal
 from keepgate.offline.tuning.path import Outlook, Path, plan_path
 from keepgate.offline.tuning.rows import Rows
-from keepgate_calibrators.certification import Counts, RiskCurve, binomial_p
+from keepgate_calibrators.certification import RiskCurve
+from keepgate_calibrators.checks import Bools
 from keepgate_calibrators.scores import Floats
-
-_MARGIN = 0.84
-"""Standard deviations of bad luck to allow for, so that four samples in five would pass."""
+from keepgate_calibrators.shares import Share
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +19,10 @@ class Trial:
 
     path: Path
     curve: RiskCurve
-    rows: int
-    cases: dict[str, int]
-    missed: dict[str, Counts]
+    rows: float
+    """As `curve.kept` counts them."""
+    missed: dict[str, Share]
+    escalated: Share
     outlook: Outlook
     latest_start: float
 
@@ -32,15 +32,30 @@ class Trial:
         path = plan_path(pilot, pilot_weight, goal, predicted)
         position, keepable = path.position(tested), tested.keepable
         ahead, seen = path.position(pilot), pilot.keepable
+        curve = RiskCurve.of(position[keepable], tested.wrong[keepable], tested.draws_of(keepable))
+        step = np.searchsorted(-curve.thresholds, -position)
+
+        def share(whole: Bools, changing: Bools, at_first: int, change: int) -> Share:
+            """The `whole` is there from the start; the part changes as rows come to be kept."""
+            always, later = np.flatnonzero(whole), np.flatnonzero(changing & keepable)
+            sizes = [len(always), len(later)]
+            return Share.of(
+                len(curve.thresholds),
+                np.concatenate([np.zeros_like(always), step[later]]),
+                np.repeat([at_first, change], sizes),
+                np.repeat([1, 0], sizes),
+                tested.draws_of(np.concatenate([always, later])),
+            )
+
         return cls(
             path=path,
-            curve=RiskCurve.of(position[keepable], tested.wrong[keepable]),
-            rows=len(tested),
-            cases={name: int(rows.sum()) for name, rows in tested.cases.items()},
+            curve=curve,
+            rows=float(tested.weight.sum()),
             missed={
-                name: RiskCurve.of(position[keepable], rows[keepable]).wrong
-                for name, rows in tested.misses.items()
+                name: share(cases, tested.misses[name], 0, 1)
+                for name, cases in tested.cases.items()
             },
+            escalated=share(np.ones_like(keepable), keepable, 1, -1),
             outlook=Outlook.of(ahead[seen], pilot.wrong[seen], pilot_weight[seen]),
             latest_start=_share_before_misses(ahead, pilot, pilot_weight),
         )
@@ -56,16 +71,16 @@ class Trial:
         if least_high > 0:
             safe &= self.curve.thresholds >= self.path.position_of(least_high)
         for name, limit in goal.max_miss.items():
-            missed = np.minimum(self.missed[name], self.cases[name])
-            safe &= binomial_p(missed, self.cases[name], limit) <= risks.misses
+            points = np.flatnonzero(safe)
+            safe[points] = self.missed[name].p(points, limit) <= risks.misses
         return int(np.flatnonzero(safe)[-1]) if safe.any() else None
 
     def within_cap(self, point: int, goal: Goal) -> bool:
         """Escalations only shrink along the path, so any point may be tested after choosing it."""
         if goal.max_escalation is None or goal.max_escalation == 1:
             return True
-        escalated = self.rows - self.curve.kept[point]
-        return bool(binomial_p(escalated, self.rows, goal.max_escalation) <= goal.risks.escalation)
+        [p] = self.escalated.p(np.array([point]), goal.max_escalation)
+        return bool(p <= goal.risks.escalation)
 
     def meets(self, goal: Goal) -> bool:
         point = self.furthest(goal)
@@ -73,20 +88,14 @@ class Trial:
 
     def scaled(self, factor: float, fewest_kept: int) -> "Trial":
         """A larger sample of the same traffic, with a little bad luck; for planning only."""
-        points = self.curve.kept >= fewest_kept
-        kept = np.round(self.curve.kept[points] * factor).astype(np.int64)
-        cases = {name: round(count * factor) for name, count in self.cases.items()}
-
-        def unlucky(counts: Counts, most: Counts | int) -> Counts:
-            mean = counts[points] * factor
-            return np.asarray(np.minimum(np.round(mean + _MARGIN * np.sqrt(mean)), most), np.int64)
-
+        first = int(np.searchsorted(self.curve.kept, fewest_kept))
+        curve = RiskCurve(self.curve.thresholds[first:], self.curve.error.scaled(factor, first))
         return replace(
             self,
-            curve=RiskCurve(self.curve.thresholds[points], kept, unlucky(self.curve.wrong, kept)),
-            rows=round(self.rows * factor),
-            cases=cases,
-            missed={name: unlucky(counts, cases[name]) for name, counts in self.missed.items()},
+            curve=curve,
+            rows=self.rows * factor,
+            missed={name: share.scaled(factor, first) for name, share in self.missed.items()},
+            escalated=self.escalated.scaled(factor, first),
         )
 
 
@@ -98,7 +107,8 @@ def certify_low(tested: Rows, pilot: Rows, pilot_weight: Floats, goal: Goal) -> 
         return None
     known = pilot.servable
     outlook = Outlook.of(pilot.confidence[known], pilot.wrong[known], pilot_weight[known])
-    curve = RiskCurve.of(tested.confidence[tested.servable], tested.wrong[tested.servable])
+    served = tested.servable
+    curve = RiskCurve.of(tested.confidence[served], tested.wrong[served], tested.draws_of(served))
     start = outlook.best_start(goal.outage_target)
     safe = curve.certified(goal.outage_target, goal.risks.low, start)
     if not safe.any():

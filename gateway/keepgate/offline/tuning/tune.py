@@ -7,6 +7,7 @@ import numpy as np
 from keepgate.cascade.edge import UNVERSIONED, Edge
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Evidence, Policy, Reason, decide
+from keepgate.offline.records.missing import fewest_to_break
 from keepgate.offline.records.records import Records
 from keepgate.offline.records.replay import evidence_of, with_recorded_novelty
 from keepgate.offline.tuning.cautions import cautions, check_watched
@@ -47,6 +48,8 @@ class Tuning:
     tested_rows: int
     unlabelled_rows: int
     """Rows that were counted as wrong."""
+    tested_episodes: int | None = None
+    guessed_episodes: bool = False
     policy: Policy | None = None
     low_certified: bool = False
     figures: Figures | None = None
@@ -55,19 +58,62 @@ class Tuning:
 
 
 def tune(
-    records: Records, goal: Goal, recipe: Recipe | None = None, served: Policy | None = None
+    records: Records,
+    goal: Goal,
+    recipe: Recipe | None = None,
+    served: Policy | None = None,
+    *,
+    missing_at_random: bool = False,
 ) -> Tuning:
     """`records` should include their unlabelled rows. `served` supplies the vetoes."""
+    recipe, served = recipe or Recipe(), served or Policy(high=0)
     try:
-        return _tune(records, goal, recipe or Recipe(), served or Policy(high=0))
+        check_kind(recipe.calibrator)
+        sample = Sample.of(records, missing_at_random)
+        tuning = _tune(sample, goal, recipe, served)
+        if not sample.skipped.any():
+            return tuning
+        hopeful = _tune(Sample.of(records, missing_at_random=True), goal, recipe, served)
+        return _with_cost_of_skipping(tuning, hopeful, sample, recipe)
     except CalibrationError as error:
         raise RequestError(str(error)) from error
 
 
-def _tune(records: Records, goal: Goal, recipe: Recipe, served: Policy) -> Tuning:
-    check_kind(recipe.calibrator)
-    sample = Sample.of(records)
-    check_watched(sample.records, goal, served)
+def _with_cost_of_skipping(
+    tuning: Tuning, hopeful: Tuning, sample: Sample, recipe: Recipe
+) -> Tuning:
+    """Say what the skipped rows could hide. `hopeful` took them to be like the labelled ones."""
+    shortfall, records = tuning.shortfall, sample.records
+    text = (
+        f"{sample.skipped.sum():,} rows were drawn for review and have no label. They may be the "
+        "hard cases, so they count as wrong. "
+    )
+    if hopeful.policy is not None and hopeful.figures is not None:
+        evidence = _evidence(records, hopeful.calibration, recipe)
+        kept = decide(hopeful.policy, evidence) == Reason.CONFIDENT
+        skipped = sample.skipped[kept]
+        fewest = fewest_to_break(
+            sample.weight[kept], ~records.correct[kept], skipped, tuning.goal.target
+        )
+        text += f"Were they like the others, {hopeful.figures.kept:.1%} could be kept"
+        text += (
+            ". "
+            if fewest is None
+            else f", but {fewest:,} of the {skipped.sum():,} that would be kept, if wrong, are "
+            "enough to break the budget. "
+        )
+    elif shortfall is not None and hopeful.shortfall is not None:
+        # Labelling them would not be enough, so name the cause that would remain.
+        shortfall = replace(hopeful.shortfall, nearest=shortfall.nearest)
+    text += (
+        "Label them, or, if skipping has nothing to do with being wrong, pass --missing random "
+        "(`review: {missing: random}` in the config)."
+    )
+    return replace(tuning, shortfall=shortfall, warnings=[text, *tuning.warnings])
+
+
+def _tune(sample: Sample, goal: Goal, recipe: Recipe, served: Policy) -> Tuning:
+    check_watched(sample, goal, served)
     vetoes = served.model_copy(update={"high_by_class": {}}) if goal.max_miss else served
     # Beside class thresholds, even a rising calibrator changes which answers are kept first.
     by_class = bool(goal.max_miss or (vetoes.high_by_class and recipe.calibrator != "none"))
@@ -76,10 +122,11 @@ def _tune(records: Records, goal: Goal, recipe: Recipe, served: Policy) -> Tunin
 
     def rows_at(index: Index) -> Rows:
         taken = sample.records.take(index)
-        return Rows.of(taken, _evidence(taken, calibration, recipe), vetoes, goal.max_miss)
+        draws = None if sample.draws is None else sample.draws.take(index)
+        return Rows.of(taken, _evidence(taken, calibration, recipe), vetoes, goal.max_miss, draws)
 
     pilot, tested, weight = rows_at(pilot_index), rows_at(tested_index), sample.weight[pilot_index]
-    labelled = int(sample.records.known.sum())
+    labelled, episode = int(sample.records.known.sum()), tested.records.episode
     common = Tuning(
         goal=goal,
         calibration=calibration,
@@ -88,6 +135,8 @@ def _tune(records: Records, goal: Goal, recipe: Recipe, served: Policy) -> Tunin
         pilot_rows=len(pilot),
         tested_rows=len(tested),
         unlabelled_rows=len(sample.records) - labelled,
+        tested_episodes=None if episode is None else len(np.unique(episode)),
+        guessed_episodes=sample.dependence is not None,
         warnings=list(cautions(sample, goal, recipe, served, calibration)),
     )
     trial = Trial.of(tested, pilot, weight, goal)
@@ -131,18 +180,19 @@ def _evidence(records: Records, calibration: Calibration, recipe: Recipe) -> Evi
 def _figures(policy: Policy, rows: Rows) -> Figures:
     reasons = decide(policy, rows.evidence)
     kept, served = reasons == Reason.CONFIDENT, reasons <= Reason.UNCERTAIN
+    weight, every = rows.weight, np.ones_like(kept)
 
     def share(part: Bools, whole: Bools) -> float:
-        return float(np.mean(part[whole]))
+        return float(weight[part & whole].sum() / weight[whole].sum())
 
     return Figures(
-        kept=float(kept.mean()),
+        kept=share(kept, every),
         kept_error=share(rows.wrong, kept),
-        vetoed=float((~rows.servable).mean()),
-        served_in_outage=float(served.mean()),
+        vetoed=share(~rows.servable, every),
+        served_in_outage=share(served, every),
         outage_error=share(rows.wrong, served),
         missed={
-            name: float((kept & rows.misses[name]).sum() / cases.sum())
+            name: float(weight[kept & rows.misses[name]].sum() / weight[cases].sum())
             for name, cases in rows.cases.items()
         },
     )

@@ -41,8 +41,10 @@ def as_json(tuning: Tuning, source: Source) -> dict[str, Any]:
         "rows": tuning.rows,
         "pilot_rows": tuning.pilot_rows,
         "tested_rows": tuning.tested_rows,
+        "tested_episodes": tuning.tested_episodes,
         "cause": shortfall and shortfall.cause,
         "rows_needed": shortfall and shortfall.rows_needed,
+        "labels_needed": shortfall and shortfall.labels_needed,
         "nearest": [
             {**_goal_json(looser), "kept": kept}
             for looser, kept in (shortfall.nearest if shortfall else [])
@@ -92,7 +94,8 @@ def _verdict(tuning: Tuning, source: Source) -> list[str]:
     ]
     promise = "; ".join(promises)
     if tuning.shortfall is None:
-        return [f"Certified with {_percent(goal.level)} confidence: {promise}."]
+        guess = ", if the guessed episodes are right" if tuning.guessed_episodes else ""
+        return [f"Certified with {_percent(goal.level)} confidence{guess}: {promise}."]
     return [
         f"This goal cannot be met; no threshold meets this with {_percent(goal.level)} "
         f"confidence: {promise}.",
@@ -107,7 +110,10 @@ def _cause(tuning: Tuning, shortfall: Shortfall, measure: str) -> str:
             "whatever the threshold. Loosen them."
         )
     if shortfall.cause == "missing_labels":
-        return f"The likely cause is the {tuning.unlabelled_rows:,} rows that cannot be judged."
+        return (
+            f"The likely cause is the {tuning.unlabelled_rows:,} rows that cannot be judged. "
+            "Labels on them would settle it."
+        )
     best = "No threshold keeps a useful share of these rows within the other limits."
     if shortfall.best_error is not None and shortfall.best_kept is not None:
         best = (
@@ -123,9 +129,12 @@ def _cause(tuning: Tuning, shortfall: Shortfall, measure: str) -> str:
     enough = "would do, if they are like these" if promising else "are needed even to tell"
     if promising and (shortfall.rows_needed or 0) > 10 * tuning.tested_rows > 1000:
         enough += " (a rough guess, so far beyond these rows)"
+    more = f"That is {shortfall.labels_needed:,} more labels"
+    if tuning.tested_episodes is not None:
+        more += ", in new episodes: the evidence is counted in those"
     return (
         f"The cause is too few rows: there are {tuning.rows:,}, and about "
-        f"{shortfall.rows_needed:,} {enough}. {best}"
+        f"{shortfall.rows_needed:,} {enough}. {more}. {best}"
     )
 
 
@@ -212,8 +221,8 @@ def _method(tuning: Tuning) -> str:
     use = f"{tuning.tested_rows:,} certify"
     if tuning.pilot_rows:
         use = f"{tuning.pilot_rows:,} are set aside to fit and choose, and {use}"
-    if tuning.pilot_rows + tuning.tested_rows < tuning.rows + tuning.unlabelled_rows:
-        use += " (the weights differ, so the rows are thinned to an equal chance)"
+    if tuning.tested_episodes is not None:
+        use += f", as {tuning.tested_episodes:,} episodes"
     lines.append(f"Rows: of {tuning.rows + tuning.unlabelled_rows:,}, {use}.")
     return "\n".join(lines)
 

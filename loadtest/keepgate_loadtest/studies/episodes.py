@@ -1,0 +1,207 @@
+"""Whether certificates hold on synthetic traffic with bursts, weights and skipped labels.
+
+    python -m keepgate_loadtest.studies.episodes [--trials 500]
+
+An answer of rank u (0 is the most confident) is wrong with chance 0.2 u², times its episode's
+factor, so the true error above any threshold is known exactly.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.offline.records.episodes import with_episodes
+from keepgate.offline.records.records import Records
+from keepgate.offline.records.table import Table
+from keepgate.offline.tuning.fit import Recipe
+from keepgate.offline.tuning.goal import Goal
+from keepgate.offline.tuning.tune import tune
+from keepgate_calibrators import Scores, certify
+from keepgate_calibrators.checks import Bools
+from keepgate_calibrators.contrast import Tally
+from keepgate_calibrators.episodes import Codes
+from keepgate_calibrators.scores import Floats
+
+TARGET = 0.05
+EPISODES = 1000
+_WORST = 0.2
+Random = np.random.Generator
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    confidence: Floats
+    wrong: Bools
+    episode: Codes
+
+    def records(self, *, declared: bool, known: Bools | None = None, **more: Any) -> Records:
+        rows = len(self.wrong)
+        absent = ("correct_tool", "results", "labels", "cloud_predictions", "cloud_correct")
+        fields: dict[str, Any] = dict.fromkeys((*absent, "weight", "flagged")) | more
+        return Records(
+            kind=ClassOrCalls(),
+            scores=Scores(self.confidence),
+            known=np.ones(rows, bool) if known is None else known,
+            correct_call=~self.wrong,
+            table=Table((("synthetic", "row"),), {}, np.arange(rows)),
+            episode=self.episode if declared else None,
+            **fields,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """Episodes of these lengths, each as likely as the next. An episode has one result."""
+
+    lengths: tuple[int, ...] = (1,)
+    factors: tuple[float, ...] | None = None
+    """How much likelier to be wrong an episode of each length is."""
+    jitter: bool = False
+    """Whether the frames of an episode differ a little in confidence, so that none repeats."""
+
+    def draw(self, random: Random, episodes: int = EPISODES) -> Drawn:
+        kind, rank = random.integers(len(self.lengths), size=episodes), random.random(episodes)
+        factor = 1 if self.factors is None else np.array(self.factors)[kind]
+        wrong = random.random(episodes) < _WORST * rank**2 * factor
+        episode = np.repeat(np.arange(episodes), np.array(self.lengths)[kind])
+        jitter = 1e-9 * self.jitter * random.random(len(episode))
+        return Drawn(1 - rank[episode] + jitter, wrong[episode], episode)
+
+    def error(self, threshold: float) -> float:
+        factor = 1 if self.factors is None else np.average(self.factors, weights=self.lengths)
+        return float(factor * _WORST * (1 - threshold) ** 2 / 3)
+
+
+def uneven(mean: int) -> tuple[int, ...]:
+    return tuple(range(1, 2 * mean))
+
+
+TRAFFIC = {
+    "1": Traffic(),
+    **{f"{n}, even": Traffic((n,)) for n in (3, 10, 30)},
+    **{f"{n}, uneven": Traffic(uneven(n)) for n in (3, 10, 30)},
+    "10, no exact repeats": Traffic((10,), jitter=True),
+    "a fifth are 30 long, and those are wrong": Traffic((1, 1, 1, 1, 30), (0.1, 0.1, 0.1, 0.1, 2)),
+}
+Method = Callable[[Drawn], float | None]
+
+
+def by_certify(rows: Drawn) -> float | None:
+    return certify(rows.confidence, ~rows.wrong, TARGET, episode=rows.episode).threshold
+
+
+def as_if_independent(rows: Drawn) -> float | None:
+    return certify(rows.confidence, ~rows.wrong, TARGET).threshold
+
+
+def one_row_per_episode(rows: Drawn) -> float | None:
+    first = np.unique(rows.episode, return_index=True)[1]
+    return certify(rows.confidence[first], ~rows.wrong[first], TARGET).threshold
+
+
+def _tuned(records: Records, missing_at_random: bool = False) -> float | None:
+    goal, recipe = Goal(TARGET, fallback_target=1), Recipe("none")
+    policy = tune(records, goal, recipe, missing_at_random=missing_at_random).policy
+    return None if policy is None else policy.high
+
+
+METHODS: dict[str, Method] = {
+    "`certify`": by_certify,
+    "`tune`, undeclared": lambda rows: _tuned(rows.records(declared=False)),
+    "one row per episode": one_row_per_episode,
+    "as if independent": as_if_independent,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    broken: float
+    kept: float
+
+    @classmethod
+    def of(cls, traffic: Traffic, thresholds: list[float | None]) -> "Outcome":
+        found = [threshold for threshold in thresholds if threshold is not None]
+        broken = sum(traffic.error(threshold) > TARGET for threshold in found)
+        return cls(broken / len(thresholds), sum(1 - t for t in found) / len(thresholds))
+
+    def __str__(self) -> str:
+        return f"{self.broken:.1%} / {self.kept:.0%}"
+
+
+def certificates(traffic: Traffic, method: Method, trials: int) -> Outcome:
+    random = np.random.default_rng(0)
+    return Outcome.of(traffic, [method(traffic.draw(random)) for _ in range(trials)])
+
+
+def coverage(traffic: Traffic, trials: int) -> float:
+    """How often the report's 95% interval holds the true error."""
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(trials):
+        rows = traffic.draw(random)
+        low, high = Tally.of(~rows.wrong, np.ones(len(rows.wrong)), rows.episode).interval
+        covered += low <= traffic.error(0) <= high
+    return covered / trials
+
+
+def zipf(random: Random, rows: int = 3000) -> Drawn:
+    """Independent requests for inputs of very unequal popularity."""
+    inputs = Traffic().draw(random)
+    popularity = 1 / np.arange(1, EPISODES + 1) ** 1.1
+    asked = random.choice(EPISODES, rows, p=popularity / popularity.sum())
+    return Drawn(inputs.confidence[asked], inputs.wrong[asked], np.arange(rows))
+
+
+def named(draw: Callable[[Random], Drawn], trials: int) -> float:
+    """How often undeclared dependence is reported."""
+    random = np.random.default_rng(0)
+    warnings = (with_episodes(draw(random).records(declared=False))[1] for _ in range(trials))
+    return sum(warning is not None for warning in warnings) / trials
+
+
+def skipping(share: float, trials: int, *, vouched: bool = False) -> Outcome:
+    """`tune` on 3,000 draws, when this share of the wrong answers never gets its label."""
+    random, thresholds = np.random.default_rng(0), []
+    for _ in range(trials):
+        rows = Traffic().draw(random, 3000)
+        known = ~(rows.wrong & (random.random(3000) < share))
+        records = rows.records(declared=False, known=known, weight=np.ones(3000))
+        thresholds.append(_tuned(records, vouched))
+    return Outcome.of(Traffic(), thresholds)
+
+
+def weighted(trials: int, *, thinned: bool = False) -> Outcome:
+    """1,000 labels, half drawn uniformly and half where errors are likely."""
+    random, thresholds = np.random.default_rng(0), []
+    for _ in range(trials):
+        rows = Traffic().draw(random, 10_000)
+        chance = 0.05 + 0.1 * (1 - rows.confidence)
+        drawn = random.random(10_000) < (0.05 if thinned else chance)
+        weight = None if thinned else 1 / chance[drawn]
+        found = certify(rows.confidence[drawn], ~rows.wrong[drawn], TARGET, weight=weight)
+        thresholds.append(found.threshold)
+    return Outcome.of(Traffic(), thresholds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", type=int, default=500)
+    trials = parser.parse_args().trials
+    print(f"| Episode length | {' | '.join(METHODS)} | named | covered |")
+    print("|---" * (len(METHODS) + 3) + "|")
+    for name, traffic in TRAFFIC.items():
+        cells = [str(certificates(traffic, method, trials)) for method in METHODS.values()]
+        cells += [f"{named(traffic.draw, trials):.1%}", f"{coverage(traffic, trials):.1%}"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"Zipf traffic named as bursts: {named(zipf, trials):.1%}")
+    for share in (0, 0.25, 0.5, 1):
+        bounded, vouched = skipping(share, trials), skipping(share, trials, vouched=True)
+        print(f"{share:.0%} of wrong answers skipped: {bounded}; left out: {vouched}", flush=True)
+    print(f"Weighted: {weighted(trials)}; the uniform half: {weighted(trials, thinned=True)}")
+
+
+if __name__ == "__main__":
+    main()
