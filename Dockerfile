@@ -6,6 +6,12 @@ RUN python -m venv /opt/keepgate \
     && /opt/keepgate/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
 
 FROM python:3.12.11-slim-bookworm
+# ONNX Runtime's text normaliser needs this locale, and slim images have none.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends locales \
+    && echo "en_US.UTF-8 UTF-8" >/etc/locale.gen \
+    && locale-gen \
+    && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/keepgate keepgate
 COPY --from=build /opt/keepgate /opt/keepgate
 ENV PATH=/opt/keepgate/bin:$PATH ORT_DISABLE_TELEMETRY=1

@@ -52,6 +52,12 @@ def test_grafana_is_given_its_dashboard_and_the_source_that_it_names(services):
     assert {panel["datasource"]["uid"] for panel in PANELS} == {source["uid"]}
 
 
+def test_grafana_downloads_no_plugins_and_the_image_has_onnx_runtime_s_locale(services):
+    assert services["grafana"]["environment"]["GF_PLUGINS_PREINSTALL_DISABLED"] == "true"
+    last_stage = DOCKERFILE.rpartition("\nFROM ")[2]
+    assert "en_US.UTF-8" in last_stage and "locale-gen" in last_stage
+
+
 def test_the_gateway_has_the_demo_s_certified_thresholds(tmp_path):
     demo = load_config(write_gateway_config(tmp_path, "http://127.0.0.1:1"))
     ours = read_yaml(DEPLOY / "compose/gateway.yaml")
