@@ -203,3 +203,12 @@ async def test_a_damaged_audit_is_dropped_and_a_newer_one_is_left_alone(caplog):
         async with link_to(backend, ledger) as link, Queue(link, ledger).running():
             await until(lambda: "a newer keepgate" in caplog.text)
         assert (ledger.audit_backlog(FLAT)[0], backend.requests) == (1, [])
+
+
+async def test_calls_are_no_verdict_on_a_class_unless_tools_were_offered():
+    with contextlib.closing(sqlite_ledger()) as ledger:
+        async with link_to(StubBackend([]), ledger) as link, Queue(link, ledger).running() as queue:
+            ids = [*queue.add(), *queue.add(tools=[{"name": "wave"}])]
+            await queue.emptied()
+            assert queue.answers(ids) == [None, []]
+            assert queue.auditor.health()["dropped"]["no_answer"] == 1

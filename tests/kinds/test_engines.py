@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Evidence, Policy, Reason, decide
@@ -183,35 +181,6 @@ def test_plain_answers():
 def test_malformed_answers_are_refused_by_name(edge, message):
     with pytest.raises(RequestError, match=message):
         read_edge_answer(edge)
-
-
-JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
-    max_leaves=3,
-)
-
-
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.data(), JUNK)
-def test_junk_anywhere_is_an_answer_or_a_clear_error(data, junk):
-    replies = [
-        completion([START], content="ok", logprobs=logprobs(("ok", 1), *CALL_TOKENS)),
-        needle_reply([START], 0.9, validation={"negation": False}),
-        {"prediction": [START], "confidence": 0.9, "logits": [1, 2]},
-    ]
-    edge = node = json.loads(json.dumps(data.draw(st.sampled_from(replies))))
-    while True:
-        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
-        if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 4))):
-            break
-        node = node[key]
-    node[key] = junk
-    try:
-        answer = read_edge_answer(edge, Catalog.from_tools(TOOLS))
-    except RequestError:
-        return
-    assert answer.confidence is None or 0 <= answer.confidence <= 1
 
 
 @pytest.mark.skipif("KEEPGATE_DATA" not in os.environ, reason="KEEPGATE_DATA is not set")

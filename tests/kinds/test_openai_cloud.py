@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
@@ -11,8 +10,7 @@ from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.cloud.protocol import CloudAnswer, CloudRequest
 from keepgate.core.errors import ConfigError
 from keepgate.kinds.catalog import Catalog
-from keepgate.kinds.engines import read_edge_answer
-from support.clouds import FaultyCloud, link_to, reply, result_of, usual_kind
+from support.clouds import FaultyCloud, link_to, reply, result_of
 from support.toolcalls import START, TOOLS, call, completion, logprobs
 
 chat = pytest.importorskip("openai.types.chat")
@@ -175,36 +173,3 @@ async def test_settings_that_cannot_work_are_refused():
         openai = {"model": "m", "labels": PETS}
         async with link_to(cloud, labels=["cat", "bird"], kind="openai", openai=openai):
             pass
-
-
-REAL_SERVER = os.environ.get("KEEPGATE_OPENAI_URL")
-
-
-@pytest.mark.skipif(not REAL_SERVER, reason="KEEPGATE_OPENAI_URL names no server")
-async def test_a_real_server_as_the_cloud_and_as_the_edge():
-    """Only shapes are checked, with the choice forced, so the smallest model will do."""
-    import openai
-
-    tools, text = Catalog(TOOLS[:1]), "Start the vacuum cleaner."
-    options = {"temperature": 0, "logprobs": True, "top_logprobs": 1, "max_tokens": 200}
-    forced = {**options, "tool_choice": "required", "parallel_tool_calls": False}
-    settings = {"kind": "openai", "deadline": 120}
-
-    for_calls = {"model": "test", "options": forced}
-    async with link_to(REAL_SERVER, catalog=tools, openai=for_calls, **settings) as link:
-        answer = await link.ask(asking(text), False)
-    assert answer.prediction[0]["name"] == "control_vacuum"
-    assert 0 < answer.confidence < 1 and min(answer.input_tokens, answer.output_tokens) > 0
-
-    for_labels = {"model": "test", "labels": PETS, "structured": True, "options": options}
-    async with link_to(REAL_SERVER, openai=for_labels, **settings) as link:
-        assert await result_of(link, asking("It barks.")) in PETS
-
-    async with openai.AsyncOpenAI(base_url=REAL_SERVER, api_key="none") as client:
-        messages = [{"role": "user", "content": text}]
-        own = await client.chat.completions.create(
-            model="test", messages=messages, tools=tools.tools, **forced
-        )
-    edge = read_edge_answer(own.model_dump(mode="json"), usual_kind(catalog=tools))
-    assert edge.prediction == answer.prediction and not edge.flagged
-    assert edge.confidence == pytest.approx(answer.confidence, rel=0.2)

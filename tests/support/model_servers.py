@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import httpx
 import pytest
+from ruamel.yaml import YAML
 
 from support.gateway import eventually
 
@@ -42,6 +43,12 @@ class ModelServer(NamedTuple):
         reply = httpx.post(f"{self.url}/chat/completions", json=body, timeout=300, trust_env=False)
         assert reply.is_success, reply.text
         return reply.json()
+
+
+def manual_example():
+    """The `cloud.openai` section that the manual shows."""
+    page = (Path(__file__).parents[2] / "docs" / "openai.md").read_text()
+    return YAML(typ="safe").load(page.split("```yaml\n")[1].split("```")[0])["cloud"]["openai"]
 
 
 def installed():

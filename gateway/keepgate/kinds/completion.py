@@ -8,7 +8,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from keepgate.kinds.markup import END_OF_THOUGHT, START_OF_THOUGHT
+from keepgate.kinds.markup import END_OF_THOUGHT, START_OF_THOUGHT, holds_call
 from keepgate.kinds.tokens import Token, as_bytes, index_at, read_tokens, spelling
 
 # OpenAI's names, then those that Together, TGI and proxies for Anthropic's models give the same.
@@ -72,8 +72,12 @@ def read_completion(body: Any) -> Completion:
         )
     timings = body.get("timings")
     drafted = isinstance(timings, dict) and bool(timings.get("draft_n_accepted"))
-    tokens = read_tokens(choice.get("logprobs"), drafted)
-    return Completion(text, calls, _after_thought(tokens, reasoning, text))
+    scored = read_tokens(choice.get("logprobs"), drafted)
+    tokens = _after_thought(scored, reasoning, text)
+    # Ollama drops a call that it cannot parse from the text, but not from the tokens.
+    if not calls and holds_call(spelling(tokens).decode(errors="replace")) and not holds_call(text):
+        raise UnparsedCall
+    return Completion(text, calls, tokens)
 
 
 def tokens_used(body: Any) -> tuple[int, int]:

@@ -1,0 +1,81 @@
+"""The real llama.cpp and Ollama, as the edge and as the cloud."""
+
+import json
+import math
+
+import pytest
+
+from keepgate.cloud.protocol import CloudRequest
+from keepgate.kinds.catalog import Catalog
+from support.clouds import link_to, result_of
+from support.model_servers import MODEL, manual_example, model_server, serving
+from support.toolcalls import START, TOOLS, call, completion, read_edge_answer
+
+__all__ = ["model_server"]
+pytestmark = pytest.mark.slow
+
+CATALOG = Catalog(TOOLS[:1])
+SCORED = {"logprobs": True, "top_logprobs": 1}
+CLOUD = {"kind": "openai", "deadline": 300}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def shown(action):
+    """The model is too small to call a tool without examples."""
+    made = completion([call("control_vacuum", action=action)], content="")
+    return [user(f"{action} the vacuum."), made["choices"][0]["message"]]
+
+
+ASKED = [*shown("start"), *shown("stop"), *shown("start"), user("start the vacuum.")]
+
+
+def scored(body):
+    return body["choices"][0]["logprobs"]["content"]
+
+
+def test_talk_is_no_tool_with_its_first_words_probability(model_server):
+    body = model_server.complete([user("Say hello.")], stop=["!", "."], **SCORED)
+    answer = read_edge_answer(body, CATALOG)
+    assert answer.prediction == []
+    assert answer.confidence == pytest.approx(math.exp(scored(body)[0]["logprob"]))
+
+
+def test_a_call_is_read_or_is_a_failure_but_is_never_no_tool(model_server):
+    body = model_server.complete(ASKED, tools=CATALOG.tools, **SCORED)
+    assert "".join(token["token"] for token in scored(body)).startswith("<tool_call>")
+    answer = read_edge_answer(body, CATALOG)
+    if body["choices"][0]["message"].get("tool_calls"):
+        assert answer.prediction[0]["name"] == START["name"]
+        assert answer.confidence == pytest.approx(math.exp(sum(t["logprob"] for t in scored(body))))
+    else:
+        # Ollama drops a call to a name that it does not know, and reports a good ending.
+        assert (model_server.name, answer.prediction) == ("ollama", None)
+
+
+async def test_a_reply_that_is_cut_short_is_a_failure_and_is_paid_for(model_server):
+    openai = {"model": MODEL, "options": {"temperature": 0, "max_tokens": 3}}
+    spend = {"limit": 1000, "per_million_output_tokens": 10**6, "head_start": 1, "per": "month"}
+    request = CloudRequest("a", b'"Count to 20."', tools=[])
+    async with link_to(model_server.url, openai=openai, spend=spend, **CLOUD) as link:
+        assert await result_of(link, request) == "cloud_bad_prediction"
+        assert link.health()["spend"]["spent"] == 3
+
+
+async def test_the_manuals_example(model_server):
+    # Without sampling, so that the test cannot vary.
+    openai = manual_example() | {"model": MODEL, "options": {"temperature": 0}}
+    request = CloudRequest("a", json.dumps("I was charged twice.").encode())
+    async with link_to(model_server.url, openai=openai, **CLOUD) as link:
+        assert await result_of(link, request) in openai["labels"]
+
+
+def test_speculative_decoding_gives_no_confidence(tmp_path):
+    flags = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3")
+    with serving("llama.cpp", tmp_path, *flags, "--spec-ngram-simple-size-m", "6") as server:
+        body = server.complete(ASKED, tools=CATALOG.tools, **SCORED)
+    assert any(token["logprob"] == 0 and not token["top_logprobs"] for token in scored(body))
+    answer = read_edge_answer(body, CATALOG)
+    assert answer.prediction and answer.confidence is None
