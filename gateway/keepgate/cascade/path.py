@@ -23,6 +23,7 @@ from keepgate.core.parsing import to_json
 from keepgate.core.policy import REASON_NAMES, Reason
 from keepgate.kinds.judging import add_cloud_answer
 from keepgate.ledger.recorder import Recorder
+from keepgate.monitor.draw import Draws
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class RequestPath:
         self._batcher = Batcher()
         # Its own generator: a host program that seeds the global one must not repeat our ids.
         self._random = Random()
+        self._draws = Draws(self._random)
 
     async def decide(
         self,
@@ -82,6 +84,7 @@ class RequestPath:
         via: tuple[str, ...],
     ) -> list[Decision]:
         decisions, escalations = [], []
+        review_rate = setup.monitor.review_chance(setup.config.review)
         for request, row in zip(requests, rows, strict=True):
             decision = self._open_decision(setup, request, row)
             decisions.append(decision)
@@ -89,9 +92,13 @@ class RequestPath:
             may_leave = not request.local_only and (
                 request.input is not None or request.messages is not None
             )
-            if row.reason == Reason.CONFIDENT:
-                if may_leave and self._link.configured:
-                    self._draw_audit(setup, decision, request, via)
+            kept = row.reason == Reason.CONFIDENT
+            self._draws.review(decision, review_rate, kept)
+            if kept:
+                auditable = may_leave and self._link.configured
+                if auditable and self._draws.audit(decision, setup.config.audit.rate, review_rate):
+                    question = self._question(decision, request, via)
+                    decision.audit_request = self._auditor.admit(question)
             elif may_leave:
                 escalations.append((decision, self._question(decision, request, via)))
             else:
@@ -106,7 +113,6 @@ class RequestPath:
 
     def _open_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
         now, config = time.time(), setup.config
-        review_chance = setup.monitor.review_chance(config.review)
         store_input = config.ledger.store_inputs and (
             config.ledger.is_local or not request.local_only
         )
@@ -130,8 +136,6 @@ class RequestPath:
             margin=row.margin,
             novelty=row.novelty,
             logits=row.logits,
-            review_chance=review_chance,
-            review=self._random.random() < review_chance,
             input=to_json(request.input) if store_input and request.input is not None else None,
             messages=to_json(request.messages) if store_input and request.messages else None,
         )
@@ -143,14 +147,6 @@ class RequestPath:
         return CloudRequest(
             decision.id, input_json, request.messages, request.tools, (*via, self._gateway_name)
         )
-
-    def _draw_audit(
-        self, setup: Setup, decision: Decision, request: PredictRequest, via: tuple[str, ...]
-    ) -> None:
-        decision.cloud_chance = setup.config.audit.rate
-        if self._random.random() < decision.cloud_chance:
-            decision.cloud_drawn = True
-            decision.audit_request = self._auditor.admit(self._question(decision, request, via))
 
     async def _escalate(self, setup: Setup, decision: Decision, question: CloudRequest) -> None:
         decision.cloud_chance, decision.cloud_drawn = 1.0, True
