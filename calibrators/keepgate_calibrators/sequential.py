@@ -21,13 +21,18 @@ _ODDS_RATIOS = np.array([1.35, 1.9, 3.3, 9.0])
 ERROR_SHARES = np.array([0.1, 0.66, 0.14, 0.1])
 
 _NO_MONEY = -1e3
+_MOST_LOST = 0.6
+"""The share of its money that the boldest bet may lose on a group, unless one row can lose more."""
 
 
-def advance(log_money: ArrayLike | None, log_bets: Floats) -> Floats:
-    """(n, k) log R after each of n rows of k bets. None starts with nothing."""
+def advance(log_money: ArrayLike | None, log_bets: Floats, fresh: ArrayLike = 1.0) -> Floats:
+    """(n, k) log R after each of n rows of k bets. None starts with nothing.
+
+    `fresh`, at most 1, is the money put in before each row.
+    """
     start = np.broadcast_to(_NO_MONEY if log_money is None else log_money, log_bets.shape[1:])
     growth = np.cumsum(log_bets, axis=0)
-    deposits = log_bets - growth
+    deposits = log_bets - growth + np.log(fresh).reshape(-1, 1)
     deposits[0] = np.logaddexp(deposits[0], start)
     path: Floats = growth + np.logaddexp.accumulate(deposits, axis=0)
     return path
@@ -52,13 +57,55 @@ def best_run(log_bets: Floats, reaching: int = 0) -> tuple[int, int, int]:
     return int(bet), int(start), int(stop)
 
 
+def running_sums(values: Floats, group: NDArray[np.intp]) -> tuple[Floats, NDArray[np.intp]]:
+    """Each row's sum with the earlier rows of its group, and the last of those rows, or -1."""
+    order = np.argsort(group, kind="stable")
+    opens = np.r_[True, np.diff(group[order]) != 0]
+    ordered = values[order]
+    totals = np.cumsum(ordered, axis=0)
+    sums, previous = np.empty_like(totals), np.empty_like(order)
+    sums[order] = totals - (totals - ordered)[opens][np.cumsum(opens) - 1]
+    previous[order] = np.where(opens, -1, np.roll(order, 1))
+    return sums, previous
+
+
+def grouped_bets(
+    excess: Floats, stake: Floats, group: NDArray[np.intp], sizes: Floats, worst: float, last: int
+) -> tuple[Floats, Floats]:
+    """Log bets and fresh money for the `last` rows, where only whole groups are independent.
+
+    A group is one bet, 1 + size × Σ stake × excess / scale. That is linear in the group's sum, so
+    the hypothesis stays one about rows, whichever groups are the long ones. Each row brings its
+    group's bet up to date, so groups may be interleaved and need never end. The scale is the size
+    of the average row's group, or more if the largest group could otherwise lose too much.
+    `excess` is (n, 1) or (n, k), and at least -`worst`.
+    """
+    gains = excess * stake[:, None]
+    if group.max() + 1 == len(group) and stake.max() <= 1:
+        return np.log1p(gains[-last:] * sizes), np.ones(last)
+    sums, previous = running_sums(np.column_stack([stake, gains]), group)
+    so_far = sums[:, 0]
+    typical = np.cumsum(stake * (2 * so_far - stake)) / np.cumsum(stake)
+    least = np.maximum.accumulate(so_far) * min(worst * sizes.max() / _MOST_LOST, 1)
+    scale = np.maximum(np.maximum(typical, least), 1)
+    standing, before = sums[:, 1:] / scale[:, None], previous[-last:]
+    earlier = np.where(before[:, None] < 0, 0, standing[before])
+    log_bets = np.log1p(standing[-last:] * sizes) - np.log1p(earlier * sizes)
+    return log_bets, np.minimum(np.maximum(stake, 1) / scale, 1)[-last:]
+
+
+def error_bet_sizes(limit: float) -> Floats:
+    sizes: Floats = (_ODDS_RATIOS - 1) / (1 + limit * (_ODDS_RATIOS - 1))
+    return sizes
+
+
 def error_bets(wrong: NDArray[np.bool_], limit: float, stake: ArrayLike = 1.0) -> Floats:
     """(n, k) log bets against "the error is at most `limit`", to mix by ERROR_SHARES.
 
     `stake`, within (0, 1], is proportional to each label's sampling weight. At 1 the bets are
     likelihood ratios.
     """
-    sizes = (_ODDS_RATIOS - 1) / (1 + limit * (_ODDS_RATIOS - 1))
+    sizes = error_bet_sizes(limit)
     log_bets: Floats = np.log1p(np.outer(np.multiply(stake, wrong - limit), sizes))
     return log_bets
 
@@ -94,9 +141,17 @@ class Change:
 
 
 def likeliest_change(
-    wrong: NDArray[np.bool_], expected: Floats, weight: Floats, group: NDArray[np.intp]
+    wrong: NDArray[np.bool_],
+    expected: Floats,
+    weight: Floats,
+    group: NDArray[np.intp],
+    joint_weight: Floats | None = None,
 ) -> Change:
-    """The split whose two sides stray furthest, in each group, from their `expected` errors."""
+    """The split whose two sides stray furthest, in each group, from their `expected` errors.
+
+    `joint_weight` is a row's weight together with that of the rows that it is not independent of.
+    """
+    squares = weight * (weight if joint_weight is None else joint_weight)
     count = len(wrong)
     near_end = np.geomspace(1, max(count / 2, 1), 40).astype(int)
     splits = np.unique(np.r_[near_end, count - near_end, np.linspace(0, count, 40).astype(int)])
@@ -108,7 +163,7 @@ def likeliest_change(
     sums = np.array(
         [
             np.bincount(cell, values, (len(splits) + 1) * groups).reshape(-1, groups).cumsum(axis=0)
-            for values in (weight, weight * wrong, weight**2, weight * expected)
+            for values in (weight, weight * wrong, squares, weight * expected)
         ]
     )
     sides = np.stack([sums[:, :-1], sums[:, -1:] - sums[:, :-1]], axis=1)

@@ -159,7 +159,7 @@ def test_a_ledger_that_begins_again_is_followed_from_its_start(adapted, monkeypa
 def test_a_newer_state_is_refused_and_a_damaged_one_replaced(caplog):
     bench = Bench()
     name = stored_name(bench)
-    assert bench.ledger.save_state(name, msgspec.msgpack.encode({"format": 2}), 1)
+    assert bench.ledger.save_state(name, msgspec.msgpack.encode({"format": 3}), 1)
     with pytest.raises(ConfigError, match="upgrade keepgate"):
         bench.replica()
     assert bench.ledger.save_state(name, b"\xc1junk", 2)
@@ -176,7 +176,7 @@ def test_state_and_start_up_do_not_grow_with_the_ledger():
         bench.label(bench.decide([0.9] * 1000), False)
         bench.step(after=31)
         sizes.append(len(bench.ledger.load_state(stored_name(bench)).value))
-    assert max(sizes[12:]) < 1.01 * max(sizes[:12]) < 500_000
+    assert max(sizes[12:]) < 1.01 * max(sizes[:12]) < 550_000
     bench.ledger._database.write("DELETE FROM keepgate_state", [])
     assert bench.replica().status()["labels"] == 5000
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keepgate.core.policy import NEVER, Policy
+from keepgate.guard import episodes
 from keepgate.guard.rows import Mask, Rows, in_time_order, keepable, pick, servable
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import match_traffic
@@ -22,6 +23,7 @@ _STRATA = 1 - 0.6 / 1.4 ** np.arange(14)
 _WORTH_A_MOVE = 0.02
 _NEARLY = 1.5
 _RECENT_DISPLACED = 200
+_NEARLY_ALL, _FEW_ANSWERED = 0.8, 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +51,8 @@ def kept_error_at(
     weight, reach = match_traffic(labels, pick(traffic, keepable(traffic, threshold)), high)
     if not len(labels) or reach > threshold:
         return Estimate()
-    wrong = weight[labels["wrong"]]
-    sums = (weight.sum(), wrong.sum(), weight @ weight, wrong @ wrong, weight.max())
+    wrong, joint = weight * labels["wrong"], episodes.weight_of_episode(labels, weight)
+    sums = (weight.sum(), wrong.sum(), weight @ joint, wrong @ joint, joint.max())
     total, errors, squares, error_squares, heaviest = map(float, sums)
     bounds = weighted_interval(total, errors, squares, error_squares, heaviest, 2 * level - 1)
     return Estimate(len(labels), errors / total, *bounds)
@@ -68,7 +70,9 @@ def last_change(labels: Rows, high: float) -> tuple[float, bool] | None:
     ninths = ranked[np.arange(1, 9) * len(ranked) // 9]
     stratum = np.searchsorted(np.unique(np.r_[ninths, _STRATA, high]), confidence, side="right")
     expected = np.bincount(stratum, weight * wrong)[stratum] / np.bincount(stratum, weight)[stratum]
-    change = likeliest_change(wrong, expected, weight, np.searchsorted(ninths[2::3], confidence))
+    thirds = np.searchsorted(ninths[2::3], confidence)
+    joint = episodes.weight_of_episode(labels, weight)
+    change = likeliest_change(wrong, expected, weight, thirds, joint)
     if change.log_ratio < _CHANGE_LOG_RATIO:
         return None
     fell = bool((weight * (wrong - expected))[change.index :].sum() < 0)
@@ -92,7 +96,12 @@ def _lowest_safe(
         return NEVER
     rows = pick(labels, known)
     found = certify(
-        rows["confidence"], ~rows["wrong"], target, NEW_THRESHOLD_LEVEL, weight=weight[known]
+        rows["confidence"],
+        ~rows["wrong"],
+        target,
+        NEW_THRESHOLD_LEVEL,
+        weight=weight[known],
+        episode=episodes.numbered(rows) if rows["episode"].any() else None,
     )
     if found.threshold is None:
         return NEVER
@@ -118,6 +127,12 @@ def recertify(
     target = settings.fallback_limit or min(2 * settings.limit, (1 + settings.limit) / 2)
     new_low = _lowest_safe(labels, traffic, servable, configured.low, target, high)
     return min(new_low, new_high), new_high
+
+
+def look_like_complaints(labels: Rows, read: int, drawn: int) -> bool:
+    """Few of the decisions drawn got a label, and nearly all the kept ones that did were wrong."""
+    wrong = labels["wrong"][labels["kept"]]
+    return bool(read < _FEW_ANSWERED * drawn and len(wrong) and wrong.mean() >= _NEARLY_ALL)
 
 
 def worth_moving(before: tuple[float, float], after: tuple[float, float], traffic: Rows) -> bool:

@@ -1,20 +1,26 @@
 """The two alarms that read labels: kept error, and calibration."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.guard.rows import Rows, in_time_order, pick
+from keepgate.guard import episodes
+from keepgate.guard.episodes import Bets, place_bets
+from keepgate.guard.rows import Mask, Rows, in_time_order, pick
 from keepgate_calibrators.scores import Floats
-from keepgate_calibrators.sequential import ERROR_SHARES, advance, best_run, error_bets, mix
+from keepgate_calibrators.sequential import ERROR_SHARES, advance, best_run, error_bet_sizes, mix
 
 SURE = 0.8
 """Calibration is judged apart above and below this confidence, so that gaps cannot cancel."""
-_GAP_BETS = np.array([0.1, 0.3, 0.7])
-_GAP_SHARES = np.full(2 * len(_GAP_BETS), 1 / (2 * len(_GAP_BETS)))
-_LEAST_LABELS_TO_CLEAR = 50
+_GAP_BETS = np.array([0.1, 0.3, 0.7] * 2)
+_GAP_SIGNS = np.repeat([1, -1], 3)
+_GAP_SHARES = np.full(len(_GAP_BETS), 1 / len(_GAP_BETS))
+_LEAST_EPISODES_TO_CLEAR = 50
 
 
 class Alarm(msgspec.Struct):
@@ -25,11 +31,9 @@ class Alarm(msgspec.Struct):
     money: dict[int, list[float]] = {}
     """The detector's log statistic, for each group of labels and each bet."""
 
-    def bet(self, group: int, log_bets: Floats, shares: Floats, level: float) -> bool:
+    def bet(self, group: int, bets: Bets, shares: Floats, level: float) -> bool:
         """Whether the level was reached after any of these labels."""
-        if not len(log_bets):
-            return False
-        path = advance(self.money.get(group), log_bets)
+        path = advance(self.money.get(group), bets.logs, bets.deposits)
         self.money[group] = path[-1].tolist()
         self.statistic = float(mix(np.array(list(self.money.values())), shares).max())
         return bool(mix(path, shares).max() >= level)
@@ -59,18 +63,31 @@ def _alarming_run(rows: Rows, log_bets: Floats, new: Rows) -> Rows:
     return rows[min(start, stop - 1) : stop]
 
 
+def _error_bets(labels: Rows, new: int, limit: float) -> Bets:
+    excess = (labels["wrong"] - limit)[:, None]
+    return place_bets(labels, new, excess, error_bet_sizes(limit), limit)
+
+
+def _with_earlier(new: Rows, counted: Rows, which: Callable[[Rows], Mask]) -> Rows:
+    """The labels that bets on `new` depend on: with episodes, the earlier ones too."""
+    return pick(counted, which(counted)) if counted["episode"].any() else new
+
+
 def watch_kept_error(
     alarm: Alarm, new: Rows, counted: Rows, limit: float, level: float
 ) -> Finding | None:
     """Bet on `new`, the last of the `counted` labels, that kept error is above the limit."""
-    if not alarm.bet(0, error_bets(new["wrong"], limit, new["stake"]), ERROR_SHARES, level):
+    if not len(new):
+        return None
+    rows = _with_earlier(new, counted, itemgetter("kept_error"))
+    if not alarm.bet(0, _error_bets(rows, len(new), limit), ERROR_SHARES, level):
         return None
     rows = in_time_order(pick(counted, counted["kept_error"]))
-    run = _alarming_run(rows, error_bets(rows["wrong"], limit, rows["stake"]), new)
+    run = _alarming_run(rows, _error_bets(rows, len(rows), limit).logs, new)
     return Finding(
         float(run["time"][0]),
-        f"{run['wrong'].sum()} of {len(run)} labelled kept answers were wrong; "
-        f"the limit is {limit * 100:g}%",
+        f"{run['wrong'].sum()} of {len(run)} labelled kept answers{episodes.mention(run)} "
+        f"were wrong; the limit is {limit * 100:g}%",
     )
 
 
@@ -78,6 +95,11 @@ def _groups(labels: Rows) -> NDArray[np.int64]:
     """Kept answers stand apart, because their labels are sampled at another rate."""
     groups: NDArray[np.int64] = 2 * (labels["confidence"] >= SURE) + labels["kept"]
     return groups
+
+
+def _bet_on_in(group: int, labels: Rows) -> Mask:
+    mask: Mask = labels["calibration"] & (_groups(labels) == group)
+    return mask
 
 
 def _gaps(labels: Rows) -> Floats:
@@ -91,12 +113,10 @@ def _allowed(tolerance: float, sure: bool) -> float:
     return tolerance if sure else 3 * tolerance
 
 
-def _gap_bets(labels: Rows, allowed: float) -> Floats:
+def _gap_bets(labels: Rows, new: int, allowed: float) -> Bets:
     """Bets on overconfidence, then on underconfidence."""
-    gaps = _gaps(labels)
-    excess = (np.stack([gaps, -gaps], axis=1) - allowed) / (1 + allowed)
-    bets: Floats = (excess * labels["stake"][:, None])[:, :, None] * _GAP_BETS
-    return np.log1p(bets.reshape(len(labels), len(_GAP_SHARES)))
+    excess = (np.outer(_gaps(labels), _GAP_SIGNS) - allowed) / (1 + allowed)
+    return place_bets(labels, new, excess, _GAP_BETS, 1.0)
 
 
 def watch_calibration(
@@ -108,16 +128,18 @@ def watch_calibration(
         sure = group >= 2
         allowed = _allowed(tolerance, sure)
         latest = pick(new, groups == group)
-        if not alarm.bet(group, _gap_bets(latest, allowed), _GAP_SHARES, level):
+        rows = _with_earlier(latest, counted, partial(_bet_on_in, group))
+        if not alarm.bet(group, _gap_bets(rows, len(latest), allowed), _GAP_SHARES, level):
             continue
-        rows = in_time_order(pick(counted, counted["calibration"] & (_groups(counted) == group)))
-        run = _alarming_run(rows, _gap_bets(rows, allowed), latest)
+        rows = in_time_order(pick(counted, _bet_on_in(group, counted)))
+        run = _alarming_run(rows, _gap_bets(rows, len(rows), allowed).logs, latest)
         claimed = weighted_mean(run, run["confidence"])
         right = weighted_mean(run, ~run["wrong"])
         return Finding(
             float(run["time"][0]),
             f"{'overconfident' if claimed > right else 'underconfident'}: {len(run)} labelled "
-            f"answers claimed {claimed:.0%} on average, and {right:.0%} were right",
+            f"answers{episodes.mention(run)} claimed {claimed:.0%} on average, and {right:.0%} "
+            "were right",
             sure,
         )
     return None
@@ -127,9 +149,9 @@ def calibrated_again(fresh: Rows, sure: bool, tolerance: float) -> bool:
     """Whether fresh labels show no gap on the side of SURE that raised the alarm."""
     confidence = fresh["confidence"]
     rows = pick(fresh, confidence >= SURE if sure else confidence < SURE)
-    if len(rows) < _LEAST_LABELS_TO_CLEAR:
+    if episodes.count(rows) < _LEAST_EPISODES_TO_CLEAR:
         # Such answers may have stopped altogether.
         rows = pick(fresh, np.isfinite(confidence))
-        if len(rows) < 20 * _LEAST_LABELS_TO_CLEAR:
+        if episodes.count(rows) < 20 * _LEAST_EPISODES_TO_CLEAR:
             return False
     return abs(weighted_mean(rows, _gaps(rows))) <= _allowed(tolerance, sure)

@@ -30,6 +30,10 @@ class Batch:
     cursors: Cursors
     traffic: list[Decision]
     """New decisions: all of them, or a sample when there are many."""
+    openers: list[Decision]
+    """The same, with only the first decision that each episode has in this stretch."""
+    drawn: int
+    """How many of all the new decisions were drawn for a true label."""
     labelled: dict[str, Decision] = field(default_factory=dict)
     """By id, as they last stood."""
     corrected: set[str] = field(default_factory=set)
@@ -43,7 +47,8 @@ class BatchMaker:
 
     def make(self, stretch: Stretch, cursors: Cursors, now: float) -> Batch:
         """Changes nothing, so after a failure it can simply be tried again."""
-        batch = Batch(cursors, _sample([decision for _, decision in stretch.decisions]))
+        new = [decision for _, decision in stretch.decisions]
+        batch = Batch(cursors, _sample(new), _sample(_openers(new)), sum([d.review for d in new]))
         self._add_revisions(batch, stretch)
         end = stretch.until.decisions
         # A database restored from a backup may end before the cursors.
@@ -97,6 +102,11 @@ class BatchMaker:
             if len(page) < size:
                 return end
         return due
+
+
+def _openers(decisions: list[Decision]) -> list[Decision]:
+    first = {each.episode: each for each in reversed(decisions)}
+    return [each for each in decisions if each.episode is None or first[each.episode] is each]
 
 
 def _sample(decisions: list[Decision]) -> list[Decision]:

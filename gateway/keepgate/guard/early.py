@@ -2,7 +2,7 @@
 
 Each watched share (such as "confidence under 0.62") gets a range from the first decisions: an exact
 interval, so that the reference's own noise raises no warning, widened by a tolerance. The detector
-bets that a share lies outside its range.
+bets that a share lies outside its range. Of an episode, only the first decision is looked at.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
+from keepgate.guard.rows import hashed
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.scores import Floats
 
@@ -25,6 +26,7 @@ _REFERENCE_ROWS = (500, 1000, 2000, 4000, 8000)
 _REFERENCE_RISK = 0.01
 _TOLERANCE = 0.02
 _MAX_SLICES = 16
+_EPISODES_REMEMBERED = 4096
 _CALM = LEVEL / 100
 _LONGEST_HOLD = 3600.0
 # On the arcsine scale, where a step of one size is equally easy to see at any share.
@@ -51,12 +53,15 @@ class EarlyWarning(msgspec.Struct):
     recent: list[float] = []
     ranges: Floats = msgspec.field(default_factory=lambda: np.zeros((2, 0)))
     money: Floats = msgspec.field(default_factory=lambda: np.zeros((2, len(_STEPS), 0)))
+    episodes: dict[int, None] = {}
+    """The hashes of those already looked at, the longest silent first."""
 
     @property
     def learning(self) -> bool:
         return not self.ranges.size
 
     def observe(self, decisions: Sequence[Decision], now: float) -> None:
+        decisions = [d for d in decisions if d.episode is None or self._is_new(d.episode)]
         if not self.slices:
             wanted = _CUT_ROWS - len(self.first)
             self.first += [(d.confidence, d.novelty, d.slice) for d in decisions[:wanted]]
@@ -71,6 +76,14 @@ class EarlyWarning(msgspec.Struct):
             self._bet(counts, now)
         if self.reference[-1] < _REFERENCE_ROWS[-1]:
             self._learn(counts)
+
+    def _is_new(self, episode: str) -> bool:
+        name = hashed(episode)
+        new = name not in self.episodes
+        self.episodes[name] = self.episodes.pop(name, None)
+        if len(self.episodes) > _EPISODES_REMEMBERED:
+            del self.episodes[next(iter(self.episodes))]
+        return new
 
     def _choose_shares(self) -> None:
         for feature in range(len(_FEATURES)):
@@ -143,7 +156,8 @@ class EarlyWarning(msgspec.Struct):
             flapping = now - self.cleared < _LONGEST_HOLD
             self.since, self.hold = now, min(2 * self.hold, _LONGEST_HOLD) if flapping else 1.0
             self.detail = (
-                f"{self.recent[share] / self.recent[-1]:.0%} of recent decisions have "
+                f"{self.recent[share] / self.recent[-1]:.0%} of recent "
+                f"{'episodes begin with' if self.episodes else 'decisions have'} "
                 f"{self._names()[share]}, against "
                 f"{self.reference[share] / self.reference[-1]:.0%} in the reference"
             )

@@ -4,6 +4,7 @@ import numpy as np
 
 from keepgate.core.policy import Policy
 from keepgate.guard.batch import Batch
+from keepgate.guard.episodes import thinned
 from keepgate.guard.rows import RowMaker, Rows, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import State
@@ -18,6 +19,7 @@ def remember_traffic(state: State, batch: Batch, maker: RowMaker) -> None:
     state.kept_chance.note(pick(traffic, traffic["kept"]), kept)
     state.other_chance.note(pick(traffic, ~traffic["kept"]), len(new) - kept)
     state.traffic = traffic
+    state.drawn += batch.drawn
 
 
 def apply_corrections(state: State, batch: Batch, maker: RowMaker) -> tuple[Rows, bool]:
@@ -47,6 +49,8 @@ def forget_oldest(state: State, settings: GuardSettings, policy: Policy) -> None
     room = int(np.clip(250 / (settings.limit or 1), 5_000, 25_000))
     if len(labels) <= 2.2 * room:
         return
+    # Or a few long episodes would fill the room, and never be evidence enough to end an alarm.
+    labels = thinned(labels)
     ranked = np.sort(state.traffic["confidence"][keepable(state.traffic, policy.high)])
     edges = np.unique(ranked[np.arange(1, 10) * len(ranked) // 10]) if len(ranked) else ranked
     shares = np.diff(np.r_[0, np.searchsorted(ranked, edges), len(ranked)]) / max(len(ranked), 1)

@@ -26,6 +26,7 @@ _DECISION = [
     ("escalated", "?"),
     ("vetoed", "?"),
     ("class_held", "?"),  # Under its class's own threshold: it may fall back, but is never kept.
+    ("episode", "<u4"),  # A hash of its name; 0 for none.
 ]
 TRAFFIC = np.dtype(_DECISION)
 LABEL = np.dtype(
@@ -39,6 +40,18 @@ LABEL = np.dtype(
         ("calibration", "?"),
     ]
 )
+
+
+def hashed(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=4).digest(), "little")
+
+
+def widened(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
+    """Rows of an earlier format, with zeros in the fields that it lacked."""
+    wide = np.zeros(len(rows), dtype)
+    for name in rows.dtype.names or ():
+        wide[name] = rows[name]
+    return wide
 
 
 def pick(rows: Rows, which: Mask) -> Rows:
@@ -94,6 +107,9 @@ class RowMaker:
         rows["kept"] = [d.outcome == "kept" for d in decisions]
         rows["escalated"] = [d.outcome == "escalated" for d in decisions]
         rows["vetoed"] = [d.reason not in UNVETOED for d in decisions]
+        episodes = [d.episode for d in decisions]
+        if hashes := {name: hashed(name) for name in set(episodes) if name is not None}:
+            rows["episode"] = [0 if name is None else hashes[name] for name in episodes]
         if self.policy.high_by_class:
             own_high = [self._class_threshold(d.edge_prediction) for d in decisions]
             rows["class_held"] = rows["confidence"] < own_high

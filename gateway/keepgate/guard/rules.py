@@ -3,7 +3,7 @@
 import numpy as np
 
 from keepgate.core.policy import NEVER, Policy, finite_or_none
-from keepgate.guard import adapt, alarms, early, memory
+from keepgate.guard import adapt, alarms, early, episodes, memory
 from keepgate.guard.batch import Batch
 from keepgate.guard.rows import RowMaker, Rows, join, keepable, pick
 from keepgate.guard.settings import GuardSettings
@@ -78,7 +78,7 @@ class Rules:
     def _watch_traffic(self, batch: Batch) -> None:
         warning = self.state.early
         since = warning.since
-        warning.observe(batch.traffic, self._now)
+        warning.observe(batch.openers, self._now)
         if since is None and warning.detail:
             self._note("alarm", "traffic", warning.detail)
         elif since is not None and warning.since is None:
@@ -137,7 +137,17 @@ class Rules:
         if self.settings.action == "adapt":
             self.raise_thresholds(self._now)
 
+    def suspects_complaints(self) -> bool:
+        state = self.state
+        return (
+            self.settings.source == "truth"
+            and state.raised is None
+            and adapt.look_like_complaints(state.labels, state.labels_read, state.drawn)
+        )
+
     def raise_thresholds(self, now: float) -> None:
+        if self.suspects_complaints():
+            return
         self._now = self.state.raised_at = now
         self.state.fresh.better_than = None
         self._recertify("kept error passed the limit", *self._fresh())
@@ -199,10 +209,10 @@ class Rules:
         assert limit is not None
         before = self.thresholds
         low, high = adapt.recertify(labels, traffic, self.settings, self.configured, self.high)
-        count = int(keepable(labels, self.configured.high).sum())
+        counted = pick(labels, keepable(labels, self.configured.high))
         state.fresh.next_certificate = state.labels_read + int(np.clip(len(labels) // 4, 20, 1000))
         certified, earlier = high, state.fresh.better_than
-        if earlier and count * limit < _SETTLING_ERRORS:
+        if earlier and episodes.count(counted) * limit < _SETTLING_ERRORS:
             # Having few labels since things got better is no reason to keep less than before.
             low, high = min(low, earlier[0]), min(high, earlier[1])
         raised = None if high == self.configured.high else (low, high)
@@ -219,7 +229,8 @@ class Rules:
             found = f"certify kept error of at most {limit * 100:g}% from {high:.4f} up"
         if state.raised and low < high:
             found += f"; answers from {low:.4f} up may fall back"
-        self._note("moved", "kept_error", f"{cause}: {count} fresh labels {found}")
+        evidence = f"{len(counted)} fresh labels{episodes.mention(counted)}"
+        self._note("moved", "kept_error", f"{cause}: {evidence} {found}")
 
     def _try_containment(self, limit: float) -> None:
         labels, traffic = map(self._since_raised, self._fresh())

@@ -16,14 +16,15 @@ from keepgate.core.policy import Policy
 from keepgate.guard.alarms import Alarm
 from keepgate.guard.batch import Cursors
 from keepgate.guard.early import EarlyWarning
-from keepgate.guard.rows import LABEL, TRAFFIC, Rows
+from keepgate.guard.rows import LABEL, TRAFFIC, Rows, widened
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import LeastChance
 from keepgate.ledger.protocol import StateStore
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had no episodes."""
 
 EventKind = Literal["alarm", "contained", "cleared", "moved", "yielded", "relearned"]
 
@@ -66,6 +67,8 @@ class State(msgspec.Struct, kw_only=True):
     cursors: Cursors
     saved: float = 0.0
     labels_read: int = 0
+    drawn: int = 0
+    """Decisions that were drawn for a true label."""
     labels: Rows = msgspec.field(default_factory=lambda: np.zeros(0, LABEL))
     traffic: Rows = msgspec.field(default_factory=lambda: np.zeros(0, TRAFFIC))
     kept_chance: LeastChance = msgspec.field(default_factory=LeastChance)
@@ -83,6 +86,11 @@ class State(msgspec.Struct, kw_only=True):
     calibration_sure: bool = True
     early: EarlyWarning = msgspec.field(default_factory=EarlyWarning)
     history: list[Event] = []
+
+    def __post_init__(self) -> None:
+        if self.format < FORMAT:
+            self.labels, self.traffic = widened(self.labels, LABEL), widened(self.traffic, TRAFFIC)
+            self.format = FORMAT
 
 
 class _NewestConfig(msgspec.Struct):

@@ -40,7 +40,14 @@ def _message(rules: Rules, unanswered: float | None) -> str:
     if state.contained:
         return "The configured thresholds are not safe now; the raised ones hold the budget."
     message = f"Kept error passed the limit ({state.kept_error.detail})."
-    if state.raised and rules.high == NEVER:
+    if rules.suspects_complaints():
+        held = ", so the thresholds stay as they are" if rules.settings.action == "adapt" else ""
+        message += (
+            f" But only {state.labels_read:,} of {state.drawn:,} decisions drawn for review have a "
+            f"label, and nearly all are errors. They look like complaints{held}. Send complaints "
+            'with "complaint": true, and label the drawn decisions, right ones too.'
+        )
+    elif state.raised and rules.high == NEVER:
         message += " Nothing is kept until labels on the other answers certify a threshold."
     elif state.raised:
         message += " The thresholds are raised."

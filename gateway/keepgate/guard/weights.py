@@ -5,12 +5,14 @@ import math
 import msgspec
 import numpy as np
 
+from keepgate.guard import episodes
 from keepgate.guard.rows import Rows
 from keepgate_calibrators.scores import Floats
 
 _RECENT_DECISIONS = 200
 _MAX_PERIODS = 128
 _LABELS_PER_STRATUM, _MAX_STRATA = 100, 10
+_EPISODES_PER_STRATUM = 20
 _UNEVEN = 3.0
 """Standard errors between a stratum's share of the labels and of the traffic."""
 
@@ -59,7 +61,12 @@ def match_traffic(labels: Rows, traffic: Rows, high: float) -> tuple[Floats, flo
     stake = labels["stake"].astype(np.float64)
     if not len(labels) or not len(traffic):
         return stake, -math.inf
-    strata = int(np.clip(len(labels) // _LABELS_PER_STRATUM, 2, _MAX_STRATA))
+    strata = int(np.clip(episodes.count(labels) // _LABELS_PER_STRATUM, 2, _MAX_STRATA))
+    # The labels' and the traffic's worth in independent rows.
+    size = stake.sum() ** 2 / (stake @ episodes.weight_of_episode(labels, stake))
+    traffic_size = len(traffic) / episodes.weight_of_episode(traffic, np.ones(len(traffic))).mean()
+    if traffic_size < len(traffic):
+        strata = int(np.clip(traffic_size // _EPISODES_PER_STRATUM, 2, strata))
     ranked = np.sort(traffic["confidence"])
     ranks = np.arange(1, strata) * len(ranked) // strata
     # A sliver beside `high` would hold few labels, and get a wild weight.
@@ -70,10 +77,9 @@ def match_traffic(labels: Rows, traffic: Rows, high: float) -> tuple[Floats, flo
     seen = np.diff(np.r_[0, np.searchsorted(ranked, edges), len(ranked)])
 
     # Weights estimated from an even sample would only add noise.
-    size = stake.sum() ** 2 / (stake @ stake)
     label_share, traffic_share = labelled / stake.sum(), seen / len(ranked)
-    share = (label_share * size + seen) / (size + len(ranked))
-    noise = np.sqrt(share * (1 - share) * (1 / size + 1 / len(ranked)))
+    share = (label_share * size + traffic_share * traffic_size) / (size + traffic_size)
+    noise = np.sqrt(share * (1 - share) * (1 / size + 1 / traffic_size))
     if (np.abs(label_share - traffic_share) <= _UNEVEN * noise + 1e-9).all():
         return stake, -math.inf
 

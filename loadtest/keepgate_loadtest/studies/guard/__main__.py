@@ -14,7 +14,7 @@ from tqdm import trange
 
 from keepgate.core.policy import Policy
 from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.studies.guard import trials
+from keepgate_loadtest.studies.guard import bursts, trials
 from keepgate_loadtest.studies.guard.pools import score_pools, with_error
 from keepgate_loadtest.studies.guard.simulation import Pool
 from keepgate_models.bundled import fashion_test_sample
@@ -108,6 +108,23 @@ def demo(study: Study) -> Iterator[list[Any]]:
         yield [SCENARIOS[name].description, len(seconds), *_spread(np.array(seconds))]
 
 
+def episodes(study: Study) -> Iterator[list[Any]]:
+    yield ["Requests in a burst", "Labelled", "Runs", "Kept error", "Calibration", "Early warning"]
+    seeds = [(study.seed, run) for run in range(max(1, round(500 * study.scale)))]
+    cases = [(each, 1.0) for each in (bursts.INDEPENDENT, *bursts.DECLARED, bursts.UNDECLARED)]
+    for traffic, rate in (*cases, (bursts.INDEPENDENT, 0.3), (bursts.DECLARED[-2], 0.3)):
+        fired = np.mean([bursts.false_alarms(traffic, seed, rate) for seed in seeds], axis=0)
+        yield [traffic, f"{rate:.0%}", len(seeds), *(f"{share:.1%}" for share in fired)]
+
+
+def episode_delay(study: Study) -> Iterator[list[Any]]:
+    yield ["Requests in a burst", "Runs", "Requests until the alarm at 15%"]
+    seeds = [(study.seed, run) for run in range(max(1, round(50 * study.scale)))]
+    for traffic in (bursts.INDEPENDENT, *(bursts.DECLARED[n] for n in (2, 5, 7))):
+        sent = [[bursts.requests_until_alarm(traffic, 0.15, seed)] for seed in seeds]
+        yield [traffic, len(seeds), *_spread(np.array(sent))]
+
+
 def cost(study: Study) -> Iterator[list[Any]]:
     yield ["Decisions in a step", "Labelled", "CPU µs a step", "CPU µs a decision"]
     for step, rate in ((25, 0.5), (500, 0.0), (500, 0.05), (500, 1.0), (2500, 0.02)):
@@ -117,7 +134,10 @@ def cost(study: Study) -> Iterator[list[Any]]:
         yield [step, f"{rate:.0%}", f"{took:.0f}", f"{took / step:.1f}"]
 
 
-PARTS = {part.__name__: part for part in (false_alarms, delay, scenarios, adapt, demo, cost)}
+PARTS = {
+    part.__name__: part
+    for part in (false_alarms, delay, scenarios, adapt, demo, episodes, episode_delay, cost)
+}
 
 
 def main() -> None:

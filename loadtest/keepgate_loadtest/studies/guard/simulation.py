@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -106,9 +107,20 @@ class Tally:
 
 
 class Simulation:
-    """One gateway whose cloud always answers. `rate` is the review rate, or the audit rate."""
+    """One gateway whose cloud always answers. `rate` is the review rate, or the audit rate.
 
-    def __init__(self, policy: Policy, settings: GuardSettings, rate: float, seed: Any) -> None:
+    With `by_doubt`, half of the draw of kept answers goes to where errors are likely.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        settings: GuardSettings,
+        rate: float,
+        seed: Any,
+        by_doubt: bool = False,
+    ) -> None:
+        self._by_doubt = by_doubt
         self._logs = _Logs()
         self._ledger = cast(GuardLedger, self._logs)
         self.guard = Guard(self._ledger, settings, policy, Scope("edge"))
@@ -127,26 +139,35 @@ class Simulation:
         """Send requests, `step` between two steps of the guard; stop early at the alarm `until`."""
         tally = Tally()
         while tally.requests < requests and not (until and self.state(until) == "firing"):
-            batch = pool.take(self._rng.integers(len(pool.label), size=step))
-            reasons = batch.reasons(self.guard.policy)
-            kept = reasons == Reason.CONFIDENT
-            drawn = self._rng.random(step) < self._rate
-            self._record(batch, reasons, drawn)
-            for each in (tally, self.total):
-                each.requests += step
-                each.kept += int(kept.sum())
-                each.kept_wrong += int(batch.wrong[kept].sum())
-                each.kept_labels += int(drawn[kept].sum())
-            start = time.thread_time()
-            follow(self._ledger, [self.guard], self.total.requests / REQUESTS_PER_SECOND)
-            tally.guard_seconds += time.thread_time() - start
+            self.send(pool.take(self._rng.integers(len(pool.label), size=step)), tally=tally)
         return tally
 
-    def _record(self, batch: Pool, reasons: NDArray[np.int8], draws: NDArray[np.bool_]) -> None:
-        logs, rate = self._logs, self._rate
+    def send(
+        self, batch: Pool, episodes: list[str] | None = None, tally: Tally | None = None
+    ) -> None:
+        """These requests, and then one step of the guard."""
+        reasons, tally = batch.reasons(self.guard.policy), tally or Tally()
+        kept = reasons == Reason.CONFIDENT
+        chances = np.full(len(kept), self._rate)
+        if self._by_doubt and self._rate < 1 and kept.any():
+            doubt = 1 - batch.confidence[kept]
+            chances[kept] = np.minimum(self._rate * (1 + doubt / doubt.mean()) / 2, 1)
+        drawn = self._rng.random(len(kept)) < chances
+        self._record(batch, episodes or [None] * len(kept), reasons, chances, drawn)
+        for each in (tally, self.total):
+            each.requests += len(kept)
+            each.kept += int(kept.sum())
+            each.kept_wrong += int(batch.wrong[kept].sum())
+            each.kept_labels += int(drawn[kept].sum())
+        start = time.thread_time()
+        follow(self._ledger, [self.guard], self.total.requests / REQUESTS_PER_SECOND)
+        tally.guard_seconds += time.thread_time() - start
+
+    def _record(self, batch: Pool, episodes: Sequence[str | None], *draw: NDArray[Any]) -> None:
+        logs = self._logs
         columns = (batch.confidence, batch.novelty, batch.prediction, batch.label, batch.cloud)
-        rows = zip(*(each.tolist() for each in (*columns, reasons, draws)), strict=True)
-        for confidence, novelty, prediction, label, cloud, reason, drawn in rows:
+        rows = zip(episodes, *(each.tolist() for each in (*columns, *draw)), strict=True)
+        for episode, confidence, novelty, prediction, label, cloud, reason, rate, drawn in rows:
             sequence = len(logs.decisions) + 1
             outcome: Outcome = "escalated" if reason else "kept"
             decision = Decision(
@@ -160,6 +181,7 @@ class Simulation:
                 raw_confidence=confidence,
                 confidence=confidence,
                 novelty=novelty,
+                episode=episode,
                 review_chance=rate,
                 review=drawn,
                 cloud_chance=1.0 if reason else rate,

@@ -1,0 +1,87 @@
+"""Rows of one episode tend to be right or wrong together, so they are one piece of evidence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepgate.guard.rows import Rows, pick
+from keepgate_calibrators.scores import Floats
+from keepgate_calibrators.sequential import grouped_bets, running_sums
+
+_RECENT_EPISODES = 1000
+"""Those that set the scale of a bet. One huge episode must not mute the alarms for long."""
+_LABELS_HELD = 3
+
+
+def numbered(rows: Rows) -> NDArray[np.intp]:
+    """Each row's episode, from 0 up. A row that names none is an episode of its own."""
+    named = rows["episode"] > 0
+    numbers = np.empty(len(rows), dtype=np.intp)
+    names, numbers[named] = np.unique(rows["episode"][named], return_inverse=True)
+    numbers[~named] = len(names) + np.arange(np.count_nonzero(~named))
+    return numbers
+
+
+def count(rows: Rows) -> int:
+    return int(numbered(rows).max(initial=-1)) + 1
+
+
+def weight_of_episode(rows: Rows, weight: Floats) -> Floats:
+    """For each row, the weight of its whole episode.
+
+    Where a variance has a weight squared, the weight times this allows for the worst case: an
+    episode that is all right or all wrong.
+    """
+    if not rows["episode"].any():
+        return weight
+    numbers = numbered(rows)
+    return np.bincount(numbers, weight)[numbers].astype(np.float64)
+
+
+def mention(rows: Rows) -> str:
+    """To follow a number of labels in a message."""
+    episodes = count(rows)
+    return "" if episodes == len(rows) else f" in {episodes} episode{'s' * (episodes > 1)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Bets:
+    """For each label: the log of each bet's factor, and the fresh money put in before it."""
+
+    logs: Floats
+    deposits: Floats
+
+
+def place_bets(rows: Rows, new: int, excess: Floats, sizes: Floats, worst: float) -> Bets:
+    """Bets that `excess`, which is at least -`worst`, has a positive mean; for the last `new` rows.
+
+    `excess` has a column for each of `sizes`, or one for all.
+    """
+    old, start = len(rows) - new, 0
+    if not rows["episode"].any():
+        start = old
+    elif old > _RECENT_EPISODES:
+        firsts = np.sort(np.unique(numbered(rows[:old]), return_index=True)[1])
+        start = int(firsts[-_RECENT_EPISODES:][0])
+    rows = rows[start:]
+    stake = rows["stake"].astype(np.float64)
+    return Bets(*grouped_bets(excess[start:], stake, numbered(rows), sizes, worst, new))
+
+
+def thinned(labels: Rows) -> Rows:
+    """A few labels for each episode, drawn in proportion to their stakes and sharing its total."""
+    if not labels["episode"].any():
+        return labels
+    # Stakes of kept and of other answers are on different scales.
+    group = 2 * numbered(labels) + labels["kept"]
+    stake = labels["stake"].astype(np.float64)
+    step = np.bincount(group, stake)[group] / _LABELS_HELD
+    # Seeded by ids, so that replicas agree and the labels play no part.
+    offset = np.random.default_rng(labels["id"][-8:]).random(group.max() + 1)[group]
+    reached, previous = running_sums(stake / step, group)
+    passed = np.floor(reached + offset)
+    hits = passed - np.where(previous < 0, 0, passed[previous])
+    labels = labels.copy()
+    labels["stake"] = np.where(np.bincount(group)[group] > _LABELS_HELD, hits * step, stake)
+    return pick(labels, labels["stake"] > 0)

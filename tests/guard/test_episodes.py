@@ -1,0 +1,150 @@
+"""Evidence is counted in episodes, and the budget in requests."""
+
+import msgspec
+import numpy as np
+import pytest
+
+from keepgate.guard import episodes, state
+from keepgate.guard.early import EarlyWarning
+from keepgate.guard.rows import LABEL
+from keepgate_calibrators.sequential import error_bet_sizes, grouped_bets
+from keepgate_loadtest.studies.guard import bursts
+from support.decisions import decision
+from support.guarded import Bench
+
+
+def send(bench, confidence, wrong, length, name):
+    """One labelled episode for each confidence."""
+    made = [
+        bench.decide([value] * length, episode=f"{name}-{number}")
+        for number, value in enumerate(confidence)
+    ]
+    each = np.repeat(np.broadcast_to(wrong, len(made)), length)
+    bench.label([one for episode in made for one in episode], each)
+    bench.step()
+
+
+def test_one_wrong_episode_is_one_error_even_if_its_labels_come_one_by_one():
+    bench = Bench()
+    for each in bench.decide([0.95] * 40, episode="glare"):
+        bench.label([each], True)
+        bench.step()
+    assert bench.events() == bench.events("calibration") == []
+    send(bench, [0.95] * 10, True, 40, "more")
+    assert bench.alarm
+    assert " episodes were wrong" in bench.guard.status()["message"]
+
+
+def test_a_few_right_episodes_do_not_end_an_alarm_and_many_do():
+    bench = Bench()
+    send(bench, [0.95] * 12, True, 2, "bad")
+    send(bench, [0.95] * 10, False, 60, "few")
+    assert bench.alarm
+    for part in range(3):
+        send(bench, [0.95] * 60, False, 10, f"many{part}")
+    assert bench.events() == ["alarm", "cleared"]
+
+
+@pytest.mark.parametrize(("count", "length", "certified"), [(20, 30, False), (300, 2, True)])
+def test_adapt_certifies_on_episodes(count, length, certified):
+    bench = Bench(action="adapt")
+    send(bench, [0.82] * 20, True, length, "bad")
+    assert bench.guard.policy.high == np.inf
+    send(
+        bench,
+        [0.97] * count + [0.82] * (count // 4),
+        np.arange(count * 5 // 4) >= count,
+        length,
+        "on",
+    )
+    assert bench.guard.policy.high == (0.97 if certified else np.inf)
+
+
+def test_interleaved_rows_bet_what_their_whole_groups_would():
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.repeat(np.arange(1, 21), 5))
+    wrong = rng.random(100) < 0.3
+    # A long first group holds the scale at the least that the boldest bet allows.
+    group, wrong = np.r_[[0] * 50, group], np.r_[[False] * 50, wrong]
+    sizes = error_bet_sizes(0.05)
+    logs, _ = grouped_bets((wrong - 0.05)[:, None], np.ones(150), group, sizes, 1.0, 100)
+    whole = np.bincount(group, wrong - 0.05)[1:] / 50
+    assert logs.sum(axis=0) == pytest.approx(np.log1p(np.outer(whole, sizes)).sum(axis=0))
+
+
+def test_thinning_keeps_each_episodes_weight_and_the_error():
+    rng = np.random.default_rng(0)
+    labels = np.zeros(60_000, LABEL)
+    labels["id"], labels["episode"] = np.arange(60_000), rng.integers(0, 2000, 60_000)
+    labels["wrong"] = rng.random(60_000) < 0.5
+    labels["stake"] = np.where(labels["wrong"], 0.1, 0.9)
+    few = episodes.thinned(labels)
+    assert len(few) < 6100
+    totals = [np.bincount(r["episode"].astype(int), r["stake"]) for r in (few, labels)]
+    assert totals[0] == pytest.approx(totals[1], rel=1e-4)
+    assert np.average(few["wrong"], weights=few["stake"]) == pytest.approx(0.1, abs=0.012)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_the_early_warning_sees_a_drift_and_not_a_declared_burst(declared):
+    rng, warning, template = np.random.default_rng(0), EarlyWarning(), decision()
+
+    def fires(numbers, least):
+        fired = False
+        for number in numbers:
+            name, value = str(number) if declared else None, rng.uniform(least, 1)
+            frame = msgspec.structs.replace(template, confidence=value, episode=name)
+            for _ in range(2):
+                warning.observe([frame] * 15, 0.0)
+            fired |= warning.since is not None
+        return fired
+
+    assert fires(range(1500 if declared else 300), 0.6) != declared
+    assert not warning.learning
+    assert fires(range(2000, 2100), 0.9)
+
+
+def test_a_state_of_the_first_format_keeps_its_alarm_and_labels():
+    bench = Bench(action="adapt")
+    bench.label(bench.decide([0.9] * 30), True)
+    bench.step()
+    old = msgspec.structs.asdict(bench.guard._rules.state) | {"format": 1}
+    del old["drawn"]
+    for name in ("labels", "traffic"):
+        old[name] = old[name][[field for field in old[name].dtype.names if field != "episode"]]
+    opened = state._decode(msgspec.msgpack.encode(old, enc_hook=state._pack_array), state.State)
+    assert opened.raised == (np.inf, np.inf)
+    assert opened.labels.tobytes() == bench.guard._rules.state.labels.tobytes()
+
+
+def test_adapt_waits_while_the_labels_look_like_complaints():
+    bench = Bench(action="adapt")
+    made = bench.decide([0.9] * 300)
+    bench.label(made[::34], True)
+    bench.step()
+    assert bench.alarm
+    assert bench.guard.policy == bench.policy
+    message = bench.guard.status()["message"]
+    assert "9 of 300" in message
+    assert '"complaint": true' in message
+    bench.label(made, np.arange(300) % 2 == 0)
+    bench.step()
+    assert bench.guard.policy.high == np.inf
+    assert "complaint" not in bench.guard.status()["message"]
+
+
+@pytest.mark.slow
+def test_declared_bursts_raise_no_more_false_alarms_than_independent_traffic():
+    def fired(traffic):
+        return np.sum([bursts.false_alarms(traffic, seed) for seed in range(60)], axis=0)
+
+    usual = fired(bursts.INDEPENDENT)
+    assert (fired(bursts.UNDECLARED)[:2] > usual[:2] + 20).all()
+    for traffic in (bursts.Bursts(10), *bursts.DECLARED[-3:]):
+        assert (fired(traffic) <= usual).all(), traffic
+
+
+def test_a_breach_that_lies_in_few_long_episodes_is_found():
+    # 15% of the requests are wrong, but under 2% of the episodes.
+    traffic = bursts.Bursts(30, errors_in="long")
+    assert max(bursts.requests_until_alarm(traffic, 0.15, seed) for seed in range(3)) < 15_000
