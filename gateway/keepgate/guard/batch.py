@@ -86,7 +86,7 @@ class BatchMaker:
     def _add_due(self, batch: Batch, due: int, end: int, now: float) -> int:
         """With a label delay, a decision is looked up again once it is that old."""
         made_by = now - self._settings.label_delay
-        if self._next_due[0] == due and self._next_due[1] > made_by:
+        if self._next_due[0] == due and made_by < self._next_due[1] < now + _CLOCK_FAULT:
             return due
         for size in _DUE_PAGE_SIZES:
             page = self._ledger.decisions_after(due, size, current=True, scope=self._scope)
