@@ -99,8 +99,8 @@ class _Episodes:
         start = np.searchsorted(episode, episode)
 
         def so_far(terms: Floats) -> Floats:
-            total = np.concatenate([[0.0], np.cumsum(terms[order])])
-            return total[1:] - total[start]
+            total: Floats = np.concatenate([[0.0], np.cumsum(terms[order])])
+            return np.asarray(total[1:] - total[start])
 
         continued = np.flatnonzero(episode[1:] == episode[:-1])
         return cls(step[order], so_far(part), so_far(whole), continued, draws.heaviest)

@@ -28,10 +28,14 @@ def with_episodes(records: Records) -> tuple[Records, str | None]:
     episodes had to be guessed."""
     episode = np.full(len(records), -1) if records.episode is None else records.episode.copy()
     free = np.flatnonzero(episode < 0)
-    wrong = records.known & ~records.correct
-    columns = (_inputs(records), records.confidence, wrong, records.known, _sections(records))
-    inputs, confidence, wrong, known, section = (column[free] for column in columns)
-    bursts = find_bursts(inputs, confidence, wrong, known, section)
+    known = records.known[free]
+    bursts = find_bursts(
+        _inputs(records)[free],
+        records.confidence[free],
+        known & ~records.correct[free],
+        known,
+        _sections(records)[free],
+    )
     if bursts is None and records.episode is None:
         return records, None
     own = np.arange(len(free)) if bursts is None else bursts.episode

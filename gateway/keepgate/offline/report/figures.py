@@ -182,7 +182,8 @@ def _gap_noise_limit(answers: Answers) -> float:
     confidence, weight = answers.confidence, answers.weight
     deviation = weight * np.sqrt(confidence * (1 - confidence))
     if answers.episode is not None:
-        deviation, weight = (np.bincount(answers.episode, each) for each in (deviation, weight))
+        deviation = np.bincount(answers.episode, deviation).astype(np.float64)
+        weight = np.bincount(answers.episode, weight).astype(np.float64)
     spread = math.sqrt(deviation @ deviation)
     # One more row allows for how skewed the count of errors is when few are expected.
     return float((_NORMAL_99 * spread + weight.max()) / weight.sum())
