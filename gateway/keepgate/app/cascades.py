@@ -13,6 +13,7 @@ from keepgate.cascade.background import cancel
 from keepgate.cascade.running import RunningCascade
 from keepgate.cascade.setup import Loaded, load
 from keepgate.config.load import ConfigFile, parse_file, read_config
+from keepgate.config.opening import Written, check_reload
 from keepgate.config.schema import SharedSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import ConfigError, KeepgateError
@@ -60,6 +61,7 @@ class Cascades:
         self._tasks: set[asyncio.Task[None]] = set()
         self._shared_files = watch({}, file.shared)
         self.shared = file.shared
+        self._in_force = Written(source[1] if source else b"", file.shared.server)
         self.configured = _configured(file)
         """Every key of the config, also where only one is served."""
         self.reload_hook: ReloadHook | None = None
@@ -134,21 +136,22 @@ class Cascades:
 
         slot.watcher = asyncio.create_task(run())
 
-    async def _read(self, content: bytes | None) -> ConfigFile:
+    async def _read(self, content: bytes | None) -> tuple[ConfigFile, bytes]:
         assert self._source is not None
         path = self._source[0]
-        return await asyncio.to_thread(
-            parse_file, read_config(path) if content is None else content, path
-        )
+        content = read_config(path) if content is None else content
+        file = await asyncio.to_thread(parse_file, content, path)
+        await asyncio.to_thread(check_reload, self._in_force, Written(content, file.shared.server))
+        return file, content
 
-    def _check_shared(self, shared: SharedSettings) -> Callable[[], None]:
+    def _check_shared(self, shared: SharedSettings, content: bytes) -> Callable[[], None]:
         """Raises to refuse them; otherwise returns what puts them in force."""
         if changed := shared.ledger.needs_restart(self.shared.ledger):
             raise ConfigError(f"ledger.{changed} cannot change while serving; undo it, or restart")
         then = self.reload_hook(shared.server) if self.reload_hook else None
 
         def switch() -> None:
-            self.shared = shared
+            self.shared, self._in_force = shared, Written(content, shared.server)
             if then is not None:
                 then()
 
@@ -156,12 +159,12 @@ class Cascades:
 
     async def _apply_file(self, content: bytes | None, files: Files) -> bool:
         try:
-            file = await self._read(content)
+            file, content = await self._read(content)
             watch(files, file.shared)
-            keys, switch_shared = self._keys(file), self._check_shared(file.shared)
+            keys, switch_shared = self._keys(file), self._check_shared(file.shared, content)
             # A flat file applies whole or not at all, which its one cascade sees to.
             if keys != [""] or "" not in self.slots:
-                await self._change_members(keys, content or b"")
+                await self._change_members(keys, content)
                 switch_shared()
             self.configured = _configured(file)
         except Exception as error:
@@ -192,8 +195,8 @@ class Cascades:
 
     async def _apply_cascade(self, slot: Slot, content: bytes | None, files: Files) -> bool:
         try:
-            file = await self._read(content)
-            switch_shared = self._check_shared(file.shared)
+            file, content = await self._read(content)
+            switch_shared = self._check_shared(file.shared, content)
             if slot.key not in self._keys(file):
                 return True
         except Exception:

@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from keepgate.config.bounds import MAX_CONFIG_BYTES
 from keepgate.config.files import Signature, named_files, signature
 from keepgate.config.schema import SharedSettings
+from keepgate.core.files import read_at_most
 
 POLL_SECONDS = 0.1
 SETTLE_SECONDS = 0.9
@@ -57,7 +59,7 @@ class Watcher:
     def _snapshot(self) -> tuple[bytes | None, Files]:
         content = None
         with suppress(OSError):
-            content = self._path.read_bytes()
+            content = read_at_most(self._path, MAX_CONFIG_BYTES)
         return content, {path: signature(path) for path in self._tried[1]}
 
 

@@ -12,6 +12,7 @@ from ruamel.yaml.comments import Comment, CommentedMap, Format, LineCol
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from keepgate.config.load import parse_file
+from keepgate.config.opening import END_MARK, Written, cut_off
 from keepgate.core.errors import ConfigError
 from keepgate.core.names import class_name
 from keepgate_models.text import match_text
@@ -19,7 +20,7 @@ from keepgate_models.text import match_text
 
 def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], Any]) -> bytes:
     """The config with these values, keyed like `("policy", "high")`. The result is valid."""
-    parse_file(content, path)
+    before = Written(content, parse_file(content, path).shared.server)
     found = match_text(content)
     text = str(found).replace("\r\n", "\n")
     yaml, values = _open(text)
@@ -37,6 +38,9 @@ def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], An
     yaml.dump(values, edited)
     if _meaning(edited.getvalue()) != wanted:
         raise ConfigError(f"{path} cannot be edited without changing other values; edit it by hand")
+    if cut_off(before, Written(edited.getvalue().encode(), before.server)):
+        # A running gateway must not take the shorter file for half of one.
+        edited.write(f"{END_MARK}\n")
     try:
         result = edited.getvalue().encode(
             "utf_8_sig" if found.bom and found.encoding == "utf_8" else found.encoding

@@ -1,5 +1,6 @@
-"""Replacing a file, so that a reader sees the old one or the new one, even after a crash."""
+"""Reading a file within a limit, and replacing one so that a reader never sees half of it."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -9,6 +10,17 @@ from pathlib import Path
 from typing import IO
 
 from keepgate.core.errors import RequestError
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    """Raises OSError for a larger file, without reading the rest."""
+    content = bytearray()
+    with path.open("rb") as stream:
+        while part := stream.read(2**16):
+            content += part
+            if len(content) > limit:
+                raise OSError(errno.EFBIG, f"it is over the limit of {limit} bytes")
+    return bytes(content)
 
 
 @contextmanager
