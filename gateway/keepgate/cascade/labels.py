@@ -1,17 +1,17 @@
 """Checks feedback, and has each decision's own cascade judge it, before it is stored."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
 from keepgate.cascade.setup import Setup
+from keepgate.core import clock
 from keepgate.core.decision import Decision, Label
 from keepgate.core.errors import BadItem, RequestError
 from keepgate.core.messages import FeedbackReply, FeedbackRequest
 from keepgate.core.parsing import check_nesting
 from keepgate.kinds.judging import add_feedback
-from keepgate.kinds.values import is_blank
+from keepgate.kinds.values import check_answer_size, is_blank
 from keepgate.ledger.protocol import Decisions
 
 MAX_LABELS = 10_000
@@ -44,7 +44,7 @@ def store_labels(
             add_feedback(kind, decision, label, now)
         except RequestError as error:
             raise BadItem(index, str(error)) from None
-        if decision.time < time.time() - setup.config.monitor.window:
+        if decision.time < clock.now() - setup.config.monitor.window:
             late.add(index)
 
     if labels:
@@ -71,6 +71,7 @@ def _read(index: int, item: FeedbackRequest, choose: Choose) -> Label:
         if item.complaint and item.correct:
             raise RequestError("a complaint says that the answer was wrong; leave out one of them")
         check_nesting(item.label)
+        check_answer_size(item.label, "`label`")
         return Label(
             label=item.label,
             correct=item.correct,

@@ -76,10 +76,13 @@ class Visit:
         """Counts what is held against one cascade of several."""
         if self._budget is None or self._cascade is not None:
             return
-        if cascade.held and cascade.held + self.held > CASCADE_SHARE * self._budget.size:
+        room = int(CASCADE_SHARE * self._budget.size)
+        # One huge request leaves room for its own cascade's small ones.
+        size = min(self.held, int(LARGE_SHARE * room))
+        if cascade.held + size > room:
             raise Unavailable("this model is overloaded (memory for requests); try again shortly")
-        self._cascade, self._joined = cascade, self.held
-        cascade.held += self.held
+        self._cascade, self._joined = cascade, size
+        cascade.held += size
 
     def release(self) -> None:
         budget, self._budget = self._budget, None

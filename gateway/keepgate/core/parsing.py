@@ -1,7 +1,7 @@
 """Turns callers' JSON into messages, or into an error that names the cause."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +16,7 @@ from keepgate.core.messages import BatchRequest, FeedbackRequest, PredictRequest
 MAX_NESTING = 32
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NESTING = (list, dict)
 _NULL = msgspec.Raw(b"null")
 _POSITION = re.compile(r"\(byte (\d+)\)")
 _OPENS_A_LIST = re.compile(rb'\s*(\[|\{\s*("model"\s*:\s*"[^"]*"\s*,\s*)?"items")')
@@ -143,18 +144,24 @@ def _item_with_nan(body: bytes) -> str:
 
 
 def check_nesting(*values: Any) -> None:
-    level: list[Any] = [value for value in values if isinstance(value, list | dict)]
+    level = _containers(values)
     for _ in range(MAX_NESTING):
         if not level:
             return
         level = [
             child
             for value in level
-            for child in (value.values() if isinstance(value, dict) else value)
-            if isinstance(child, list | dict)
+            for child in _containers(value.values() if isinstance(value, dict) else value)
         ]
     if level:
         raise RequestError(_TOO_DEEP)
+
+
+def _containers(values: Collection[Any]) -> list[Any]:
+    # A long list of numbers is passed over without a step of Python for each.
+    if len(values) > 64 and not any(issubclass(t, _NESTING) for t in set(map(type, values))):
+        return []
+    return [value for value in values if isinstance(value, _NESTING)]
 
 
 def _plain(value: Any) -> Any:

@@ -11,9 +11,11 @@ from typing import Any
 import msgspec
 
 from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.files import read_at_most
 from keepgate.kinds.values import check_json
 from keepgate_models.text import decode_text
 
+MAX_CATALOG_BYTES = 4 * 2**20
 MAX_REQUEST_TOOLS_BYTES = 512 * 1024
 _CPU_SECONDS = 0.5
 _TOOL_EXAMPLE = '{"name": "set_alarm", "description": "...", "parameters": {JSON Schema}}'
@@ -142,7 +144,7 @@ def _read_tool(tool: Any, index: int) -> dict[str, Any]:
 def load_catalog(path: Path) -> Catalog:
     """Read a JSON file holding a list of tools, or `{"tools": [...]}`. Raises ConfigError."""
     try:
-        tools = msgspec.json.decode(decode_text(Path(path).read_bytes()))
+        tools = msgspec.json.decode(decode_text(read_at_most(Path(path), MAX_CATALOG_BYTES)))
         if isinstance(tools, dict) and "tools" in tools:
             tools = tools["tools"]
         if tools == []:

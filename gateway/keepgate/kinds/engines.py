@@ -8,6 +8,9 @@ from typing import Any
 from keepgate.core.errors import RequestError
 from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
+from keepgate.kinds.values import check_answer_size
+
+MAX_LOGITS = 100_000
 
 _PLAIN_KEYS = ("prediction", "confidence", "logits", "warning")
 _FORMS = 'send {"prediction": ..., "confidence": 0.93}, Needle\'s reply, or a whole chat completion'
@@ -36,6 +39,8 @@ def read_edge_answer(edge: Any, kind: AnswerKind) -> EdgeAnswer:
     if not isinstance(edge, dict):
         raise RequestError(f"edge is {reprlib.repr(edge)}; {_FORMS}")
     if "prediction" in edge:
+        # Before it is read, which takes longer.
+        check_answer_size(edge["prediction"], "edge.prediction")
         answer = _plain(edge, kind)
     elif "function_calls" in edge or "success" in edge:
         answer = _needle(edge, kind)
@@ -45,6 +50,8 @@ def read_edge_answer(edge: Any, kind: AnswerKind) -> EdgeAnswer:
         answer = EdgeAnswer(None, warning=f"the engine failed: {edge['error']!s:.200}")
     else:
         raise RequestError(f"edge has no prediction, function_calls or choices; {_FORMS}")
+    if "prediction" not in edge:
+        check_answer_size(answer.prediction, "the answer in `edge`")
     if answer.prediction is None or answer.flagged:
         return answer
     problem = kind.problem(answer.prediction)
@@ -63,6 +70,8 @@ def _confidence(value: Any) -> float | None:
 
 
 def _logits(value: Any) -> list[float]:
+    if isinstance(value, list) and len(value) > MAX_LOGITS:
+        raise RequestError(f"edge.logits has over {MAX_LOGITS} values; send `confidence` instead")
     if not (
         isinstance(value, list)
         and len(value) >= 2

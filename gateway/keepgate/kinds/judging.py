@@ -7,6 +7,7 @@ from msgspec import structs
 from keepgate.core.decision import Decision, Label
 from keepgate.core.judgement import Grade, Judgement
 from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.values import check_answer_size
 
 FEEDBACK = "feedback"
 """The judge, where a person said right or wrong."""
@@ -46,6 +47,7 @@ def add_cloud_answer(
     kind: AnswerKind, decision: Decision, prediction: Any, confidence: float | None
 ) -> None:
     """Changes nothing if judging raises RequestError."""
+    check_answer_size(prediction, "the cloud's answer")
     edge, said = decision.edge_prediction, decision.judgement
     agreement, of_cloud = judge(kind, edge, prediction), None
     if decision.label is not None:

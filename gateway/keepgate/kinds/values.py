@@ -6,9 +6,20 @@ from collections.abc import Hashable
 from typing import Any
 
 from keepgate.core.errors import RequestError
+from keepgate.core.parsing import to_body
 
 MAX_DEPTH = 32
 """Comparing and checking values recurses, so nesting is bounded where they come in."""
+MAX_ANSWER_BYTES = 256 * 2**10
+
+
+def check_answer_size(value: Any, what: str) -> None:
+    """For each answer or label that a ledger will store: a few huge ones would evict the rest."""
+    if value is not None and len(to_body(value)) > MAX_ANSWER_BYTES:
+        raise RequestError(
+            f"{what} is over {MAX_ANSWER_BYTES} bytes as JSON; give the answer alone, "
+            "without the data that it was made from"
+        )
 
 
 def is_blank(value: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ _DECODERS: dict[bytes, Any] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
 }
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+_LARGE_PIXELS = 4_000_000
+_ONE_LARGE_IMAGE = threading.Lock()
+"""Decoded, a large photo takes 100 MB or more, so the models of one process take turns."""
 
 
 class ImageInput(NumericInput):
@@ -81,7 +86,7 @@ class ImageInput(NumericInput):
         if not isinstance(file, str | bytes):
             return super().read(example)
         image = self._decode(_from_base64(file) if file[:3] not in _DECODERS else file)
-        return self._feed(np.atleast_3d(np.asarray(self._frame(image))))
+        return self._feed(np.atleast_3d(np.asarray(image)))
 
     def samples(self) -> list[Feed]:
         shape = (self._height, self._width, len(self._mode))
@@ -105,12 +110,17 @@ class ImageInput(NumericInput):
         try:
             image = _DECODERS[file[:3]](io.BytesIO(file))
             self._check_size(image.width, image.height, "the image has")
-            image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit grey to white rather than scale it.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            converted: Image.Image = image.convert("RGBA") if image.mode == "P" else image
-            return converted.convert(self._mode)
+            with _ONE_LARGE_IMAGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
+                # Each step lets go of the one before, and none copies without need.
+                ImageOps.exif_transpose(image, in_place=True)
+                if image.mode.startswith("I"):
+                    # Pillow would clip 16-bit grey to white rather than scale it.
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                if image.mode == "P":
+                    image = image.convert("RGBA")
+                if image.mode != self._mode:
+                    image = image.convert(self._mode)
+                return self._frame(image)
         except InputError:
             raise
         except Exception as error:  # Pillow has no one class for a damaged file.
