@@ -1,0 +1,83 @@
+"""The manual's table of limits says what the code does."""
+
+import re
+from pathlib import Path
+
+from keepgate.cascade import batcher, labels, turn
+from keepgate.cloud.settings import AuditSettings, CloudSettings
+from keepgate.config import bounds, load
+from keepgate.config.schema import EdgeSettings
+from keepgate.config.server import ServerSettings
+from keepgate.core import json_size, memory, messages, parsing
+from keepgate.core.oip.messages import MAX_RANK
+from keepgate.http import dispatcher, server
+from keepgate.http.wire import body, connection
+from keepgate.kinds import catalog, classes, engines, values
+from keepgate.ledger import recorder
+from keepgate.monitor.settings import MonitorSettings
+from keepgate_models.settings import ImageSettings
+
+ROOT = Path(__file__).parents[2]
+UNITS = {"": 1, " KiB": 2**10, " MiB": 2**20, " MB": 10**6, "%": 0.01}
+SECTIONS = {
+    "server": ServerSettings,
+    "edge": EdgeSettings,
+    "edge.image": ImageSettings,
+    "cloud": CloudSettings,
+    "audit": AuditSettings,
+    "monitor": MonitorSettings,
+}
+# By how each row starts: the numbers in its limit, apart from a config key's default.
+CONSTANTS = {
+    "connections": [connection.SPARE_CONNECTIONS, 3, 4],
+    "URL and headers": [connection.MAX_HEAD_BYTES, connection.MAX_HEADERS],
+    "requests sent ahead": [connection.MAX_PIPELINED],
+    "time for headers": [connection.STALL_SECONDS],
+    "time between requests": [server.KEEP_ALIVE_SECONDS],
+    "time for a body": [body.READ_SECONDS],
+    "JSON in a body": [json_size.MAX_OBJECTS, json_size.MAX_PARSED_BYTES],
+    "nesting": [parsing.MAX_NESTING],
+    "dimensions": [MAX_RANK],
+    "labels in a request": [labels.MAX_LABELS],
+    "`slice`": [messages.MAX_SLICE_LENGTH, messages.MAX_KEY_LENGTH],
+    "an answer or a label": [values.MAX_ANSWER_BYTES],
+    "a label that is a class": [classes.MAX_CLASS_LENGTH],
+    "`edge.logits`": [engines.MAX_LOGITS],
+    "`tools`": [catalog.MAX_REQUEST_TOOLS_BYTES],
+    "a model's own outputs": [turn.MAX_OUTPUT_BYTES],
+    "gateways": [dispatcher.MAX_HOPS],
+    "requests in memory": [memory.BUFFERED_BODIES, memory.LEAST_BUDGET],
+    f"the part of that for requests over {memory.LARGE_REQUEST >> 10} KiB": [
+        memory.LARGE_SHARE,
+        memory.ADDRESS_SHARE,
+        memory.CASCADE_SHARE,
+    ],
+    "one batch": [turn.MAX_BATCH_BYTES],
+    "time for the model": [batcher.STUCK_SECONDS],
+    "decisions waiting": [recorder.MAX_HELD_BYTES],
+    "time to drain": [server.DRAIN_SECONDS],
+    "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
+    "a catalog": [catalog.MAX_CATALOG_BYTES],
+}
+
+
+def numbers(text):
+    found = re.findall(rf"(\d(?:[\d,.]*\d)?)({'|'.join(filter(None, UNITS))}|)", text)
+    return [round(float(number.replace(",", "")) * UNITS[unit], 6) for number, unit in found]
+
+
+def test_every_number_in_the_table_is_the_codes():
+    rows = re.findall(r"^\| (.*?) \| (.*?) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    unused = dict(CONSTANTS)
+    for what, limit in rows[1:]:
+        keys = re.findall(r"`([\w.]+)\.(\w+)`, \d", limit)
+        wanted = [SECTIONS[section].model_fields[key].default for section, key in keys]
+        wanted += unused.pop(next((start for start in unused if what.startswith(start)), ""), [])
+        assert numbers(limit) == wanted, what
+    assert not unused
+
+
+def test_the_systemd_unit_has_files_enough_for_every_connection():
+    unit = (ROOT / "deploy/systemd/keepgate.service").read_text()
+    files = int(re.search(r"^LimitNOFILE=(\d+)", unit, re.MULTILINE)[1])
+    assert files * 3 // 4 > ServerSettings().max_pending + connection.SPARE_CONNECTIONS
