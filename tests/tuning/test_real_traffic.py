@@ -95,3 +95,12 @@ def test_bursts_are_named_and_independent_traffic_is_not():
 def test_skipped_wrong_answers_do_not_break_the_promise():
     assert study.skipping(0.5, 100).broken <= 0.11
     assert study.skipping(0.5, 20, vouched=True).broken > 0.9
+
+
+@pytest.mark.slow
+def test_popular_inputs_keep_the_promise_only_with_their_repeats():
+    assert (
+        study.popular_inputs(200).broken
+        <= 0.07
+        < study.popular_inputs(200, deduplicated=True).broken
+    )

@@ -29,6 +29,7 @@ from keepgate_calibrators.scores import Floats
 TARGET = 0.05
 EPISODES = 1000
 _WORST = 0.2
+_POPULARITY = 1 / np.arange(1, EPISODES + 1) ** 1.1
 Random = np.random.Generator
 
 
@@ -147,12 +148,30 @@ def coverage(traffic: Traffic, trials: int) -> float:
     return covered / trials
 
 
-def zipf(random: Random, rows: int = 3000) -> Drawn:
-    """Independent requests for inputs of very unequal popularity."""
-    inputs = Traffic().draw(random)
-    popularity = 1 / np.arange(1, EPISODES + 1) ** 1.1
-    asked = random.choice(EPISODES, rows, p=popularity / popularity.sum())
+def _requests_for(inputs: Drawn, random: Random, rows: int = 3000) -> Drawn:
+    asked = random.choice(EPISODES, rows, p=_POPULARITY / _POPULARITY.sum())
     return Drawn(inputs.confidence[asked], inputs.wrong[asked], np.arange(rows))
+
+
+def zipf(random: Random) -> Drawn:
+    """Independent requests for inputs of very unequal popularity."""
+    return _requests_for(Traffic().draw(random), random)
+
+
+def popular_inputs(trials: int, *, deduplicated: bool = False) -> Outcome:
+    """`tune` on such requests, judged on the traffic: each input counts by its popularity."""
+    random, broken, kept = np.random.default_rng(0), 0, 0.0
+    for _ in range(trials):
+        inputs = Traffic().draw(random)
+        rows = _requests_for(inputs, random)
+        records = rows.records(declared=False)
+        if deduplicated:
+            records = records.take(np.sort(np.unique(rows.confidence, return_index=True)[1]))
+        if (threshold := _tuned(records)) is not None:
+            weight = _POPULARITY * (inputs.confidence >= threshold)
+            broken += bool(weight @ inputs.wrong > TARGET * weight.sum())
+            kept += weight.sum() / _POPULARITY.sum()
+    return Outcome(broken / trials, kept / trials)
 
 
 def named(draw: Callable[[Random], Drawn], trials: int) -> float:
@@ -197,6 +216,8 @@ def main() -> None:
         cells += [f"{named(traffic.draw, trials):.1%}", f"{coverage(traffic, trials):.1%}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print(f"Zipf traffic named as bursts: {named(zipf, trials):.1%}")
+    repeats, once = popular_inputs(trials), popular_inputs(trials, deduplicated=True)
+    print(f"Zipf traffic: {repeats}; deduplicated: {once}")
     for share in (0, 0.25, 0.5, 1):
         bounded, vouched = skipping(share, trials), skipping(share, trials, vouched=True)
         print(f"{share:.0%} of wrong answers skipped: {bounded}; left out: {vouched}", flush=True)

@@ -138,6 +138,7 @@ PARTS = {
     part.__name__: part
     for part in (false_alarms, delay, scenarios, adapt, demo, episodes, episode_delay, cost)
 }
+_WITHOUT_CLOUD = {"delay", "episodes", "episode_delay"}
 
 
 def main() -> None:
@@ -162,11 +163,12 @@ def main() -> None:
         images, labels = test.images, test.labels
 
     logging.getLogger("keepgate.guard").setLevel(logging.ERROR)
-    policy, pools = score_pools(images, labels)
+    parts = args.parts or PARTS
+    policy, pools = score_pools(images, labels, with_cloud=not set(parts) <= _WITHOUT_CLOUD)
     clean = pools["clean"].kept(policy).wrong.mean()
     print(f"{len(labels):,} test images; clean kept error {clean:.2%}.")
     print("Delays are medians, with the 90th percentile in brackets.")
-    for name in args.parts or PARTS:
+    for name in parts:
         print(f"\n{name}\n")
         for number, row in enumerate(PARTS[name](Study(policy, pools, args.seed, args.scale))):
             print("| " + " | ".join(map(str, row)) + " |", flush=True)

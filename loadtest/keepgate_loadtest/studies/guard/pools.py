@@ -1,5 +1,6 @@
 """Each kind of traffic, scored once by the demo's model and calibrator."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,10 @@ def _answer(model: Model, images: Images) -> tuple[ModelOutput, NDArray[np.int64
 
 
 def score_pools(
-    images: Images, labels: NDArray[np.int64], with_cloud: bool = True
+    images: Images,
+    labels: NDArray[np.int64],
+    with_cloud: bool = True,
+    names: Iterable[str] = SCENARIOS,
 ) -> tuple[Policy, dict[str, Pool]]:
     """The demo's certified policy, and a pool for each scenario. Without a cloud, it is perfect."""
     config = load_config(Path(keepgate.__file__).parent / "demo_files" / "keepgate.yaml")
@@ -35,7 +39,8 @@ def score_pools(
     )
     edge = load_edge(config, model=model)
     pools = {}
-    for name, scenario in SCENARIOS.items():
+    for name in names:
+        scenario = SCENARIOS[name]
         drifted = scenario.apply(images, np.random.default_rng(0))
         output, prediction = _answer(model, drifted)
         evidence = edge.evidence(scores_of(output))

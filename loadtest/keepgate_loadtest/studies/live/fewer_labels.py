@@ -37,7 +37,7 @@ class Kept:
 
 
 def fashion() -> Kept:
-    policy, pools = score_pools(*fashion_test_sample())
+    policy, pools = score_pools(*fashion_test_sample(), names=["clean"])
     pool = pools["clean"].kept(policy)
     return Kept(pool.confidence, pool.wrong, 1.0 * (pool.prediction != pool.cloud))
 
