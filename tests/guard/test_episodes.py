@@ -6,7 +6,9 @@ import pytest
 
 from keepgate.guard import episodes, state
 from keepgate.guard.early import EarlyWarning
+from keepgate.guard.forecast import time_to_detect
 from keepgate.guard.rows import LABEL
+from keepgate.guard.settings import GuardSettings
 from keepgate_calibrators.sequential import error_bet_sizes, grouped_bets
 from keepgate_loadtest.studies.guard import bursts
 from support.decisions import decision
@@ -142,6 +144,20 @@ def test_declared_bursts_raise_no_more_false_alarms_than_independent_traffic():
     assert (fired(bursts.UNDECLARED)[:2] > usual[:2] + 20).all()
     for traffic in (bursts.Bursts(10), *bursts.DECLARED[-3:]):
         assert (fired(traffic) <= usual).all(), traffic
+
+
+@pytest.mark.parametrize(
+    ("lengths", "chance", "draws"),
+    [([1, 1], 1.0, 1), ([10, 10], 1.0, 10), ([10, 10], 0.02, 1), ([1, 9], 1.0, 8.2), ([5], 0.0, 1)],
+)
+def test_the_forecast_counts_an_episode_once(lengths, chance, draws):
+    bench = Bench()
+    for name, length in enumerate(lengths):
+        bench.decide([0.9] * length, episode=str(name), review_chance=chance, review=False)
+    bench.step()
+    assert bench.guard.status()["draws_per_episode"] == draws
+    alone, together = (time_to_detect(GuardSettings(limit=0.05), None, 100, n) for n in (1, draws))
+    assert together["seconds"] == pytest.approx(draws * alone["seconds"], rel=0.01)
 
 
 def test_a_breach_that_lies_in_few_long_episodes_is_found():

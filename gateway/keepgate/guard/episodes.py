@@ -39,6 +39,14 @@ def weight_of_episode(rows: Rows, weight: Floats) -> Floats:
     return np.bincount(numbers, weight)[numbers].astype(np.float64)
 
 
+def draws_in_each(traffic: Rows) -> float:
+    """How many drawn decisions the average drawn one's episode has. They are spread evenly."""
+    chance = traffic["chance"].astype(np.float64)
+    if not traffic["episode"].any() or not chance.any():
+        return 1.0
+    return float(np.average(np.maximum(weight_of_episode(traffic, chance), 1), weights=chance))
+
+
 def mention(rows: Rows) -> str:
     """To follow a number of labels in a message."""
     episodes = count(rows)

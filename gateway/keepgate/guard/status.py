@@ -8,8 +8,9 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from keepgate.core.policy import NEVER, finite_or_none
-from keepgate.guard import early
+from keepgate.guard import early, episodes
 from keepgate.guard.alarms import Alarm
+from keepgate.guard.rows import pick
 from keepgate.guard.rules import Rules
 
 
@@ -64,6 +65,7 @@ def describe(rules: Rules) -> dict[str, Any]:
         kept["state"] = "contained"
     idle = "learning" if state.early.learning else "quiet"
     unanswered = rules.unanswered_share()
+    kept_traffic = pick(state.traffic, state.traffic["kept"])
     return {
         "alarm": kept["state"] == "firing",
         "message": _message(rules, unanswered),
@@ -71,6 +73,7 @@ def describe(rules: Rules) -> dict[str, Any]:
         "source": settings.source,
         "limit": settings.limit,
         "labels": state.labels_read,
+        "draws_per_episode": round(episodes.draws_in_each(kept_traffic), 1),
         "adapting": state.raised is not None,
         "configured": {
             "low": finite_or_none(rules.configured.low),
