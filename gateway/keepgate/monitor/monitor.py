@@ -118,6 +118,9 @@ class Monitor:
         """Kept error, served error and ECE over time, oldest first."""
         return views.history(self._snapshot.buckets, self._settings, self._level, max(points, 1))
 
+    def unsliced(self) -> dict[str, Any] | None:
+        return self._snapshot.unsliced
+
     def reliability(self) -> dict[str, Any]:
         return views.reliability(self._snapshot.population, self._level)
 

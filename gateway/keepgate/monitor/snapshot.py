@@ -19,6 +19,7 @@ from keepgate.monitor.tallies import (
     Tallies,
     Traffic,
 )
+from keepgate.monitor.unsliced import without_slices
 
 _DAY = 86400.0
 
@@ -72,6 +73,14 @@ class Snapshot:
         older = draws - sum(map(kept_draws, young))
         recent = self.frontier.since(now - max(patience, width))
         return missing_labels(kept, truth["kept_error_high"], self._level, draws, older, recent)
+
+    @cached_property
+    def unsliced(self) -> dict[str, Any] | None:
+        """None unless some requests name a slice and some do not."""
+        if not self.summary["slices"] and self.summary["other_slices"] is None:
+            return None
+        rest = Population(without_slices(self._total), self._settings)
+        return rest.summary(self._level) if any(rest.counts.values()) else None
 
     def _slice(self, name: str | None) -> dict[str, Any]:
         return Population(self._total, self._settings, name).summary(self._level)
