@@ -97,6 +97,13 @@ class ClassOrCalls(AnswerKind):
             raise RequestError(f"the label does not fit this decision's answer; send {kind.form}")
         return kind.check_label(label, answer, current)
 
+    def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
+        kind = self._kind_of(label)
+        return kind.slip(label, [each for each in seen if self._kind_of(each) is kind])
+
+    def describe(self, answer: Any) -> str:
+        return self._kind_of(answer).describe(answer)
+
     def question(self, prompt: Prompt) -> Question | None:
         # Worded even beside tools, since that checks the labels' descriptions.
         for_a_class = self._classes.question(prompt)

@@ -15,6 +15,7 @@ from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.completion import Completion, UnparsedCall, UnusableAnswer
 from keepgate.kinds.markup import holds_call
+from keepgate.kinds.slips import unknown_name
 from keepgate.kinds.tokens import joint_probability
 
 MAX_CLASS_LENGTH = 4096
@@ -75,6 +76,14 @@ class Classes(AnswerKind):
                 f"{name!r} is not one of the model's labels; did you mean {meant[0]!r}?"
             )
         return f"the model has no class {name[:40]!r}, so its answer counts as wrong"
+
+    def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
+        if not self._names:
+            return super().slip(label, seen)
+        return unknown_name(self.names(label), self._names, "The model has no class")
+
+    def describe(self, answer: Any) -> str:
+        return class_name(answer)
 
     def question(self, prompt: Prompt) -> Question | None:
         names, described = list(self._names), prompt.descriptions

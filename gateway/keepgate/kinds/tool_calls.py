@@ -3,16 +3,20 @@
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
+from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.catalog import Catalog
 from keepgate.kinds.completion import Completion, UnparsedCall, UnusableAnswer
 from keepgate.kinds.markup import holds_call, is_talk
+from keepgate.kinds.slips import unknown_name
 from keepgate.kinds.tokens import call_tokens, joint_probability, opening_tokens
 from keepgate.kinds.values import check_json, parsed_value
 
@@ -83,9 +87,63 @@ class ToolCalls(AnswerKind):
             raise UnusableAnswer(f"{reprlib.repr(text)} is neither a parsed call nor plain words")
         return [], joint_probability(opening_tokens(tokens, text))
 
+    def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
+        arguments: dict[str, set[str]] = {}
+        if self.catalog is None:
+            source = "Recent answers and labels have"
+            for call in chain(*seen):
+                arguments.setdefault(call["name"], set()).update(call["arguments"])
+        else:
+            source = "The catalog has"
+            arguments = {tool["name"]: set(_properties(tool)) for tool in self._functions()}
+        if unknown := unknown_name(self.names(label), arguments, f"{source} no tool"):
+            return unknown
+        for call in label:
+            complaint = f"For {call['name']}, {source.lower()} no argument"
+            if unknown := unknown_name(call["arguments"], arguments[call["name"]], complaint):
+                return unknown
+        problem = self.problem(label)
+        return problem and f"This does not fit the catalog: {problem}."
+
+    def describe(self, answer: Any) -> str:
+        def spelt(call: dict[str, Any]) -> str:
+            arguments = ", ".join(f"{name}: {value}" for name, value in _as_json(call))
+            return f"{call['name']}({arguments})"
+
+        return "\n".join(map(spelt, answer)) or "no tool"
+
     def review(self, answer: Any) -> dict[str, Any]:
-        tools = sorted(self.catalog.names) if self.catalog else []
-        return super().review(answer) | {"form": "calls", "tools": tools}
+        tools = [
+            {"name": tool["name"], "arguments": [_field(*p) for p in _properties(tool).items()]}
+            for tool in sorted(self._functions(), key=itemgetter("name"))
+        ]
+        calls = [{"name": call["name"], "arguments": _as_json(call)} for call in answer or ()]
+        return super().review(answer) | {"form": "calls", "calls": calls, "tools": tools}
+
+    def _functions(self) -> list[dict[str, Any]]:
+        return [] if self.catalog is None else [tool["function"] for tool in self.catalog.tools]
+
+
+def _properties(function: dict[str, Any]) -> dict[str, Any]:
+    return dict(function.get("parameters", {}).get("properties", {}))
+
+
+def _as_json(call: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(name, to_json(value).decode()) for name, value in call["arguments"].items()]
+
+
+def _field(name: str, schema: Any) -> dict[str, Any]:
+    """How a reviewer fills in one argument."""
+    schema = schema if isinstance(schema, dict) else {}
+    types = [
+        each.get("type", ()) for each in (schema, *schema.get("anyOf", ())) if type(each) is dict
+    ]
+    choices = schema.get("enum") or ([True, False] if "boolean" in types else [])
+    return {
+        "name": name,
+        "takes_text": any("string" in each for each in types),
+        "choices": [to_json(each).decode() for each in choices],
+    }
 
 
 def _counted(calls: list[Any]) -> Counter[Hashable]:
