@@ -16,6 +16,8 @@ def test_a_newcomer_sees_an_alarm_a_recovery_and_an_outage(browser, tmp_path):
     with running_demo(tmp_path) as demo, visit(browser, demo.url) as page:
         verdict, calm = page.locator("#verdict"), re.compile("holding|qualified|unsure")
         expect(page.get_by_role("button", name="foreign (synthetic)")).to_be_visible()
+        expect(page.get_by_text("its data is temporary")).to_be_visible()
+        assert "The data is temporary" in demo.output
         expect(verdict).to_have_attribute("data-state", calm)
 
         page.get_by_role("button", name="rotated").click()

@@ -16,6 +16,7 @@ from keepgate_loadtest.examples import fashion_input
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
 from support.browser import PHONE, visit
 from support.gateway import Gateway, eventually, write_config
+from support.reviewing import go_back, press
 
 ALARM = "set an alarm for seven am"
 WORDS_KIND = """
@@ -145,7 +146,8 @@ def test_the_page_follows_the_chosen_cascade(browser, gateway):
         expect(page.locator("#cascades [aria-current] strong")).to_have_text("home")
         expect(page.locator("#what-if-result")).to_contain_text("of 40 decisions")
         expect(page.locator("#tools")).to_be_visible()
-        assert page.inner_text("#config-lines").startswith("cascades:\n  home:\n    policy:\n")
+        assert page.inner_text("#config-lines").startswith("    policy:\n      low: 0.4876\n")
+        expect(page.locator("#config-how")).to_contain_text("section of the cascade home")
 
         page.get_by_role("link", name="lost").click()
         expect(page.locator("#detail")).to_contain_text("absent.onnx")
@@ -162,16 +164,14 @@ def test_a_users_kind_is_judged_right_or_wrong_or_given_a_label(browser, gateway
 
         def judged(key, saved):
             expect(page.locator("#review-item")).to_contain_text("good + day")
-            page.keyboard.press(key)
-            expect(page.locator("#review-status")).to_contain_text(saved)
-            expect(page.locator("#review-item")).to_contain_text("Nothing is waiting")
-            page.keyboard.press("b")
+            press(page, key, saved)
+            go_back(page)
             return gateway.decision(made)
 
         assert judged("y", "Saved: right")["correct"] is True
-        assert judged("n", "Saved: wrong")["correct"] is False
+        assert judged("n", "Changed from right to wrong")["correct"] is False
         page.locator("#review textarea").fill('{"words": ["good day"]}')
-        assert judged("Enter", "Saved: your answer")["label"] == {"words": ["good day"]}
+        assert judged("Enter", "to good day")["label"] == {"words": ["good day"]}
     assert others["review"] and "correct" not in gateway.decision(others["id"])
 
 
@@ -199,3 +199,6 @@ def test_the_api_page_has_examples_that_work_for_each_cascade(gateway):
         assert {name.partition(":")[0] for name in examples} == {"clothes", "home", "words"}
         for name, example in examples.items():
             assert gateway.http.post(path, json=example["value"]).status_code == 200, name
+    for path in ("/v2/models/clothes/infer", "/v2/models/home/infer"):
+        examples = paths[path]["post"]["requestBody"]["content"]["application/json"]["examples"]
+        assert gateway.http.post(path, json=examples["one row"]["value"]).status_code == 200

@@ -1,12 +1,16 @@
 """The page in a real browser, on synthetic decisions."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
 
+from keepgate.config.load import load_config
+from keepgate.core.policy import Policy
 from support.browser import PHONE, visit
 from support.gateway import Gateway, eventually, own, write_config
+from support.reviewing import press
 from support.toolcalls import call
 
 CONFIG = {"policy": {"low": 0.5, "high": 0.8}, "guard": {"limit": 0.05}}
@@ -35,6 +39,7 @@ def fits_its_width(page):
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
     with Gateway(tmp_path_factory.mktemp("healthy"), CONFIG) as gateway:
+        gateway.started = time.time()
         send(gateway, 400, 0.98, wrong=8, slice="camera-1")
         send(gateway, 100, 0.7, wrong=30, slice="camera-2")
         yield gateway
@@ -79,6 +84,76 @@ def test_what_if_replays_the_window_and_gives_config_lines(browser, healthy):
         assert page.inner_text("#config-lines") == "policy:\n  low: 0.4\n  high: never"
         page.get_by_role("button", name="Back to the thresholds").click()
         expect(page.locator("#high-value")).to_have_text("0.8")
+
+
+@pytest.mark.slow
+def test_pasting_what_if_s_lines_changes_only_the_threshold_that_was_moved(browser, tmp_path):
+    rules = {"always_escalate": ["no", "a: b"], "high_by_class": {"7": "never"}, "min_margin": 0.1}
+    policy = {"low": 0.4876543, "high": 0.7781234, **rules}
+    with Gateway(tmp_path, {"policy": policy}) as gateway, visit(browser, gateway.url) as page:
+
+        def pasted():
+            return load_config(write_config(tmp_path / "new.yaml", page.inner_text("pre"))).policy
+
+        expect(page.locator("#config-how")).to_contain_text("replace the policy section")
+        page.locator("#high").fill("90")
+        assert pasted() == Policy(**policy | {"high": 0.9})
+        page.get_by_role("button", name="Back to the thresholds").click()
+        assert pasted() == Policy(**policy)
+
+
+def test_anchors_sliders_and_focus_serve_the_keyboard(browser, healthy):
+    with visit(browser, healthy.url) as page:
+        page.goto("about:blank")
+        page.goto(f"{healthy.url}/#what-if")
+        slider = page.get_by_role("slider", name="Keep at or above (high)", exact=True)
+        expect(slider).to_be_in_viewport()
+        slider.press("ArrowRight")
+        expect(slider).to_have_attribute("aria-valuetext", "0.81")
+        slices = page.get_by_role("group", name="Figures by slice")
+        slices.focus()
+        page.evaluate("document.querySelector('#slices td').append('to be redrawn')")
+        expect(slices).not_to_contain_text("to be redrawn")
+        expect(slices).to_be_focused()
+
+
+def test_charts_begin_with_the_first_decision_and_shares_have_no_idle_zeros(browser, healthy):
+    with visit(browser, healthy.url) as page:
+        expect(page.locator("canvas")).to_have_count(5)
+        start = "Chart.getChart(document.querySelector('#error-chart canvas')).scales.x.min"
+        assert healthy.started <= page.evaluate(start) <= time.time()
+        spell = """async values => {
+            const { percent } = await import("./dashboard/assets/format.js");
+            return values.map((value) => percent(value));
+        }"""
+        spelt = page.evaluate(spell, [0.9990001, 0.99995, 0.0002, 0.5, 1])
+        assert spelt == ["99.9%", "99.995%", "0.02%", "50.0%", "100%"]
+
+
+@pytest.mark.slow
+def test_traffic_with_no_slice_has_the_row_that_a_slice_of_its_own_would(browser, tmp_path):
+    with Gateway(tmp_path, CONFIG) as gateway, visit(browser, gateway.url, PHONE) as page:
+        for named in ({}, {"slice": "twin"}):
+            for episode in range(8):
+                send(gateway, 10, 0.9, wrong=episode % 3, episode=f"e{episode}", **named)
+        send(gateway, 50, 0.7, wrong=25, slice="other")
+        expect(row(page, "#slices", "other")).to_contain_text("50.0%")
+        twin = row(page, "#slices", "twin").locator("td").all_text_contents()
+        assert twin[0].startswith("8.8%")
+        expect(row(page, "#slices", "no slice").locator("td")).to_have_text(twin)
+        last = page.locator("#slices td").last
+        last.scroll_into_view_if_needed()
+        expect(last).to_be_in_viewport()
+        assert fits_its_width(page)
+
+
+@pytest.mark.slow
+def test_unlabelled_draws_show_what_they_could_hide_and_a_pace_to_keep(browser, tmp_path):
+    with Gateway(tmp_path, CONFIG) as gateway, visit(browser, gateway.url) as page:
+        replies = gateway.batch([own("cat", 0.9)] * 400)
+        gateway.feedback([{"id": reply["id"], "label": "cat"} for reply in replies[3::4]])
+        expect(page.locator("#gauge")).to_contain_text("If all 300 drawn kept answers")
+        expect(page.locator("#review-waiting")).to_contain_text("review: {rate: 0.25}")
 
 
 def test_it_works_under_a_proxy_s_prefix(browser, healthy):
@@ -143,5 +218,4 @@ def test_callers_text_stays_text(browser, tmp_path):
         assert page.inner_text("#review-item").count(MARKUP) == 4
         assert page.locator("main img, main b").count() == 0
         assert fits_its_width(page)
-        page.keyboard.press("y")
-        expect(page.locator("#review-status")).to_contain_text(MARKUP)
+        press(page, "y", MARKUP)

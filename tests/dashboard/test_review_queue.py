@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import pytest
 from PIL import Image
@@ -9,7 +10,8 @@ from playwright.sync_api import expect
 
 from support.browser import visit
 from support.gateway import Gateway, own
-from support.toolcalls import call
+from support.reviewing import go_back, offered, press, ready, said, shown_id
+from support.toolcalls import TOOLS, call
 
 CONFIG = {
     "edge": {"labels": ["cat", "dog"]},
@@ -25,15 +27,6 @@ def gateway(tmp_path_factory):
         yield running
 
 
-def offered(page, text):
-    expect(page.locator("#review-item")).to_contain_text(text)
-
-
-def press(page, keys, saved):
-    page.keyboard.press(keys)
-    expect(page.locator("#review-status")).to_contain_text(saved)
-
-
 def test_a_class_is_labelled_corrected_and_typed(browser, gateway):
     pixels = [[255 * (column == 3) for column in range(8)] for _ in range(8)]
     first = gateway.predict(own("cat", 0.9, input=pixels))["id"]
@@ -43,18 +36,78 @@ def test_a_class_is_labelled_corrected_and_typed(browser, gateway):
         read = "c => [...c.getContext('2d').getImageData(2, 5, 2, 1).data]"
         assert page.locator("#review canvas").evaluate(read) == [0, 0, 0, 255, 255, 255, 255, 255]
         press(page, "1", "Saved: cat")
-        offered(page, "Nothing is waiting")
-        page.keyboard.press("b")
-        press(page, "2", "Saved: dog. You have labelled 1.")
+        go_back(page)
+        offered(page, "Saved label: cat")
+        press(page, "2", "Changed from cat to dog. You have labelled 1.")
         assert gateway.decision(first)["label"] == "dog"
 
         file = io.BytesIO()
         Image.new("RGB", (12, 9)).save(file, "JPEG")
         second = gateway.predict(own("cat", 0.9, input=base64.b64encode(file.getvalue()).decode()))
         expect(page.locator("#review img")).to_have_js_property("naturalWidth", 12)
-        page.keyboard.type("tfox 1")
-        press(page, "Enter", "the model has no class 'fox 1'")
+        ready(page)
+        page.keyboard.type("tdgo")
+        press(page, "Enter", "The model has no class 'dgo'. Did you mean 'dog'?")
+        page.keyboard.press("Enter")
+        page.locator("#review input").fill("fox 1")
+        press(page, "Enter", "Not saved yet. The model has no class 'fox 1'.")
+        assert gateway.decision(second["id"])["label"] is None
+        page.get_by_role("button", name="Save mine anyway").click()
+        said(page, "Saved: fox 1")
         assert gateway.decision(second["id"])["label"] == "fox 1"
+
+
+def test_a_double_click_gives_one_label(browser, gateway):
+    ids = [reply["id"] for reply in gateway.batch([own("cat", 0.9)] * 2)]
+    with visit(browser, gateway.url) as page:
+        page.click("#review-start")
+        [waiting] = set(ids) - {shown_id(page)}
+        dog = page.get_by_role("button", name="dog")
+        dog.click()
+        # The worst case: the next decision is up, and takes labels, before the second click.
+        offered(page, waiting)
+        ready(page)
+        dog.hover()
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+        press(page, "s", "Skipped")
+        assert gateway.decision(waiting)["label"] is None
+        dog.dblclick()
+        said(page, "You have labelled 2.")
+
+
+@pytest.mark.slow
+def test_two_quick_taps_give_one_label(browser, gateway):
+    ids = [reply["id"] for reply in gateway.batch([own("cat", 0.9)] * 2)]
+    with visit(browser, gateway.url) as page:
+        page.clock.install(time=0)
+        page.click("#review-start")
+        ready(page)
+        [waiting] = set(ids) - {shown_id(page)}
+        page.clock.pause_at(3600)
+        page.keyboard.press("2")
+        offered(page, waiting)
+        page.keyboard.press("2")
+        page.clock.resume()
+        press(page, "1", "Saved: cat. You have labelled 2.")
+
+
+def test_a_conversation_is_shown_and_its_text_stays_text(browser, gateway):
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "is <b>this</b> a cat?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call("look")]},
+        {"role": "user", "content": "well?"},
+    ]
+    with visit(browser, gateway.url) as page:
+        gateway.predict(own("cat", 0.9, input=None, messages=messages))
+        page.click("#review-start")
+        turns = ["is <b>this</b> a cat?", '[{"name":"look","arguments":{}}]', "well?"]
+        expect(page.locator("#review-item pre")).to_have_text(turns)
+        expect(page.locator(".conversation .eyebrow")).to_have_text(["user", "assistant", "user"])
+        gateway.predict(own("cat", 0.9, input="meow", messages=messages))
+        press(page, "1", "Saved")
+        expect(page.locator("#review-item pre")).to_have_text([*turns, "meow"])
+        press(page, "1", "You have labelled 2.")
 
 
 @pytest.mark.slow
@@ -64,8 +117,10 @@ def test_a_held_or_stray_key_labels_nothing(browser, gateway):
         page.click("#review-start")
         offered(page, "What is the true class?")
         [waiting] = [each for each in ids if each not in page.inner_text("#review-item")]
+        ready(page)
         page.keyboard.down("1")
         offered(page, waiting)
+        ready(page)
         page.keyboard.down("1")
         page.keyboard.up("1")
         page.click("#headline")
@@ -85,38 +140,48 @@ def test_calls_are_confirmed_refused_and_typed_without_rounding(browser, gateway
         page.click("#review-start")
         offered(page, "ring my sister")
 
-        def relabel():
-            offered(page, "Nothing is waiting")
-            label = gateway.decision(reply["id"])["label"]
-            page.keyboard.press("b")
-            return label
+        def stored():
+            go_back(page)
+            return gateway.decision(reply["id"])
 
-        press(page, "y", "Saved")
-        assert relabel() == dial
-        press(page, "n", "Saved: no tool")
-        assert relabel() == []
+        press(page, "y", "Saved: dial(number: 9223372036854775807)")
+        assert stored()["label"] == dial
+        press(page, "n", "to no tool")
+        assert stored()["label"] == []
+        press(page, "a", "Changed from no tool to wrong arguments")
+        assert (stored()["label"], gateway.decision(reply["id"])["correct"]) == (None, False)
+        press(page, "w", "Changed from wrong arguments to wrong tool")
+        go_back(page)
+        page.keyboard.press("t")
+        for typed, status in [
+            ('"dial"', "send a list of calls"),
+            (json.dumps([call("dail")]), "no tool 'dail'. Did you mean 'dial'?"),
+            (json.dumps([call("dial", numbr=1)]), "no argument 'numbr'. Did you mean 'number'?"),
+        ]:
+            page.locator("#review textarea").fill(typed)
+            press(page, "Enter", status)
         page.locator("#review textarea").fill('[{"name": ')
         page.keyboard.press("Enter")
         offered(page, "this is not JSON")
-        page.locator("#review textarea").fill('"dial"')
-        press(page, "Enter", "send a list of calls")
-        page.locator("#review textarea").fill('[{"name": "text", "arguments": {"to": "Sis"}}]')
-        press(page, "Enter", "Saved: your calls")
-        assert relabel() == [call("text", to="Sis")]
+        page.locator("#review textarea").fill(json.dumps([call("dial", number=1)]))
+        press(page, "Enter", "to dial(number: 1)")
+        assert stored()["label"] == [call("dial", number=1)]
 
 
 @pytest.mark.slow
-def test_an_admin_key_sees_the_page_and_is_told_why_it_cannot_label(browser, tmp_path):
-    keys = {"ADMIN": "a" * 32, "PREDICT": "p" * 32}
-    server = {"keys": [{"env": name, "rights": [name.lower()]} for name in keys]}
-    with Gateway(tmp_path, {**CONFIG, "ledger": {}, "server": server}, env=keys) as gateway:
-        gateway.http.headers["authorization"] = f"Bearer {keys['PREDICT']}"
-        gateway.predict(own("cat", 0.9, key="ticket-4711"))
-        for path in ("/", "/dashboard/overview", "/dashboard/what-if", "/dashboard/review"):
-            assert gateway.http.get(path).status_code == 403
-        login = {"username": "", "password": keys["ADMIN"]}
-        with visit(browser, gateway.url, http_credentials=login) as page:
-            page.click("#review-start")
-            offered(page, "ledger.store_inputs")
-            press(page, "1", "labelling needs the feedback right")
-            offered(page, "ticket-4711")
+def test_the_right_call_is_picked_from_the_catalog(browser, tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    config = {**CONFIG, "edge": {"task": "tools", "catalog": "tools.json"}}
+    with Gateway(tmp_path, config) as gateway, visit(browser, gateway.url) as page:
+        made = gateway.predict(own([call("unlock_door")], 0.9, input="hoover room 7"))["id"]
+        page.click("#review-start")
+        ready(page)
+        page.keyboard.press("t")
+        page.get_by_label("The right tool").select_option("control_vacuum")
+        page.get_by_role("combobox", name="room").fill("7")
+        page.get_by_role("combobox", name="action").fill("strat")
+        press(page, "Enter", "'strat' is not one of ['start', 'stop']")
+        assert gateway.decision(made)["label"] is None
+        page.get_by_role("combobox", name="action").fill("start")
+        press(page, "Enter", "Saved")
+        assert gateway.decision(made)["label"] == [call("control_vacuum", action="start", room="7")]

@@ -20,14 +20,12 @@ def gateway(tmp_path_factory):
 def test_the_queue_offers_drawn_decisions_from_the_whole_window_and_no_hint(gateway):
     drawn = [reply["id"] for reply in gateway.replies if reply["review"]]
     gateway.feedback([{"id": each, "label": "cat"} for each in drawn[::2]])
-    offers = [gateway.http.get("/dashboard/review").json()["items"] for _ in range(60)]
+    turn = {"reviewer": "one"}
+    items = [gateway.http.post("/dashboard/review", json=turn).json()["item"] for _ in range(60)]
     waiting = drawn[1::2]
-    assert {item["id"] for items in offers for item in items} <= set(waiting)
-    places = [waiting.index(items[0]["id"]) / len(waiting) for items in offers]
+    places = [waiting.index(item["id"]) / len(waiting) for item in items]
     assert min(places) < 0.3 and max(places) > 0.7
-    item = offers[0][0]
-    assert set(item) == {"id", "key", "slice", "time", "input", "form", "classes", "answer", "text"}
-    assert item["answer"] is item["text"] is item["input"] is None
+    assert {name for name, value in items[0].items() if value} == {"id", "time", "form", "classes"}
 
 
 def test_the_forecast_divides_the_labels_needed_by_those_that_kept_answers_get(gateway):

@@ -50,9 +50,20 @@ def test_typed_requests_are_answered_even_without_the_encoder(tmp_path):
         text=True,
     )
     assert ran.returncode == 0, ran.stderr
-    assert "Running without a cloud" in ran.stdout
+    assert "Running without a cloud" in ran.stdout and "The data is temporary" in ran.stdout
     assert 'kept (confident): alarm_set {"time": "seven am"}' in ran.stdout
     assert "abstained (cloud_not_configured): no answer" in ran.stdout
+
+
+@pytest.mark.slow
+def test_with_no_data_it_has_requests_to_review(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with running_demo(tmp_path, "--task", "tools") as demo:
+        demo.wait_for("synthetic requests are waiting")
+        turn = {"reviewer": "one"}
+        item = httpx.post(f"{demo.url}/dashboard/review", json=turn, trust_env=False).json()["item"]
+    assert item["input"]["text"] in tools.SAMPLES and item["form"] == "calls" and item["tools"]
 
 
 @pytest.mark.slow

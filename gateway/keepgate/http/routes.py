@@ -3,6 +3,7 @@
 from keepgate.app.service import Service
 from keepgate.http import handlers, openapi
 from keepgate.http.dashboard import handlers as dashboard
+from keepgate.http.dashboard.sign_in import turn_away
 from keepgate.http.oip import metadata as oip
 from keepgate.http.oip.infer import infer
 from keepgate.http.openapi import brief
@@ -37,9 +38,12 @@ ROUTES: tuple[Route, ...] = (
     Route("GET", "/docs", ANY_KEY, handlers.static_file),
     Route("GET", "/static/{file}", ANY_KEY, handlers.static_file),
     Route("GET", "/openapi.json", ANY_KEY, _describe_api),
-    Route("GET", "/[dashboard/assets/{file}]", ADMIN, dashboard.asset),
+    Route("GET", "/", ADMIN, dashboard.asset, turn_away=turn_away),
+    Route("GET", "/review", FEEDBACK + ADMIN, dashboard.review_page, turn_away=turn_away),
+    Route("GET", "/dashboard/assets/{file}", FEEDBACK + ADMIN, dashboard.asset),
     Route("GET", "/dashboard/overview", ADMIN, dashboard.show_overview),
     Route("GET", "/dashboard/cascades", ADMIN, dashboard.show_cascades),
     Route("GET", "/dashboard/what-if", ADMIN, dashboard.show_what_if),
-    Route("GET", "/dashboard/review", ADMIN, dashboard.show_review_queue),
+    Route("POST", "/dashboard/review", FEEDBACK + ADMIN, dashboard.next_review),
+    Route("POST", "/dashboard/label", FEEDBACK, dashboard.save_label),
 )

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shutil
 import time
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +14,6 @@ import keepgate
 from keepgate.app.service import Service
 from keepgate.client import AsyncClient
 from keepgate.core.errors import KeepgateError
-from keepgate.http.dashboard.handlers import show_overview
 from keepgate.http.router import ADMIN, Route
 from keepgate.http.server import run_loop
 from keepgate.http.wire.calls import Answer, Call, Refusal, json_answer
@@ -91,7 +89,6 @@ class Traffic:
         return [
             Route("GET", "/demo/traffic", ADMIN, show),
             Route("PUT", "/demo/traffic/{name}", ADMIN, switch),
-            Route("GET", "/dashboard/overview", ADMIN, partial(show_overview, demo=True)),
         ]
 
     async def run(self, service: Service) -> None:

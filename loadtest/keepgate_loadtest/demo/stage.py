@@ -5,6 +5,7 @@ import shlex
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from ruamel.yaml import YAML
 
 from keepgate.app.service import Service
 from keepgate.core.errors import KeepgateError
-from keepgate.http.router import Route
+from keepgate.http.dashboard.handlers import show_overview
+from keepgate.http.router import ADMIN, Route
 from keepgate.http.routes import ROUTES
 from keepgate.http.server import listen, open_server
 
@@ -56,7 +58,8 @@ def print_welcome(url: str, cloud_url: str | None, config: Path, request: Path) 
         f"  Cloud      {cloud}\n"
         f"  Config     {config} (edit a threshold; it applies within 2 s)\n\n"
         f"Send a request yourself:\n\n  {curl}{shlex.quote(f'@{request}')}\n\n"
-        "Ctrl-C stops everything.\n",
+        "Ctrl-C stops everything. The data is temporary: decisions, your labels and any edits to\n"
+        "the config are deleted then.\n",
         flush=True,
     )
 
@@ -86,7 +89,9 @@ async def perform(
 ) -> None:
     """Serve until Ctrl-C, or until the traffic ends."""
     service = Service.from_path(config)
-    async with open_server(service, routes=[*controls, *ROUTES]) as server:
+    as_demo = partial(show_overview, demo={"traffic": bool(controls)})
+    routes = [*controls, Route("GET", "/dashboard/overview", ADMIN, as_demo), *ROUTES]
+    async with open_server(service, routes=routes) as server:
         if hasattr(signal, "SIGHUP"):
             signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))
         serving = asyncio.create_task(server.serve([listener]))

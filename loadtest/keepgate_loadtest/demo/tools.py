@@ -30,6 +30,19 @@ EXAMPLE = "wake me up at seven am tomorrow"
 REQUESTS_PER_TICK = 5
 TICK_SECONDS = 0.1
 PRINT_SECONDS = 3
+LEFT_FOR_REVIEW = 50
+"""One request in this many waits for a person on the dashboard. They come in random order."""
+SAMPLES = (
+    "set an alarm for half past six",
+    "turn the kitchen lights off",
+    "will it rain in lisbon on friday",
+    "play something by nina simone",
+    "put oat milk on my shopping list",
+    "what is on my calendar tomorrow morning",
+    "make it a bit quieter",
+    "i had a lovely walk today",
+)
+"""Synthetic, and sent without labels, so that the review queue has something to show."""
 
 
 def copy_model(folder: Path) -> None:
@@ -89,9 +102,12 @@ async def send_labelled(client: AsyncClient, service: Service, requests: Sequenc
                 [{"input": request.text, "slice": request.scenario} for request in batch]
             )
             pairs = list(zip(replies, (request.label for request in batch), strict=True))
-            await client.feedback_batch(
-                [{"id": reply.id, "label": label} for reply, label in pairs]
-            )
+            labels = [
+                {"id": reply.id, "label": label}
+                for number, (reply, label) in enumerate(pairs, start + 1)
+                if number % LEFT_FOR_REVIEW
+            ]
+            await client.feedback_batch(labels)
             sent += len(pairs)
             edge_right += sum(_is_right(r.edge.prediction, label) for r, label in pairs)
             served_right += sum(_is_right(r.prediction, label) for r, label in pairs)
@@ -107,6 +123,14 @@ async def send_labelled(client: AsyncClient, service: Service, requests: Sequenc
                 flush=True,
             )
     print(stage.figures_line(await service.stats()), flush=True)
+
+
+async def send_samples(client: AsyncClient) -> None:
+    await client.predict_batch([{"input": text, "slice": "synthetic"} for text in SAMPLES])
+    print(
+        f"{len(SAMPLES)} synthetic requests are waiting in the dashboard's review queue. "
+        "For labelled traffic, add --fetch or --data PATH."
+    )
 
 
 def describe(reply: Reply) -> str:
@@ -185,7 +209,7 @@ def run(port: int | None, seconds: float, data: Path | None) -> None:
                         if requests:
                             await send_labelled(client, service, requests)
                         else:
-                            print("For labelled traffic, add --fetch or --data PATH.")
+                            await send_samples(client)
                         await answer_typed(client)
 
             run_loop(stage.perform(config, listener, begin))

@@ -7,10 +7,9 @@ from typing import Any
 
 from keepgate.app.service import Service
 from keepgate.core.errors import RequestError, Unavailable, UnknownModel
-from keepgate.core.parsing import to_json
-from keepgate.http.dashboard import picker
+from keepgate.core.parsing import FEEDBACK, to_json
+from keepgate.http.dashboard import labelling, picker, review
 from keepgate.http.dashboard.overview import overview
-from keepgate.http.dashboard.review import review_queue
 from keepgate.http.wire.calls import JSON_HEADERS, Answer, Call
 from keepgate.http.wire.files import file_answer
 
@@ -24,13 +23,21 @@ _CONTENT_POLICY = (
 
 
 async def asset(service: Service, call: Call) -> Answer:
-    name = call.path["file"] or "index.html"
+    name = call.path.get("file", "index.html")
     return await asyncio.to_thread(file_answer, _ASSETS, name, call, [_CONTENT_POLICY])
 
 
-async def show_overview(service: Service, call: Call, demo: bool = False) -> Answer:
-    # A page that names no cascade gets the first sound one, and then keeps to it.
-    name = call.query_value("model") or min(service.names, key=service.problems.__contains__)
+async def review_page(service: Service, call: Call) -> Answer:
+    return await asyncio.to_thread(file_answer, _ASSETS, "review.html", call, [_CONTENT_POLICY])
+
+
+def _chosen(service: Service, call: Call) -> str:
+    """A page that names no cascade gets the first sound one, and then keeps to it."""
+    return call.query_value("model") or min(service.names, key=service.problems.__contains__)
+
+
+async def show_overview(service: Service, call: Call, demo: dict[str, Any] | None = None) -> Answer:
+    name = _chosen(service, call)
     try:
         shown = await overview(service, name)
     except (Unavailable, UnknownModel) as error:
@@ -49,9 +56,20 @@ async def show_what_if(service: Service, call: Call) -> Answer:
     return _data(await asyncio.to_thread(monitor.what_if, low, high))
 
 
-async def show_review_queue(service: Service, call: Call) -> Answer:
-    setup = service.cascade(call.query_value("model")).setup
-    return _data(await asyncio.to_thread(review_queue, setup, service.ledger))
+async def next_review(service: Service, call: Call) -> Answer:
+    name, turn = _chosen(service, call), review.TURN.from_json(call.body)
+    setup = service.cascade(name).setup
+    queue = await asyncio.to_thread(review.next_item, setup, service.ledger, turn)
+    names = service.names if service.named else []
+    return _data({**queue, "model": name if names else None, "models": names})
+
+
+async def save_label(service: Service, call: Call) -> Answer:
+    feedback = FEEDBACK.from_json(call.body)
+    if isinstance(feedback, list):
+        raise RequestError("send one label here; /v1/feedback takes several")
+    replaces, sure = call.query_value("replaces"), call.query_value("sure") is not None
+    return _data(await labelling.save(service, feedback, replaces, sure))
 
 
 def _data(value: Any) -> Answer:

@@ -1,13 +1,16 @@
 """Everything that the page draws, gathered for one poll."""
 
 import asyncio
-import time
+import json
 from typing import Any
 
 from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
+from keepgate.core import clock
+from keepgate.core.policy import NEVER, Policy
 from keepgate.guard.forecast import time_to_detect
-from keepgate.monitor.changes import THRESHOLDS
+from keepgate.http.dashboard.recent import recent
+from keepgate.monitor.rows import THRESHOLDS
 
 HISTORY_POINTS = 24
 """Each point is judged on its own labels, so more points would only mean wider bands."""
@@ -15,27 +18,38 @@ HISTORY_POINTS = 24
 
 async def overview(service: Service, name: str) -> dict[str, Any]:
     cascade = service.cascade(name)
-    stats, setup = await cascade.stats(), cascade.setup
+    stats, setup = await service.stats(name), cascade.setup
     return {
-        "time": time.time(),
+        "time": clock.now(),
         "form": setup.edge.kind.review(None)["form"],
         "stats": stats,
         "verdict": stats["verdict"],
         "cloud": cascade.link.health(),
         "audits": cascade.auditor.health(),
         "latency": cascade.path.counters.latency(),
-        "ledger": {"problem": service.recorder.problem, "unrecorded": service.recorder.unrecorded},
         "guard_history": setup.guard.history(),
         "threshold_steps": THRESHOLDS,
-        "thresholds_by_class": bool(setup.config.policy.high_by_class),
+        "policy_rules": _rules(setup.config.policy),
+        "recent": await asyncio.to_thread(recent, setup, service.ledger, clock.now()),
         **await asyncio.to_thread(_computed, setup, stats),
     }
+
+
+def _rules(policy: Policy) -> dict[str, str]:
+    """All of the policy but its two thresholds, each as a value for the config."""
+    rules = policy.model_dump(exclude={"low", "high"}, exclude_defaults=True)
+    if policy.always_escalate:
+        rules["always_escalate"] = sorted(policy.always_escalate)
+    if by_class := policy.high_by_class:
+        rules["high_by_class"] = {k: "never" if v == NEVER else v for k, v in by_class.items()}
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in rules.items()}
 
 
 def _computed(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
     return {
         "history": setup.monitor.history(HISTORY_POINTS),
         "reliability": setup.monitor.reliability(),
+        "no_slice": setup.monitor.unsliced(),
         "histogram": setup.monitor.histogram(),
         "pace": _pace(setup, stats),
     }

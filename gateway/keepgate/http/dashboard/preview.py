@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_CHARACTERS = 20_000
+MAX_TURNS = 100
 MAX_SIDE = 256
 MIN_SIDE = 8
 _BASE64_IMAGE = re.compile(r"(?:data:[\w/+.-]*;base64,)?((iVBORw0KGgo|/9j/)[A-Za-z0-9+/=\s]+)")
@@ -23,6 +24,32 @@ def preview(stored: bytes) -> dict[str, Any]:
         if picture := _picture(inner, stored):
             return picture
     return _picture(value, stored) or _text(value if isinstance(value, str) else stored.decode())
+
+
+def conversation(stored: bytes) -> dict[str, Any]:
+    """Chat messages as `turns` of text and pictures, and how many earlier ones are `left_out`."""
+    messages = msgspec.json.decode(stored)
+    turns = [
+        {"role": str(message.get("role", ""))[:40], "parts": _parts(message)}
+        for message in messages[-MAX_TURNS:]
+    ]
+    return {"turns": turns, "left_out": len(messages) - len(turns)}
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content")
+    parts = [*(content if isinstance(content, list) else [content]), message.get("tool_calls")]
+    return [_part(part) for part in parts if part is not None]
+
+
+def _part(part: Any) -> dict[str, Any]:
+    match part:
+        case str(text) | {"text": str(text)}:
+            return _text(text)
+        # A picture on another site is named, and never fetched.
+        case {"image_url": {"url": str(url)}}:
+            return _picture(url, b"") or _text(url)
+    return _text(msgspec.json.encode(part).decode())
 
 
 def _text(text: str) -> dict[str, Any]:

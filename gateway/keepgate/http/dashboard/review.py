@@ -1,33 +1,46 @@
 """The decisions offered to a person for a true label."""
 
-import time
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from keepgate.cascade.setup import Setup
+from keepgate.core import clock
 from keepgate.core.decision import Decision
 from keepgate.core.errors import RequestError
-from keepgate.http.dashboard.preview import preview
+from keepgate.core.messages import Key
+from keepgate.core.parsing import Parser
+from keepgate.http.dashboard.preview import conversation, preview
 from keepgate.kinds.base import AnswerKind
-from keepgate.ledger.protocol import Decisions
+from keepgate.ledger.protocol import Decisions, ReviewLease
 
-BATCH = 5
-"""Few, so that each is fresh and two people seldom get the same one."""
-
-
-def review_queue(setup: Setup, ledger: Decisions) -> dict[str, Any]:
-    """A random few of the drawn decisions that nobody has judged. Blocks."""
-    since = time.time() - setup.config.monitor.window
-    waiting = ledger.awaiting_review(setup.scope, since, BATCH)
-    return {
-        "stores_inputs": setup.config.ledger.store_inputs,
-        "items": [_item(decision, setup.edge.kind) for decision in waiting],
-    }
+LEASE_SECONDS = 600
+"""Long enough for a hard case. A page that is closed gives up its decision at once."""
 
 
-def _item(decision: Decision, kind: AnswerKind) -> dict[str, Any]:
+class Turn(Struct, forbid_unknown_fields=True):
+    """A reviewer is done with one decision, and asks for the next."""
+
+    reviewer: Key
+    skipped: Annotated[list[str], Meta(max_length=200)] = []
+    leaving: bool = False
+
+
+TURN = Parser[Turn](Turn, '{"reviewer": "…"}')
+
+
+def next_item(setup: Setup, ledger: Decisions, turn: Turn) -> dict[str, Any]:
+    """One of the drawn decisions that nobody has judged or is judging, at random. Blocks."""
+    since = clock.now() - setup.config.monitor.window
+    lease = ReviewLease(turn.reviewer, LEASE_SECONDS, turn.skipped)
+    leased = ledger.awaiting_review(setup.scope, since, 0 if turn.leaving else 1, lease)
+    return {"item": _item(leased[0], setup) if leased else None}
+
+
+def _item(decision: Decision, setup: Setup) -> dict[str, Any]:
     # Confidence and outcome are never sent, because they would sway the label.
     try:
-        form = kind.review(decision.edge_prediction)
+        form = setup.edge.kind.review(decision.edge_prediction)
     except RequestError:
         # An answer that a user's kind cannot describe is shown as JSON.
         form = AnswerKind().review(decision.edge_prediction)
@@ -36,6 +49,8 @@ def _item(decision: Decision, kind: AnswerKind) -> dict[str, Any]:
         "key": decision.key,
         "slice": decision.slice,
         "time": decision.time,
+        "stores_inputs": setup.config.ledger.store_inputs,
         "input": None if decision.input is None else preview(decision.input),
+        "conversation": None if decision.messages is None else conversation(decision.messages),
         **form,
     }

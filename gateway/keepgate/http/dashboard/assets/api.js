@@ -25,7 +25,7 @@ export class Refused extends Error {
   }
 }
 
-export async function call(path, method = "GET", body = undefined) {
+export async function call(path, method = "GET", body = undefined, options = {}) {
   // Not the document's own URL: that may hold a key, and fetch refuses such a URL.
   const url = new URL(path, location.origin + location.pathname);
   if (model !== null) url.searchParams.set("model", model);
@@ -34,6 +34,7 @@ export async function call(path, method = "GET", body = undefined) {
     body,
     headers: body ? { "content-type": "application/json" } : {},
     signal: AbortSignal.timeout(PATIENCE_MS),
+    ...options,
   });
   if (response.ok) return response.json();
   const reply = await response.json().catch(() => ({}));

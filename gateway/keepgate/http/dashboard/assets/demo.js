@@ -20,6 +20,7 @@ const explain = (error) => fill("demo-note", `The traffic is unknown: ${cause(er
 const choose = (name) => call(`demo/traffic/${encodeURIComponent(name)}`, "PUT").then(show, explain);
 
 export function showDemo({ demo }) {
-  if (demo) call("demo/traffic").then(show, explain);
+  byId("temporary").hidden = !demo;
+  if (demo?.traffic) call("demo/traffic").then(show, explain);
   else byId("demo").hidden = true;
 }

@@ -41,7 +41,7 @@ export function percent(value, round = Math.round) {
   const distance = Math.min(value, 1 - value);
   const digits = distance > 0 ? Math.min(Math.max(1, -1 - Math.floor(Math.log10(distance))), 5) : 0;
   const steps = Number((100 * value * 10 ** digits).toPrecision(12));
-  return `${(round(steps) / 10 ** digits).toFixed(digits)}%`;
+  return `${(round(steps) / 10 ** digits).toFixed(digits).replace(/(\.\d+?)0+$/, "$1")}%`;
 }
 
 /** Rounded outward, so that the interval shown always holds the one computed. */

@@ -6,7 +6,7 @@ import { WORDS, clock, count, exactPercent, interval, percent } from "./format.j
 
 const FAINT = { borderWidth: 1.5, borderDash: [2, 3], order: 1 };
 
-export function showHistory({ history, guard_history, stats, time }, source) {
+export function showHistory({ history, guard_history, recent, stats, time }, source) {
   const words = WORDS[source];
   fill("error-title", `${words.kept} over time`);
   fill("ece-title", `Calibration error (${words.ece}) over time`);
@@ -14,7 +14,9 @@ export function showHistory({ history, guard_history, stats, time }, source) {
     for (const id of ["error-chart", "ece-chart"]) clear(id, "This chart begins with the first decision.");
     return;
   }
-  const [min, max] = [history[0].start, Math.max(history.at(-1).start + 1, time)];
+  // The first step is a round stretch of time, which may begin long before the first decision.
+  const min = Math.max(history[0].start, Math.min(recent?.began ?? 0, history[0].end));
+  const max = Math.max(history.at(-1).start + 1, min + 1, time);
   const x = () =>
     axis({
       min,
@@ -24,14 +26,15 @@ export function showHistory({ history, guard_history, stats, time }, source) {
       afterBuildTicks: (scale) => (scale.ticks = [min, (min + max) / 2, max].map((value) => ({ value }))),
     });
   // A figure describes its whole stretch of time, so it is drawn flat from start to end.
+  const ends = ({ start, end }) => [Math.max(start, min), Math.min(end, max)];
   const steps = (name, from = source) =>
     history.flatMap((about) =>
-      [about.start, about.end].map((x) => ({ x, y: about.sources[from][name] ?? null, about })),
+      ends(about).map((x) => ({ x, y: about.sources[from][name] ?? null, about })),
     );
-  const level = (y) => history.flatMap((about) => [about.start, about.end].map((x) => ({ x, y, about })));
+  const level = (y) => history.flatMap((about) => ends(about).map((x) => ({ x, y, about })));
   const known = (name) => history.some((point) => point.sources[source][name] != null);
-  const heading = ({ start, end, sources }) =>
-    `${clock(start, max - min)} to ${clock(end, max - min)}, ${count(sources[source].labels)} ${words.labels}`;
+  const heading = (point) =>
+    `${ends(point).map((end) => clock(end, max - min)).join(" to ")}, ${count(point.sources[source].labels)} ${words.labels}`;
 
   if (known("kept_error") || known("served_error")) {
     const limit = source === stats.guard.source ? stats.guard.limit : null;

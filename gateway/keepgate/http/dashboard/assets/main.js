@@ -1,11 +1,12 @@
 // Polls the gateway, and hands each reply to the parts of the page.
 
 import { call, cause, keepTo, model } from "./api.js";
+import { showBanners } from "./banners.js";
 import { showCalibration } from "./calibration.js";
 import { showCascades } from "./cascades.js";
 import { showDemo } from "./demo.js";
-import { byId, fill, h } from "./dom.js";
-import { clock, count, duration } from "./format.js";
+import { byId, fill } from "./dom.js";
+import { clock, duration } from "./format.js";
 import { showGuard } from "./guard.js";
 import { showHistory } from "./history.js";
 import { showOperations } from "./operations.js";
@@ -18,7 +19,7 @@ import { showWhatIf } from "./what-if.js";
 const POLL_MS = 2000;
 const HIDDEN_POLL_MS = 30_000;
 const PARTS = [
-  showFrame, showVerdict, showHistory, showCalibration, showTables,
+  showFrame, showBanners, showVerdict, showHistory, showCalibration, showTables,
   showOperations, showGuard, showWhatIf, showPace, showDemo,
 ];
 
@@ -26,17 +27,8 @@ let latest = null;
 let chosenSource = null;
 let timer = null;
 
-function showFrame({ stats, ledger, cloud }, source) {
-  const { window, config_version, config_error } = stats;
+function showFrame({ stats: { window, config_version } }, source) {
   fill("scope", `Last ${duration(window.seconds)} · model ${window.edge_version.slice(0, 8)} · config ${config_version.slice(0, 8)}`);
-  const problems = [
-    cloud.configured && cloud.breaker !== "closed" &&
-      "The cloud is not answering, so answers that are not kept fall back or abstain. The budget covers only kept answers: watch served error too.",
-    config_error && `The config on disk was refused, and the last good one is in force: ${config_error}`,
-    ledger.problem &&
-      `Decisions are answered but not recorded (${count(ledger.unrecorded)} so far), so the figures leave them out: ${ledger.problem}`,
-  ];
-  fill("banners", problems.filter(Boolean).map((text) => h("p.banner", text)));
   for (const button of byId("source-choices").children) {
     button.ariaPressed = String(button.dataset.source === source);
   }
@@ -44,6 +36,7 @@ function showFrame({ stats, ledger, cloud }, source) {
 
 function draw() {
   if (!latest) return;
+  const appears = byId("figures").hidden;
   byId("figures").hidden = !latest.stats;
   if (!latest.stats) {
     for (const id of ["scope", "banners", "gauge", "tiles"]) fill(id);
@@ -51,6 +44,8 @@ function draw() {
     return;
   }
   for (const show of PARTS) show(latest, chosenSource ?? latest.stats.guard.source);
+  // The browser looked for the address's anchor while the figures were still hidden.
+  if (appears) byId(location.hash.slice(1))?.scrollIntoView();
 }
 
 function showOffline(error) {

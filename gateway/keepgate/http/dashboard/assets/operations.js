@@ -1,5 +1,6 @@
 // What the gateway is doing: outcomes and their reasons, the cloud link, and latency.
 
+import { cloudTrouble } from "./banners.js";
 import { bar, empty, fill, h, note, table } from "./dom.js";
 import { OUTCOMES, ago, count, exactPercent, percent, spaced, sum } from "./format.js";
 
@@ -33,17 +34,18 @@ function outcomes({ decisions, reasons, cloud_failures }) {
   ];
 }
 
-function linkState({ breaker, last_answer_time, last_failure }) {
+function linkState({ breaker, last_answer_time, last_failure }, trouble) {
   if (HELD_BACK[breaker]) return HELD_BACK[breaker];
+  if (trouble) return ["bad", trouble];
   if (last_failure && last_failure.time > (last_answer_time ?? 0)) return ["warn", "The last question got no answer"];
   return last_answer_time ? ["good", "Answering"] : ["muted", "Not asked yet"];
 }
 
-function cloudHealth(cloud, audits, now) {
+function cloudHealth(cloud, audits, now, trouble) {
   if (!cloud.configured) {
     return empty("No cloud is configured, so answers under the high threshold fall back or abstain. Add a cloud section to the config.");
   }
-  const [tone, state] = linkState(cloud);
+  const [tone, state] = linkState(cloud, trouble);
   const { last_answer_time, last_failure, spend } = cloud;
   const money = (amount) => (amount == null ? "unknown" : amount.toLocaleString("en", { maximumSignificantDigits: 4 }));
   const dropped = sum(Object.values(audits.dropped));
@@ -79,8 +81,9 @@ function latencyTable({ bounds, counts }) {
   return [table(["", "Median", "99th percentile"], rows), note("From request to recorded answer, in this process since it started.")];
 }
 
-export function showOperations({ stats, cloud, audits, latency, time }) {
+export function showOperations(overview) {
+  const { stats, cloud, audits, latency, time } = overview;
   fill("outcomes", outcomes(stats));
-  fill("cloud", cloudHealth(cloud, audits, time));
+  fill("cloud", cloudHealth(cloud, audits, time, cloudTrouble(overview)));
   fill("latency", latencyTable(latency));
 }

@@ -11,8 +11,15 @@ function waiting({ sources }, { per_day, review_chance }) {
   if (!review_chance) return "Nothing is drawn for review, because review.rate is 0.";
   const draw = per_day
     ? `The draw is fitted to ${count(per_day)} labels a day, which is now ${percent(review_chance)} of decisions.`
-    : `${exactPercent(review_chance)} of decisions are drawn; set review.per_day to fit the draw to the labels you can give.`;
+    : `${exactPercent(review_chance)} of decisions are drawn on average; set review.per_day to fit the draw to the labels you can give.`;
   return [h("strong", count(left)), ` drawn ${left === 1 ? "decision is" : "decisions are"} waiting for a label. ${draw}`];
+}
+
+function keepingUp({ review }) {
+  if (!review.keep_up) return null;
+  const { rate, per_day } = review.keep_up;
+  const setting = per_day >= 1 ? `review: {per_day: ${Math.floor(per_day)}}` : `review: {rate: ${rate}}`;
+  return [h("strong.warn", " More are drawn than get a label."), " At your pace you would keep up with ", h("code", setting), "."];
 }
 
 function forecast({ guard }, { observed, planned }) {
@@ -33,6 +40,6 @@ function forecast({ guard }, { observed, planned }) {
 }
 
 export function showPace({ stats, pace }) {
-  fill("review-waiting", waiting(stats, pace));
+  fill("review-waiting", waiting(stats, pace), keepingUp(stats));
   fill("review-pace", forecast(stats, pace));
 }

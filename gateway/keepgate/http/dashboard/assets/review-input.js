@@ -13,22 +13,37 @@ function picture({ width, height, rgb }) {
   return canvas;
 }
 
-function content(input, storesInputs) {
-  if (!input) {
-    const why = storesInputs ? "This input was not stored." : "Inputs are not stored; set ledger.store_inputs: true to see them here.";
-    return empty(`${why} Find this one in your own records by its key or id.`);
-  }
+function content(input) {
   if (input.file) return h("img", { src: input.file, alt: "The input" });
   const cut = input.cut > 0 && note(`${count(input.cut)} more characters are not shown.`);
   if (!input.pixels) return [h("pre.input", input.text), cut];
   return [picture(input.pixels), h("details", h("summary", h("small", "The numbers")), h("pre", input.text), cut)];
 }
 
-export function reviewInput({ input, id, key, slice, time }, { stores_inputs }) {
+function turns({ turns, left_out }) {
+  const list = h(
+    "div.conversation",
+    { tabIndex: 0, role: "group", ariaLabel: "The conversation" },
+    left_out > 0 && note(`${count(left_out)} earlier messages are not shown.`),
+    turns.map(({ role, parts }) => [h("p.eyebrow", h("bdi", role)), parts.map(content)]),
+  );
+  // The last message is the one that was answered.
+  requestAnimationFrame(() => list.scrollTo(0, list.scrollHeight));
+  return list;
+}
+
+function absent(storesInputs) {
+  const why = storesInputs ? "This input was not stored." : "Inputs are not stored; set ledger.store_inputs: true to see them here.";
+  return empty(`${why} Find this one in your own records by its key or id.`);
+}
+
+export function reviewInput({ input, conversation, stores_inputs, id, key, slice, time }) {
   const facts = Object.entries({ key, slice, id }).filter(([, value]) => value !== null);
   return h(
     "div",
-    content(input, stores_inputs),
+    conversation && turns(conversation),
+    input && [conversation && h("p.eyebrow", "The edge model's input"), content(input)],
+    !input && !conversation && absent(stores_inputs),
     note(clock(time), facts.map(([name, value]) => [` · ${name} `, h("bdi", value)])),
   );
 }

@@ -1,20 +1,30 @@
-// The review queue: fetches drawn decisions, and sends each label as feedback.
+// The review queue: takes one drawn decision at a time, and sends its label.
 
-import { call, cause, model } from "./api.js";
+import { call, cause, keepTo, model } from "./api.js";
 import { byId, empty, fill, h } from "./dom.js";
 import { count } from "./format.js";
-import { keyButton, reviewForm } from "./review-form.js";
+import { keyButton } from "./review-controls.js";
+import { reviewForm } from "./review-form.js";
 import { reviewInput } from "./review-input.js";
 
 const RETRY_MS = 3000;
+/** Longer than the gap in a double click, and shorter than anyone needs to judge an input. */
+const SETTLE_MS = 450;
+const MOST_SKIPPED = 200;
+const MOST_STEPS_BACK = 20;
+
 const section = byId("review");
-const skipped = new Set();
+const reviewer = crypto.getRandomValues(new Uint32Array(4)).join("-");
 const labelled = new Set();
-let queue = { items: [] };
+let skipped = [];
+/** What this page has labelled, oldest first; and what going back has put off, next first. */
+let behind = [];
+const ahead = [];
 let current = null;
-let previous = null;
 let busy = false;
 let retry = null;
+let settled = 0;
+let onQueue = () => {};
 
 function say(text, tone = "muted") {
   fill("review-status", h(`span.${tone}`, text));
@@ -24,30 +34,42 @@ function show(item, otherwise) {
   // Removing the focused control would drop focus to the page, and the keys would stop working.
   const focused = section.contains(document.activeElement);
   current = item;
-  byId("review-item").replaceChildren(
-    item ? h("div.item", reviewInput(item, queue), reviewForm(item, submit)) : empty(otherwise),
-  );
+  const wait = settled - performance.now();
+  const form = item && h("fieldset", { disabled: wait > 0, ariaLabel: "Your label" }, reviewForm(item, submit));
+  if (form?.disabled) setTimeout(() => form.removeAttribute("disabled"), wait);
+  const saved = item?.saved && h("p.saved", "Saved label: ", h("strong", h("bdi", item.saved.text)), ". Another choice replaces it.");
+  byId("review-item").replaceChildren(item ? h("div.item", reviewInput(item), h("div", saved, form)) : empty(otherwise));
+  byId("review-doubts").replaceChildren();
   byId("review-moves").replaceChildren(
-    ...[item && keyButton("s", "Skip", skip), previous && keyButton("b", "Back, to correct the last label", back)].filter(Boolean),
+    ...[
+      item && keyButton("s", item.saved ? "Leave it as it is" : "Skip", skip),
+      behind.length > 0 && keyButton("b", "Back", back),
+    ].filter(Boolean),
   );
   if (focused) section.focus({ preventScroll: true });
 }
 
+const ask = (turn, options) => call("dashboard/review", "POST", JSON.stringify({ reviewer, ...turn }), options);
+
 async function advance() {
   clearTimeout(retry);
   busy = true;
-  let otherwise = "Nothing is waiting. Decisions appear here as they are drawn.";
+  let item = ahead.shift() ?? null;
+  let otherwise = "Nothing is waiting, apart from any that other reviewers have open. Decisions appear here as they are drawn.";
   try {
-    if (!queue.items.length) queue = await call("dashboard/review");
-    // A skipped decision comes back only when no other is offered.
-    const unseen = queue.items.filter(({ id }) => !skipped.has(id));
-    if (unseen.length) queue.items = unseen;
+    if (!item) {
+      const queue = await ask({ skipped });
+      keepTo(queue.model);
+      onQueue(queue);
+      item = queue.item;
+    }
   } catch (error) {
     otherwise = `The queue cannot be read: ${cause(error)}. Trying again.`;
   }
   busy = false;
-  show(queue.items.shift() ?? null, otherwise);
-  if (!current) retry = setTimeout(advance, RETRY_MS);
+  // A poll that finds nothing new leaves the page, and the focus, alone.
+  if (item || current || byId("review-item").textContent !== otherwise) show(item, otherwise);
+  if (!item) retry = setTimeout(advance, RETRY_MS);
 }
 
 function refusal(error) {
@@ -57,61 +79,87 @@ function refusal(error) {
   return `Not saved: ${cause(error)}.`;
 }
 
+function offerAnyway(doubts, save) {
+  say(`Not saved yet. ${doubts.join(" ")}`, "warn");
+  byId("review-doubts").replaceChildren(keyButton("o", "Save mine anyway", save));
+  byId("review-doubts").scrollIntoView({ block: "nearest" });
+}
+
 /** The values of `fields` are JSON text, sent as written so that no number in them is rounded. */
-async function submit(fields, name) {
+async function submit(fields, query = { replaces: current.saved?.mark ?? "" }) {
   if (busy) return;
   busy = true;
+  settled = performance.now() + SETTLE_MS;
+  const all = { id: JSON.stringify(current.id), model: JSON.stringify(model), ...fields };
+  const body = Object.entries(all).map(([field, json]) => `"${field}": ${json}`);
+  let reply;
   try {
-    const all = { id: JSON.stringify(current.id), model: JSON.stringify(model), ...fields };
-    const body = Object.entries(all).map(([field, json]) => `"${field}": ${json}`);
-    const reply = await call("v1/feedback", "POST", `{${body.join(", ")}}`);
-    labelled.add(current.id);
-    const warnings = (reply.warnings ?? []).map((text) => ` Note: ${text}.`).join("");
-    say(`Saved: ${name}. You have labelled ${count(labelled.size)}.${warnings}`);
+    reply = await call(`dashboard/label?${new URLSearchParams(query)}`, "POST", `{${body.join(", ")}}`);
   } catch (error) {
     say(refusal(error), "bad");
+    return;
+  } finally {
     busy = false;
+  }
+  const { doubts, saved, was, warnings } = reply;
+  if (doubts.length) {
+    offerAnyway(doubts, () => submit(fields, { sure: 1, replaces: saved?.mark ?? "" }));
     return;
   }
-  previous = current;
+  labelled.add(current.id);
+  const what = was === null ? ["Saved: ", h("bdi", saved.text)] : ["Changed from ", h("bdi", was), " to ", h("bdi", saved.text)];
+  say([what, `. You have labelled ${count(labelled.size)}.`, warnings.map((text) => ` Note: ${text}.`)]);
+  behind = [...behind, { ...current, saved }].slice(-MOST_STEPS_BACK);
   await advance();
 }
 
 function skip() {
   if (busy) return;
-  skipped.add(current.id);
-  say("Skipped. It stays in the queue.");
+  if (current.saved) behind.push(current);
+  else skipped = [...skipped.filter((id) => id !== current.id), current.id].slice(-MOST_SKIPPED);
+  say(current.saved ? "Left as it was." : "Skipped. It stays in the queue.");
   advance();
 }
 
 function back() {
   if (busy) return;
   clearTimeout(retry);
-  if (current) queue.items.unshift(current);
-  const item = previous;
-  previous = null;
-  say("Label it again; the last label wins.");
+  if (current) ahead.unshift(current);
+  const item = behind.pop();
+  say(["You labelled this one ", h("bdi", item.saved.text), "."]);
   show(item);
 }
 
 function pressKey(event) {
   if (event.key === "Escape") section.focus({ preventScroll: true });
+  const typing = event.target.matches("input, textarea, select");
   // A held key must not label a run of decisions unseen.
-  if (event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input, textarea")) return;
+  if (typing || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
   const button = [...section.querySelectorAll("button")].find(({ value }) => value && value === event.key.toLowerCase());
   if (!button) return;
   event.preventDefault();
   button.click();
 }
 
-export function offerReview() {
+/** The second half of a double click would land on the next decision's buttons. */
+function noteClick(event) {
+  if (event.detail > 1 && event.target.closest("button")) event.stopPropagation();
+  else if (event.detail === 1) settled = performance.now() + SETTLE_MS;
+}
+
+async function startReview() {
+  section.focus({ preventScroll: true });
+  byId("review-start").hidden = true;
+  addEventListener("pagehide", () => ask({ leaving: true }, { keepalive: true }).catch(() => {}));
+  await advance();
+  section.scrollIntoView({ block: "nearest" });
+}
+
+/** `listener` gets each reply of the queue. */
+export function offerReview(listener = onQueue) {
+  onQueue = listener;
   // Only while the queue has the focus, so that a stray key elsewhere labels nothing.
   section.addEventListener("keydown", pressKey);
-  byId("review-start").onclick = async () => {
-    section.focus({ preventScroll: true });
-    byId("review-start").hidden = true;
-    await advance();
-    section.scrollIntoView({ block: "nearest" });
-  };
+  section.addEventListener("click", noteClick, { capture: true });
+  Object.assign(byId("review-start"), { onclick: startReview, disabled: false });
 }

@@ -3,7 +3,7 @@
 import { byId, empty, fill, h, note, table } from "./dom.js";
 import { OUTCOMES, WORDS, ago, count, ece, exactPercent, percent, rate, sum } from "./format.js";
 
-const SOURCE_NAMES = { truth: "True labels", cloud: "Cloud answers" };
+const SOURCE_NAMES = { all: "All sources", truth: "True labels", cloud: "Cloud answers" };
 const RESULTS = {
   right_call: "Right call",
   wrong_arguments: "Wrong arguments",
@@ -49,7 +49,7 @@ function showSources({ sources, label_age, guard, warnings, feedback_apart }) {
         `${count(complaints)} complaints and ${count(undrawn)} labels on decisions that were not drawn are stored, but enter no figure.`,
     ),
   );
-  const listed = warnings.filter(({ source }) => source !== "all");
+  const listed = warnings.filter(({ source, code }) => source !== "all" || code === "bursts");
   fill("warnings", listed.map(({ source, message }) => h("li", `${SOURCE_NAMES[source]}: ${message}`)));
 }
 
@@ -89,10 +89,11 @@ function showTools({ sources, window }, source, form) {
   );
 }
 
-function showSlices({ slices, other_slices, guard }, source) {
+function showSlices({ slices, other_slices, guard }, source, unsliced) {
   const words = WORDS[source];
   const parts = Object.entries(slices);
   if (other_slices) parts.push([h("em", "the other slices, pooled"), other_slices]);
+  if (unsliced) parts.push([h("em", "no slice"), unsliced]);
   if (!parts.length) {
     fill("slices", empty('Add "slice": "camera-3" to requests, and each device, site or customer gets its own figures here.'));
     return;
@@ -109,7 +110,7 @@ function showSlices({ slices, other_slices, guard }, source) {
       percent(total ? decisions.kept / total : null),
     ];
   });
-  fill("slices", table(["Slice", words.kept, words.served, words.ece, `From ${words.labels}`, "Decisions", "Kept"], rows));
+  fill("slices", table(["Slice", words.kept, words.served, words.ece, `From ${words.labels}`, "Decisions", "Kept"], rows, "Figures by slice"));
 }
 
 function showMisses({ sources }, source) {
@@ -124,9 +125,9 @@ function showMisses({ sources }, source) {
   fill("miss-rates", table([judged, "Kept as something else", "Goal", `From ${WORDS[source].labels}`], rows));
 }
 
-export function showTables({ stats, form }, source) {
+export function showTables({ stats, form, no_slice }, source) {
   showSources(stats);
   showTools(stats, source, form);
-  showSlices(stats, source);
+  showSlices(stats, source, no_slice);
   showMisses(stats, source);
 }

@@ -31,7 +31,7 @@ function scale({ kept_error, kept_error_low, kept_error_high }, limit) {
   ];
 }
 
-function gauge({ guard, sources, label_age, window }) {
+function gauge({ guard, sources, kept_label_age, review, window }) {
   const [figures, words] = [sources[guard.source], WORDS[guard.source]];
   const bounds = interval(figures, "kept_error");
   const level = figures.levels && { call: ", full call", tool: ", tool only" }[window.level];
@@ -41,23 +41,28 @@ function gauge({ guard, sources, label_age, window }) {
     h("p.figure", h("strong", percent(figures.kept_error)), bounds && `95% interval ${bounds}`),
     (bounds || guard.limit != null) && scale(figures, guard.limit),
     labels > 0 &&
-      note(`From ${words.labels} on ${count(labels)} kept answers. The newest came ${ago(label_age[guard.source])}.`),
+      note(`From ${words.labels} on ${count(labels)} kept answers. The newest came ${ago(kept_label_age[guard.source])}.`),
+    guard.source === "truth" && review.overdue > 0 &&
+      note(`If all ${count(review.overdue)} drawn kept answers that are overdue for a label are wrong, it may be up to ${percent(review.kept_error_high, Math.ceil)}.`),
   ];
 }
 
 const tile = (name, value, context, tone = "") =>
   h("div", h("p.eyebrow", name), h("p", h(`strong.${tone}`, value)), note(context));
 
-function tiles({ decisions, guard, policy, sources }) {
+function tiles({ decisions, guard, policy, sources }, recent) {
   const [figures, words] = [sources[guard.source], WORDS[guard.source]];
   const total = sum(Object.values(decisions));
   if (!total) return [];
   const unanswered = decisions.fallback + decisions.abstained;
   const servedOver = guard.limit != null && figures.served_error_low > guard.limit;
   const configured = guard.adapting ? `raised from ${threshold(guard.configured.high)}` : "as configured";
+  const keepsLess = recent?.kept_share < decisions.kept / total / 2;
   const floor = figures.ece == null ? `needs ${words.labels}` : `noise floor ${percent(figures.ece_noise_floor)}`;
   return [
-    tile("Kept on the device", percent(decisions.kept / total), `of ${count(total)} decisions`),
+    tile("Kept on the device", percent(decisions.kept / total), `of the window's ${count(total)} decisions`),
+    recent && tile("Kept now", percent(recent.kept_share), `of the latest ${count(recent.decisions)}, by the thresholds in force`, keepsLess ? "warn" : ""),
+    recent?.foreign && tile("Foreign inputs", percent(recent.novel_share), `of the latest ${count(recent.decisions)}`, "warn"),
     tile("Threshold for keeping", threshold(policy.high), configured, guard.adapting ? "warn" : ""),
     tile(words.served, percent(figures.served_error), interval(figures, "served_error") ?? "kept and fallback answers", servedOver ? "warn" : ""),
     tile("No cloud answer", percent(unanswered / total), `${count(decisions.fallback)} fell back, ${count(decisions.abstained)} abstained`, unanswered ? "warn" : ""),
@@ -65,8 +70,8 @@ function tiles({ decisions, guard, policy, sources }) {
   ];
 }
 
-export function showVerdict({ verdict, stats }) {
+export function showVerdict({ verdict, stats, recent }) {
   showAnswer(verdict);
   fill("gauge", gauge(stats));
-  fill("tiles", tiles(stats));
+  fill("tiles", tiles(stats, recent));
 }
