@@ -1,5 +1,6 @@
 import pytest
 
+from keepgate.kinds.classes import Classes
 from support.gateway import Gateway, own
 
 CONFIG = {
@@ -51,3 +52,9 @@ def test_only_the_page_s_own_files_are_served(gateway):
 def test_its_routes_are_not_public_api(gateway):
     paths = gateway.http.get("/openapi.json").json()["paths"]
     assert [path for path in paths if path == "/" or path.startswith("/dashboard")] == []
+
+
+def test_where_no_classes_are_listed_a_typo_is_told_from_the_names_in_use():
+    kind, seen = Classes(), ["cat", "dog"]
+    assert kind.slip("dog", seen) is None
+    assert kind.slip("Dog", seen).endswith("the name 'Dog'. Did you mean 'dog'?")

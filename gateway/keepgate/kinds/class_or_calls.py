@@ -12,6 +12,7 @@ from keepgate.core.judgement import Grade
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.classes import Classes
 from keepgate.kinds.completion import Completion
+from keepgate.kinds.slips import slip_in
 from keepgate.kinds.tool_calls import ToolCalls
 
 
@@ -99,7 +100,7 @@ class ClassOrCalls(AnswerKind):
 
     def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
         kind = self._kind_of(label)
-        return kind.slip(label, [each for each in seen if self._kind_of(each) is kind])
+        return slip_in(kind, label, [each for each in seen if self._kind_of(each) is kind])
 
     def describe(self, answer: Any) -> str:
         return self._kind_of(answer).describe(answer)

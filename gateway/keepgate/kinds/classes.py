@@ -79,7 +79,8 @@ class Classes(AnswerKind):
 
     def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
         if not self._names:
-            return super().slip(label, seen)
+            known = {name for each in seen for name in self.names(each)}
+            return unknown_name(self.names(label), known, "No recent answer or label has the name")
         return unknown_name(self.names(label), self._names, "The model has no class")
 
     def describe(self, answer: Any) -> str:

@@ -1,9 +1,20 @@
 """Noticing that a person has mistyped a name."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 _SHOWN = 100
+
+
+@runtime_checkable
+class NoticesSlips(Protocol):
+    def slip(self, label: Any, seen: Sequence[Any]) -> str | None:
+        """Why a reviewer's label may be a typo, given the recent answers and labels."""
+
+
+def slip_in(kind: object, label: Any, seen: Sequence[Any]) -> str | None:
+    return kind.slip(label, seen) if isinstance(kind, NoticesSlips) else None
 
 
 def unknown_name(names: Iterable[str], known: Collection[str], complaint: str) -> str | None:

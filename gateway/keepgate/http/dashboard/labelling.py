@@ -13,6 +13,7 @@ from keepgate.core.judgement import Grade
 from keepgate.core.messages import FeedbackRequest
 from keepgate.core.parsing import check_nesting
 from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.slips import slip_in
 from keepgate.ledger.protocol import Decisions
 
 _RECENT = 1000
@@ -63,7 +64,7 @@ def _slips(setup: Setup, ledger: Decisions, decision: Decision, label: Any) -> l
     kind.check_label(label, answer, setup.scope.holds(decision))
     recent = [decision, *ledger.latest(setup.scope, _RECENT)]
     seen = [v for each in recent for v in (each.edge_prediction, each.label) if v is not None]
-    return [slip] if (slip := kind.slip(label, seen)) else []
+    return [slip] if (slip := slip_in(kind, label, seen)) else []
 
 
 def _saved(decision: Decision, kind: AnswerKind) -> dict[str, str] | None:
