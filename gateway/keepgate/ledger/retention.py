@@ -1,6 +1,7 @@
 """Which decisions to delete, and when."""
 
 import math
+from itertools import takewhile
 
 from keepgate.ledger.protocol import Retention
 from keepgate.ledger.settings import LedgerSettings
@@ -26,7 +27,9 @@ def shortest_age(settings: LedgerSettings) -> float | None:
 
 def make_room(ledger: Retention, capacity: int) -> bool:
     """One step towards leaving some of a file free that cannot grow. True if it deleted rows."""
-    return _shrink(ledger, max(capacity - max(capacity // 50, _LEAST_ROOM), _LEAST_KEPT))
+    size = max(capacity - max(capacity // 50, _LEAST_ROOM), _LEAST_KEPT)
+    commits = (_shrink(ledger, size) for _ in range(_COMMITS_PER_STEP))
+    return bool(list(takewhile(bool, commits)))
 
 
 def _delete_some(ledger: Retention, settings: LedgerSettings, now: float) -> bool:

@@ -1,11 +1,11 @@
 """The ledger, in SQL that SQLite and PostgreSQL both accept."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, product
 from typing import Any
 
+from keepgate.core.clock import now as current_time
 from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, deletion
@@ -59,7 +59,7 @@ def _from_index(scope: Scope, after: int, limit: int, order: str) -> tuple[str, 
 class SqlLedger(SqlState):
     """See the parts of `Ledger` for what each method promises."""
 
-    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, database: Database, clock: Callable[[], float] = current_time) -> None:
         super().__init__(database)
         self._clock = clock
         # A crash may have come between a deletion and its scrub.

@@ -1,0 +1,124 @@
+"""The system clock jumps. Only this process's view of it is moved."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from keepgate.core import clock
+from keepgate.core.decision import Label
+from keepgate.ledger.settings import LedgerSettings
+from keepgate.ledger.upkeep import Upkeep
+from support.decisions import add_labels, decision
+
+HOUR, DAY, YEAR, START = 3600.0, 86400.0, 365 * 86400.0, 1_800_000_000.0
+
+
+class Machine:
+    def __init__(self, monkeypatch, ledger):
+        self.up, self.error, self.ledger = 0.0, 0.0, ledger
+        self._patch = monkeypatch.setattr
+        self._patch(clock, "time", SimpleNamespace(time=lambda: START + self.up + self.error))
+        self._patch(clock, "uptime", lambda: self.up)
+        self.restart()
+
+    def restart(self, after=0.0):
+        self.up += after
+        self._patch(clock, "CLOCK", clock.Clock())
+        self.upkeep = Upkeep(self.ledger, self.ledger._database)
+        self.run()
+
+    def run(self, seconds=1.0):
+        self.up += seconds
+        self.upkeep.step(LedgerSettings(max_age="10d"), [""])
+
+    def decide(self, **fields):
+        self.ledger.append([made := decision(time=clock.now(), **fields)])
+        return made.id
+
+    def stored(self):
+        return [each.id for each in self.ledger.scan()]
+
+
+@pytest.fixture
+def machine(monkeypatch, connect):
+    return Machine(monkeypatch, connect(clock=clock.now))
+
+
+@pytest.mark.parametrize("jump", [YEAR, -YEAR])
+def test_a_jump_is_ignored_for_an_hour_and_a_small_step_is_followed(machine, caplog, jump):
+    machine.error = 60
+    assert clock.now() == START + machine.up + 60
+    machine.error += jump
+    assert (clock.now(), clock.CLOCK.ignored_jump) == (START + machine.up + 60, jump)
+    assert "the system clock jumped 365 days" in caplog.text
+    machine.run(HOUR)
+    assert clock.now() == START + machine.up + 60 + jump
+    machine.error = 0
+    assert (clock.now(), clock.CLOCK.ignored_jump) == (START + machine.up, 0)
+
+
+def test_nothing_is_deleted_on_a_jump_even_across_restarts(machine, caplog):
+    made = [machine.decide(), machine.decide()]
+    add_labels(machine.ledger, [Label(id=made[0], label="cat")])
+    machine.error = YEAR
+    for _ in range(3):
+        machine.run(2 * HOUR)
+        made.append(machine.decide())
+        machine.restart()
+    machine.error = 0
+    machine.restart()
+    assert machine.stored() == made
+    assert "365 days ahead from where the ledger left off" in caplog.text
+
+
+def test_a_ledger_with_no_trusted_time_goes_by_its_newest_decision(monkeypatch, ledger):
+    ledger.append([made := decision(time=START - YEAR)])
+    assert Machine(monkeypatch, ledger).stored() == [made.id]
+
+
+def test_a_long_stop_is_believed_after_a_day_of_running_but_a_second_jump_is_not(machine):
+    machine.decide()
+    machine.restart(after=30 * DAY)
+    machine.run(20 * HOUR)
+    recent = machine.decide()
+    machine.error = YEAR
+    machine.restart()
+    assert len(machine.stored()) == 2
+    machine.run(5 * HOUR)
+    assert machine.stored() == [recent]
+
+
+def test_a_night_s_stop_delays_no_deletion(machine):
+    machine.decide()
+    machine.run(9.9 * DAY)
+    machine.restart(after=0.5 * DAY)
+    assert machine.stored() == []
+
+
+@pytest.mark.parametrize("error", [YEAR, -START])
+def test_rows_dated_by_a_wrong_clock_expire_at_their_true_age_and_leases_end(machine, error):
+    machine.error = error
+    machine.restart()
+    made = machine.decide(audit_request=b"x", key="door")
+    assert len(machine.ledger.claim_audits([""], 1, 5)) == 1
+    machine.error = 0
+    machine.run(10)
+    assert len(machine.ledger.claim_audits([""], 1, 5)) == 1
+    machine.run(1)
+    later = machine.decide(key="door")
+    assert add_labels(machine.ledger, [Label(key="door", label="cat")])[0].id == later
+    machine.run(9 * DAY)
+    assert machine.stored() == [made, later]
+    machine.run(2 * DAY)
+    assert machine.stored() == [later]
+
+
+def test_audits_of_a_cascade_that_is_gone_are_dropped_after_a_week(machine):
+    for cascade in ("", "gone", "another gateway's"):
+        machine.decide(cascade=cascade, audit_request=b"x")
+    machine.run(6 * DAY)
+    machine.ledger.claim_audits(["another gateway's"], 1, 5)
+    assert machine.ledger.audit_backlog(["gone"])[0] == 1
+    machine.run(2 * DAY)
+    left = [machine.ledger.audit_backlog([name])[0] for name in ("", "gone", "another gateway's")]
+    assert (left, machine.upkeep.incidents.counts["stranded_audits"]) == ([1, 0, 1], 1)

@@ -1,0 +1,89 @@
+"""`keepgate check` and a PostgreSQL ledger, also behind PgBouncer."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from keepgate.core.errors import ConfigError
+from keepgate.ledger.open import open_ledger
+from keepgate.ledger.settings import LedgerSettings
+from keepgate_loadtest.bench.peers import free_ports
+from support.commands import keepgate
+from support.decisions import decision
+from support.gateway import eventually, write_config
+from support.postgres import PASSWORD
+
+BOUNCER = """
+[databases]
+{name} = host=127.0.0.1 port={server}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+"""
+
+
+def check(folder, url):
+    config = {"policy": {"high": 0.8}, "ledger": {"url": url}}
+    return keepgate("check", "-c", write_config(folder / "keepgate.yaml", config))
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def bounced(postgres, tmp_path):
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if program is None:
+        pytest.skip("PgBouncer is not installed")
+    url, [port] = postgres.new_database(), free_ports(1)
+    ini = BOUNCER.format(name=url.rpartition("/")[2], server=postgres.port, port=port)
+    (tmp_path / "ini").write_text(ini)
+    (tmp_path / "users").write_text(f'"kg" "{PASSWORD}"\n')
+    tmp_path.chmod(0o755)
+    # PgBouncer refuses to run as root.
+    user = "postgres" if os.geteuid() == 0 else None
+    with subprocess.Popen([program, "-q", "ini"], cwd=tmp_path, user=user) as process:
+        try:
+            eventually(lambda: listens(port))
+            yield url.replace(f":{postgres.port}/", f":{port}/")
+        finally:
+            process.kill()
+
+
+def test_a_wrong_password_user_or_database_behind_pgbouncer_is_named(bounced, tmp_path):
+    with closing(open_ledger(LedgerSettings(url=bounced))) as ledger:
+        ledger.append([decision()])
+    for wrong in (
+        bounced.replace(PASSWORD, "Hunter3"),
+        bounced.replace("kg:", "k:"),
+        bounced + "x",
+    ):
+        with pytest.raises(ConfigError, match=r"check ledger\.url and the password"):
+            open_ledger(LedgerSettings(url=wrong))
+        ran = check(tmp_path, wrong)
+        assert (ran.code, "password" in ran.err, "Hunter" in ran.err) == (2, True, False)
+
+
+def test_check_connects_and_makes_no_table(postgres, tmp_path):
+    url = postgres.new_database()
+    assert "PostgreSQL, connected" in check(tmp_path, url).out
+    assert postgres.sql(url, "SELECT 1 FROM pg_tables WHERE tablename LIKE 'keepgate%'") == []
+    down = check(tmp_path, url.replace(f":{postgres.port}/", f":{free_ports(1)[0]}/"))
+    assert (down.code, "NOT reached" in down.out) == (0, True)
+
+
+def test_check_names_a_missing_driver(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    monkeypatch.delitem(sys.modules, "keepgate.ledger.postgres", raising=False)
+    ran = check(tmp_path, f"postgresql://kg@127.0.0.1:{free_ports(1)[0]}/x")
+    assert (ran.code, "needs psycopg" in ran.err) == (2, True)
