@@ -87,6 +87,21 @@ groups:
           summary: Decisions are answered, but the ledger does not store them.
           runbook_url: docs/runbook.md#keepgatenotrecording
 
+      - alert: KeepgateLedgerIncident
+        expr: increase(keepgate_ledger_incidents_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The ledger met a fault ({{ $labels.kind }}) and carried on.
+          runbook_url: docs/runbook.md#keepgateledgerincident
+
+      - alert: KeepgateClockJumped
+        expr: keepgate_clock_jump_seconds != 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The system clock is far from the time that the ledger trusts.
+          runbook_url: docs/runbook.md#keepgateclockjumped
+
       - alert: KeepgateFiguresStale
         expr: keepgate_monitor_current == 0
         for: 15m

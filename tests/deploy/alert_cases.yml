@@ -153,6 +153,30 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: keepgate_ledger_incidents_total{job="keepgate", instance="a", kind="log_deleted"}
+        values: 0x9 1x10
+    promql_expr_test:
+      - expr: &LedgerIncident count by (instance) (ALERTS{alertname="KeepgateLedgerIncident", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *LedgerIncident
+        eval_time: 15m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_clock_jump_seconds{job="keepgate", instance="a"}
+        values: 0x9 31536000x10
+    promql_expr_test:
+      - expr: &ClockJumped count by (instance) (ALERTS{alertname="KeepgateClockJumped", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *ClockJumped
+        eval_time: 15m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
       - series: keepgate_monitor_current{job="keepgate", instance="a"}
         values: 0x5 1x13 0x20
     promql_expr_test:

@@ -39,6 +39,7 @@ def starts_healthy_in_a_cascade(case):
     others = (
         "up{",
         "keepgate_ledger_",
+        "keepgate_clock_",
         "keepgate_unrecorded_",
         "keepgate_config_",
         "keepgate_guard_adapting",
