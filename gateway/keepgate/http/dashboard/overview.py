@@ -63,7 +63,9 @@ def _pace(setup: Setup, stats: dict[str, Any]) -> dict[str, Any]:
 
     def forecast(kept_in_window: int | None, per_day: float | None) -> dict[str, Any]:
         daily = per_day * kept_in_window / decisions if per_day and kept_in_window else None
-        return {**time_to_detect(guard, figures["kept_error"], daily), "kept_labels_per_day": daily}
+        together = stats["guard"]["draws_per_episode"]
+        wait = time_to_detect(guard, figures["kept_error"], daily, together)
+        return {**wait, "kept_labels_per_day": daily}
 
     planned = None
     if review.per_day and traffic and guard.source == "truth":
