@@ -1,7 +1,7 @@
 import pytest
 
 from keepgate.kinds.classes import Classes
-from support.gateway import Gateway, own
+from support.gateway import Gateway, eventually, own
 
 CONFIG = {
     "edge": {"labels": ["cat", "dog"]},
@@ -34,6 +34,17 @@ def test_the_forecast_divides_the_labels_needed_by_those_that_kept_answers_get(g
     planned = gateway.http.get("/dashboard/overview").json()["pace"]["planned"]
     assert planned["kept_labels_per_day"] == 20
     assert planned["seconds"] == pytest.approx(planned["labels"] / 20 * 86400)
+
+
+def test_the_forecast_asks_for_more_labels_where_they_share_episodes(tmp_path):
+    with Gateway(tmp_path, {**CONFIG, "review": {"rate": 1}}) as gateway:
+
+        def labels():
+            return gateway.http.get("/dashboard/overview").json()["pace"]["observed"]["labels"]
+
+        alone = labels()
+        gateway.batch([own("cat", 0.9) | {"episode": n // 10} for n in range(50)])
+        eventually(lambda: labels() == 10 * alone)
 
 
 @pytest.mark.parametrize("query", ["high=nan", "high=90", "low=-1", "low=soon"])
