@@ -19,7 +19,7 @@ from keepgate_models.text import match_text
 
 
 def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], Any]) -> bytes:
-    """The config with these values, keyed like `("policy", "high")`. The result is valid."""
+    """The config with these values, keyed like `("policy", "high")`. None removes a key."""
     before = Written(content, parse_file(content, path).shared.server)
     found = match_text(content)
     text = str(found).replace("\r\n", "\n")
@@ -29,6 +29,10 @@ def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], An
         section, expected = values, wanted
         for key in keys[:-1]:
             section, expected = _unshared(section, key), expected.setdefault(key, {})
+        if value is None and not _inherits(section, keys[-1]):
+            section.pop(keys[-1], None)
+            expected.pop(keys[-1], None)
+            continue
         _assign(section, keys[-1], value)
         expected[keys[-1]] = value
         if keys[:-1] == ("cascades",):
@@ -51,6 +55,19 @@ def edit_config(content: bytes, path: Path, changes: Mapping[tuple[str, ...], An
     for name in {keys[1] for keys in changes if keys[0] == "cascades"}:
         file.choose(name)
     return result
+
+
+def written_values(content: bytes) -> Any:
+    """A valid config's values as the file has them, with no defaults and no paths resolved."""
+    return _meaning(str(match_text(content)))
+
+
+def _inherits(section: CommentedMap, name: str) -> bool:
+    """A value from an anchor can only be overridden."""
+    merged = CommentedMap()
+    if section.merge:
+        merged.add_yaml_merge(section.merge)
+    return name in merged
 
 
 def _open(text: str) -> tuple[YAML, CommentedMap]:

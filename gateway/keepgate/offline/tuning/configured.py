@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from keepgate.candidates.sets import Bundle, Sets
 from keepgate.cascade.edge import Edge, load_edge
 from keepgate.config.load import parse_config, read_config
-from keepgate.config.rewrite import edit_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
-from keepgate.core.files import write_atomically
 from keepgate.core.policy import NEVER
 from keepgate.offline.records.records import Records
 from keepgate.offline.records.replay import recorded_its_novelty
@@ -67,19 +66,27 @@ class Configured:
                 ) from error
         return replace(recipe, novelty=veto.recipe, novelty_share=veto.share)
 
-    def write(self, tuning: Tuning, records: Records) -> tuple[Path, dict[str, Any]]:
-        """Save the calibrator under a new name, then swap the config, so both switch at once."""
+    def bundle(self, tuning: Tuning, records: Records) -> Bundle:
         calibration = tuning.calibration.bound_to(self.edge.fingerprint, self.edge.reading)
         parts = filter(None, ["calibrator", self.config.stored_as, calibration.digest])
-        file = self.path.with_name(f"{'-'.join(parts)}.json")
-        changes = {"calibrator": file.name, **self._changes(tuning, records)}
-        keyed = {(*self.config.where, *key.split(".")): value for key, value in changes.items()}
-        edited = edit_config(self.content, self.path, keyed)
-        if read_config(self.path) != self.content:
-            raise ConfigError(f"{self.path} changed during tuning and is left alone; tune again")
-        write_atomically(file, calibration.to_json())
-        write_atomically(self.path, edited)
-        return file, changes
+        file = f"{'-'.join(parts)}.json"
+        assert tuning.figures is not None
+        wrong = "wrong" if records.source == "truth" else "differing from the cloud"
+        reason = (
+            f"tuned on {tuning.rows:,} rows, to keep {tuning.figures.kept:.0%} with at most "
+            f"{tuning.goal.target * 100:g}% {wrong}"
+        )
+        changes = {"calibrator": file, **self._changes(tuning, records)}
+        return Bundle(changes, {file: calibration.to_json()}, reason, certified=True)
+
+    @property
+    def sets(self) -> Sets:
+        return Sets(self.path, self.config.stored_as or None)
+
+    def write(self, tuning: Tuning, records: Records) -> tuple[Path, dict[str, Any]]:
+        bundle = self.bundle(tuning, records)
+        self.sets.put_in_force(bundle, self.content)
+        return self.path.with_name(bundle.changes["calibrator"]), bundle.changes
 
     def _changes(self, tuning: Tuning, records: Records) -> dict[str, Any]:
         policy, goal, config = tuning.policy, tuning.goal, self.config
