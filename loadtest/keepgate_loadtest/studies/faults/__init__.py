@@ -1,0 +1,1 @@
+"""Does a gateway keep what it acknowledged, while many things go wrong at once?"""
