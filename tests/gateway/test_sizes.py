@@ -84,5 +84,7 @@ def test_parsed_values_count_against_the_memory_and_an_input_does_not():
 def test_under_a_memory_cap_each_input_is_refused_and_others_are_answered(tmp_path):
     found = limits.run(tmp_path)
     assert [result for result in found.results if result.status != result.wanted] == []
+    assert [each for each in found.crowds if each.status not in (each.wanted, 503)] == []
+    assert len({each.name for each in found.crowds if each.status == each.wanted}) == 3
     assert set(found.others) == {200}
     assert found.peak_bytes < limits.CAP

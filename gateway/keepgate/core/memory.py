@@ -1,5 +1,7 @@
 """The bytes that requests hold, counted over all connections and cascades."""
 
+import ctypes
+import platform
 from contextvars import ContextVar
 
 from keepgate.core.errors import Unavailable
@@ -14,6 +16,7 @@ LARGE_SHARE = 0.75
 ADDRESS_SHARE = 0.875
 CASCADE_SHARE = 0.5
 _ONE_REQUEST_SHARE = 0.625
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Tally:
@@ -100,3 +103,14 @@ VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
 def hold(size: int) -> None:
     if (visit := VISIT.get()) is not None:
         visit.hold(size)
+
+
+def give_back_large_blocks() -> None:
+    """Left alone, glibc keeps freed blocks of up to 32 MiB for the thread that used them.
+
+    Bodies and photos would then stay in memory long after their requests, once for each thread.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)

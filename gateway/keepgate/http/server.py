@@ -15,6 +15,7 @@ import uvicorn
 from keepgate.app.service import Service
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import KeepgateError
+from keepgate.core.memory import give_back_large_blocks
 from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
 from keepgate.http.router import Route
@@ -83,6 +84,7 @@ async def open_server(
         gc.freeze()
         # At the default of 700, each pass walks the inputs of the requests in flight, to no end.
         gc.set_threshold(50_000)
+        give_back_large_blocks()
         yield server
     finally:
         sweeping.cancel()

@@ -1,4 +1,4 @@
-"""Sends each over-limit input to a gateway whose memory is capped, while others are answered.
+"""Sends over-limit inputs, then crowds of large ones, to a gateway whose memory is capped.
 
     python -m keepgate_loadtest.studies.limits
 
@@ -14,6 +14,7 @@ import socket
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,6 +29,7 @@ from keepgate_loadtest.child import ChildGateway
 from keepgate_models.bundled import model_path
 
 CAP = 512 * 10**6
+CROWD = 8
 _MIB = 2**20
 _PREDICT, _BATCH = "/v1/predict", "/v1/predict/batch"
 
@@ -42,6 +44,8 @@ class Result(NamedTuple):
 
 class Findings(NamedTuple):
     results: list[Result]
+    crowds: list[Result]
+    """Each of these may also get 503."""
     others: list[int]
     """The status that each ordinary caller got meanwhile."""
     slowest_other: float
@@ -91,6 +95,16 @@ def _inputs() -> Iterator[tuple[str, int, list[bytes]]]:
     yield "4 images of 25 megapixels, which are allowed", 200, _photos(5000, 4)
 
 
+def _crowds() -> Iterator[tuple[str, int, list[bytes]]]:
+    def own(edge: object) -> list[bytes]:
+        return _post(_BATCH, to_json({"model": "own", "items": [{"edge": edge}] * 1000}))
+
+    yield "an image of 25 megapixels", 200, _photos(5000, 1)
+    labels = [{"id": "a", "label": [1.5] * 50_000}] * 70
+    yield "14 MB of labels for no decision", 404, _post("/v1/feedback", to_json(labels))
+    yield "14 MB of answers", 200, own({"prediction": "x" * 14_000, "confidence": 0.9})
+
+
 def _send(port: int, parts: list[bytes]) -> tuple[int, str, float]:
     started, reply = time.perf_counter(), b""
     with socket.create_connection(("127.0.0.1", port), timeout=120) as caller:
@@ -122,12 +136,17 @@ def run(folder: Path) -> Findings:
         return replies
 
     capped = ("prlimit", f"--data={CAP}")
-    with ChildGateway(config, launcher=capped) as gateway, ThreadPoolExecutor() as pool:
+    with ChildGateway(config, launcher=capped) as gateway, ThreadPoolExecutor(CROWD + 1) as pool:
         asking = pool.submit(keep_asking, gateway.port)
         try:
             results = [
                 Result(name, wanted, *_send(gateway.port, parts))
                 for name, wanted, parts in _inputs()
+            ]
+            crowds = [
+                Result(name, wanted, *reply)
+                for name, wanted, parts in _crowds()
+                for reply in pool.map(partial(_send, gateway.port), [parts] * CROWD)
             ]
         finally:
             finished.set()
@@ -135,7 +154,8 @@ def run(folder: Path) -> Findings:
         assert gateway.process is not None
         status = Path(f"/proc/{gateway.process.pid}/status").read_text()
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-    return Findings(results, [each[0] for each in others], max(each[2] for each in others), peak)
+    statuses, _, seconds = zip(*others, strict=True)
+    return Findings(results, crowds, list(statuses), max(seconds), peak)
 
 
 def main() -> None:
@@ -143,6 +163,8 @@ def main() -> None:
         found = run(Path(folder))
     for result in found.results:
         print(f"{result.name:46}{result.status}  {result.seconds:5.2f} s  {result.message:.70}")
+    for (name, status), count in Counter((each.name, each.status) for each in found.crowds).items():
+        print(f"{name:46}{status}  for {count} of {CROWD} at once")
     print(
         f"others answered: {found.others.count(200)} of {len(found.others)}, the slowest in "
         f"{found.slowest_other:.2f} s; peak resident memory {found.peak_bytes / 1e6:.0f} MB"
