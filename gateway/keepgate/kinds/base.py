@@ -84,6 +84,8 @@ class AnswerKind:
     """Every answer that the model can give, if they are few."""
     chosen_by_scores = False
     """Numbers from a model are scores for its classes, and not the answer itself."""
+    converses = False
+    """An answer is the next turn of a conversation, so it can go out as a chat completion."""
 
     def for_cloud(self, classes: Sequence[Any]) -> "AnswerKind":
         """The kind for a cloud's answers, given the classes that its own settings name."""
@@ -110,6 +112,10 @@ class AnswerKind:
 
     def with_tools(self, tools: list[Any] | None) -> "AnswerKind":
         """The kind for one request, given its `tools`."""
+        return self
+
+    def with_options(self, options: Mapping[str, Any] | None) -> "AnswerKind":
+        """The kind for one chat request, given its other fields, such as `response_format`."""
         return self
 
     def spelt_like(self, answer: Any, label: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from keepgate.core.errors import ConfigError
 from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.catalog import load_catalog
+from keepgate.kinds.chat import Chat
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.kinds.classes import Classes
 from keepgate.kinds.tool_calls import ToolCalls
@@ -33,6 +34,13 @@ def load_kind(
             expects_calls=task == "tools",
             classifier=runs_model and task != "tools",
         )
+    if task == "chat":
+        if catalog or classes:
+            raise ConfigError(
+                "a chat request brings its own tools, and its answer is no class; remove "
+                "edge.catalog and edge.labels, or set edge.task to tools or classification"
+            )
+        return Chat()
     try:
         factory = load_factory(task, "edge.task", files or ModelFiles())
     except ModelError as error:

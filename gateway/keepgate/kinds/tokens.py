@@ -6,6 +6,8 @@ from typing import Any
 
 # Rounding can push a certain token just over zero. More than that is a logit.
 _LARGEST_LOGPROB = 1e-3
+_WEAKEST_ONE_IN = 20
+_JSON_PUNCTUATION = b'{}[]:," \t\r\n'
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +88,20 @@ def joint_probability(tokens: list[Token]) -> float | None:
             return None
         total += min(max(logprob, -9999), 0)
     return math.exp(total) if tokens else None
+
+
+def weakest_probability(tokens: list[Token]) -> float | None:
+    """The geometric mean of the least likely twentieth of the tokens.
+
+    A product falls with every token, however sure, and a mean of all would hide a doubtful one.
+    """
+    if joint_probability(tokens) is None:
+        return None
+    logprobs = sorted(min(max(token.logprob, -9999), 0) for token in tokens)
+    weakest = logprobs[: math.ceil(len(logprobs) / _WEAKEST_ONE_IN)]
+    return math.exp(sum(weakest) / len(weakest))
+
+
+def without_punctuation(tokens: list[Token]) -> list[Token]:
+    """Doubt about how to lay out JSON is no doubt about its content."""
+    return [token for token in tokens if token.text.strip(_JSON_PUNCTUATION)] or tokens
