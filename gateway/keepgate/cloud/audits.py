@@ -46,6 +46,7 @@ class _StoredRequest(msgspec.Struct, omit_defaults=True):
     messages: list[Any] | None = None
     tools: list[Any] | None = None
     via: tuple[str, ...] = ()
+    options: dict[str, Any] | None = None
 
 
 class Auditor:
@@ -92,6 +93,7 @@ class Auditor:
                 request.messages,
                 request.tools,
                 request.via,
+                request.options,
             )
         )
         if self._bytes + len(stored) > self._settings.max_queue:
@@ -210,7 +212,9 @@ class Auditor:
                 "a newer keepgate queued this audit; upgrade this one", extra={"decision_id": name}
             )
             return None
-        request = CloudRequest(name, bytes(stored.input), stored.messages, stored.tools, stored.via)
+        request = CloudRequest(
+            name, bytes(stored.input), stored.messages, stored.tools, stored.via, stored.options
+        )
         try:
             answer = await self._link.audit(request)
         except CloudFailure as failure:

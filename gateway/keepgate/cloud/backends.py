@@ -65,6 +65,11 @@ class CheckedBackend:
             raise UnusableReply("cloud_bad_prediction", str(error), *used) from None
         return prediction
 
+    @property
+    def streaming(self) -> bool:
+        """A stream may outlast the deadline."""
+        return self.endpoint is not None and self.endpoint.streams > 0
+
     async def aclose(self) -> None:
         if self.endpoint is not None:
             await self.endpoint.aclose()

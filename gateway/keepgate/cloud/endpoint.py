@@ -12,7 +12,7 @@ from keepgate.cloud.credentials import read_credentials, tls_context
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.statuses import status_failure
-from keepgate.cloud.transport import LeanClient, ReplyTooLarge, TlsError
+from keepgate.cloud.transport import EventReader, LeanClient, ReplyTooLarge, TlsError
 from keepgate.core.errors import ConfigError
 
 _USUAL_HEADERS = {
@@ -38,6 +38,9 @@ class Endpoint:
             raise ConfigError("cloud.url is not a valid address; check its host name") from None
         self.url = url
         """Without password or query, so it is safe to show."""
+        self.max_reply = settings.max_reply
+        self.streams = 0
+        """How many are open now."""
         self._read_credentials()
         tls = tls_context(settings.tls) if parts.scheme == "https" else None
         self._client = LeanClient(tls, settings.max_reply)
@@ -49,6 +52,15 @@ class Endpoint:
     async def post_json(self, body: bytes, request: CloudRequest) -> Any:
         return parse_json((await self.send("POST", self.url, request, body)).content)
 
+    async def post_for_events(self, body: bytes, request: CloudRequest, read: EventReader) -> bytes:
+        """Server-sent events go to `read` as they come. Any other reply is returned whole."""
+        self.streams += 1
+        try:
+            accept = {"accept": "text/event-stream, application/json"}
+            return (await self.send("POST", self.url, request, body, accept, read)).content
+        finally:
+            self.streams -= 1
+
     async def send(
         self,
         method: str,
@@ -56,12 +68,14 @@ class Endpoint:
         request: CloudRequest,
         body: bytes = b"",
         extra_headers: Mapping[str, str] | None = None,
+        read_events: EventReader | None = None,
     ) -> httpx.Response:
         headers = {**self._headers, **(extra_headers or {}), "x-request-id": request.id}
         if request.via:
             headers["x-keepgate-via"] = ", ".join(request.via)
+        extensions = {**self._extensions, "read_events": read_events}
         call = httpx.Request(
-            method, url, headers=headers, stream=httpx.ByteStream(body), extensions=self._extensions
+            method, url, headers=headers, stream=httpx.ByteStream(body), extensions=extensions
         )
         try:
             response = await self._client.send(call)
@@ -78,7 +92,8 @@ class Endpoint:
         )
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        """Closes the connections. A later call opens new ones."""
+        await self._client.close_connections()
 
 
 def parse_json(body: bytes) -> Any:

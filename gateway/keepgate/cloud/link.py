@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,9 @@ from keepgate.cloud.protocol import (
     CloudRequest,
     UnusableReply,
 )
+from keepgate.cloud.relay import Relay
 from keepgate.cloud.settings import CloudSettings
+from keepgate.cloud.spend import Charge, SpendCap
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
 from keepgate.kinds.base import AnswerKind
@@ -161,6 +164,9 @@ class CloudLink:
     ) -> CloudAnswer:
         """The attempts for one question, with their result told to the breaker."""
         probe = breaker.enter(time.monotonic(), request)
+        if probe and request.relay is not None:
+            # Everyone else would wait for the end of a long stream.
+            request.relay.on_first_token = breaker.succeeded
         try:
             retries = 0 if probe or priority is Priority.AUDIT else self.settings.retries
             answer = await self._ask_with_retries(backend, breaker, request, priority, end, retries)
@@ -181,7 +187,7 @@ class CloudLink:
                 breaker.end_probe()
         if breaker.tripped:
             logger.info("the cloud answers again", extra={"decision_id": request.id})
-        breaker.succeeded(request)
+        breaker.succeeded(request if request.relay is None else replace(request, relay=None))
         return answer
 
     async def _ask_again(self, backend: CheckedBackend, request: CloudRequest) -> None:
@@ -208,6 +214,8 @@ class CloudLink:
                     raise last from None
                 if attempt >= retries or not failure.retryable or failure.retry_after:
                     raise
+                if request.relay is not None and request.relay.started:
+                    raise
                 last = failure
             # A kept-alive connection that the cloud had closed says nothing about its health.
             if attempt > 0 or last.reason != "cloud_connection_lost":
@@ -227,17 +235,28 @@ class CloudLink:
         end: float,
         retry: bool,
     ) -> CloudAnswer:
-        spend, charge, sent = self._limits.spend, None, False
+        spend, charge, sent, relay = self._limits.spend, None, False, request.relay
         try:
-            async with asyncio.timeout(end - time.monotonic()):
+            async with asyncio.timeout(end - time.monotonic()) as deadline:
                 charge = await self._limits.take(request, priority, retry)
                 sent = True
                 self.tally.attempts += 1
                 self.tally.retries += retry
-                reply: CloudAnswer | UnusableReply = await backend.ask(request)
+                if relay is not None:
+                    relay.pace(deadline, self.settings.token_deadline or self.settings.deadline)
+                try:
+                    reply: CloudAnswer | UnusableReply = await backend.ask(request)
+                finally:
+                    if relay is not None and relay.started:
+                        self._settle_stream(request, relay, spend, charge)
+                        charge = None
         except TimeoutError:
             if not sent:
                 raise CloudFailure("cloud_spend_unknown", "the ledger is too slow") from None
+            if relay is not None and relay.started:
+                raise CloudFailure(
+                    "cloud_timeout", "no token within cloud.token_deadline"
+                ) from None
             raise CloudFailure("cloud_timeout", "no answer within cloud.deadline") from None
         except UnusableReply as unusable:
             reply = unusable
@@ -245,20 +264,34 @@ class CloudLink:
             if spend and charge and failure.reason in reasons.NOT_BILLED:
                 spend.refund(charge)
             raise
-        self.tally.note_tokens(reply)
+        if relay is None or not relay.started:
+            self.tally.note_tokens(reply)
         if spend and charge:
             spend.settle(charge, reply)
         if isinstance(reply, UnusableReply):
             raise reply
         return reply
 
+    def _settle_stream(
+        self, request: CloudRequest, relay: Relay, spend: SpendCap | None, charge: Charge | None
+    ) -> None:
+        """A stream is paid for however it ends."""
+        counted = CloudAnswer(None, None, *relay.used)
+        self.tally.note_tokens(counted)
+        if spend and charge and any(relay.used):
+            spend.settle(charge, counted)
+        elif spend and charge:
+            spend.settle_uncounted(charge, request, relay.written)
+
     async def start(self) -> None:
         self._background = asyncio.create_task(self._close_retired_and_sync_spend())
 
     async def _close_retired_and_sync_spend(self) -> None:
         while True:
-            while self._retired and self._retired[0][0] < time.monotonic():
-                await self._retired.pop(0)[1].aclose()
+            for retired in self._retired.copy():
+                if retired[0] < time.monotonic() and not retired[1].streaming:
+                    self._retired.remove(retired)
+                    await retired[1].aclose()
             if spend := self._limits.spend:
                 await spend.sync()
             await asyncio.sleep(_SYNC_SECONDS)

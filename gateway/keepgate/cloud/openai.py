@@ -4,14 +4,15 @@ from typing import Any
 
 import msgspec
 
-from keepgate.cloud.endpoint import Endpoint
+from keepgate.cloud.endpoint import Endpoint, parse_json
+from keepgate.cloud.openai_body import chat_body, unpacked
 from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest, UnusableReply
-from keepgate.kinds.base import AnswerKind, Prompt, Question
-from keepgate.kinds.catalog import with_aliases
+from keepgate.cloud.relay import Relay
+from keepgate.cloud.stream import StreamReader
+from keepgate.kinds.base import AnswerKind, Prompt
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion, tokens_used
-
-_IMAGE_SIGNATURES = {"iVBORw0KGgo": "image/png", "/9j/": "image/jpeg"}
+from keepgate.kinds.served import served_answer
 
 
 class OpenAIBackend:
@@ -21,6 +22,7 @@ class OpenAIBackend:
         self._usual_question = kind.question(self._prompt)
 
     async def ask(self, request: CloudRequest) -> CloudAnswer:
+        request = unpacked(request) if self._kind.converses else request
         kind = self._kind.with_tools(request.tools)
         question = self._usual_question if kind is self._kind else kind.question(self._prompt)
         if question is None:
@@ -29,9 +31,18 @@ class OpenAIBackend:
                 "there are no tools or labels to choose from; set edge.catalog or edge.labels, "
                 "or send tools with the request",
             )
-        body = await self._endpoint.post_json(self._body(request, question), request)
+        asked, relay = chat_body(self._settings, question, request), request.relay
+        if relay is not None and relay.streams:
+            body = await self._stream(asked, request, relay)
+        else:
+            asked.pop("stream_options", None)
+            body = await self._endpoint.post_json(msgspec.json.encode(asked), request)
         used = tokens_used(body)
         try:
+            if relay is not None:
+                prediction = served_answer(body, kind)
+                relay.reply = None if relay.started or relay.ending else body
+                return CloudAnswer(prediction, None, *(used if relay.reply else relay.used))
             completion = read_completion(body)
             if completion.calls and "tools" not in question.fields:
                 raise UnusableAnswer(
@@ -47,38 +58,11 @@ class OpenAIBackend:
             raise UnusableReply("cloud_bad_prediction", str(error), *used) from None
         return CloudAnswer(prediction, confidence, *used)
 
-    def _body(self, request: CloudRequest, question: Question) -> bytes:
-        messages = request.messages or [{"role": "user", "content": _content(request.input_json)}]
-        messages = _with_prompt(question.system_prompt, messages)
-        body = {"model": self._settings.model, "messages": messages}
-        body |= question.fields | self._settings.options
-        return msgspec.json.encode(
-            with_aliases(body, question.aliases) if question.aliases else body
-        )
-
-
-def _content(input_json: bytes) -> str | list[dict[str, Any]]:
-    """Text as it is, an image as an image, and anything else as its JSON."""
-    if not input_json.lstrip().startswith(b'"'):
-        return input_json.decode()
-    text: str = msgspec.json.decode(input_json)
-    for signature, media_type in _IMAGE_SIGNATURES.items():
-        if text.startswith(signature) and " " not in text:
-            text = f"data:{media_type};base64,{''.join(text.split())}"
-    if text.startswith("data:image/"):
-        return [{"type": "image_url", "image_url": {"url": text}}]
-    return text
-
-
-def _with_prompt(prompt: str, messages: list[Any]) -> list[Any]:
-    if not prompt:
-        return messages
-    first, *rest = messages
-    # Many chat templates take only one system message.
-    if isinstance(first, dict) and first.get("role") == "system":
-        own = first.get("content")
-        if isinstance(own, str):
-            return [{**first, "content": f"{prompt}\n\n{own}"}, *rest]
-        if isinstance(own, list):
-            return [{**first, "content": [{"type": "text", "text": prompt}, *own]}, *rest]
-    return [{"role": "system", "content": prompt}, *messages]
+    async def _stream(self, asked: dict[str, Any], request: CloudRequest, relay: Relay) -> Any:
+        # The budget needs the count of tokens, whether or not the caller does.
+        if (wanted := asked.pop("stream_options", {})) is not None:
+            asked["stream_options"] = {**wanted, "include_usage": True}
+        reader = StreamReader(relay, request.id, self._endpoint.max_reply)
+        body = msgspec.json.encode(asked | {"stream": True})
+        whole = await self._endpoint.post_for_events(body, request, reader.feed)
+        return await reader.finish() if reader.heard else parse_json(whole)

@@ -10,6 +10,12 @@ from keepgate.core.policy import ClassName
 _OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "response_format"}
 
 
+def leave_own_fields(options: dict[str, Any]) -> dict[str, Any]:
+    if taken := options.keys() & _OWN_FIELDS:
+        raise ValueError(f"keepgate sets {min(taken)} itself; remove it from options")
+    return options
+
+
 class OpenAISettings(Section):
     """What to ask a chat-completions endpoint."""
 
@@ -27,6 +33,4 @@ class OpenAISettings(Section):
     @field_validator("options")
     @classmethod
     def _leave_own_fields(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if taken := options.keys() & _OWN_FIELDS:
-            raise ValueError(f"keepgate sets {min(taken)} itself; remove it from options")
-        return options
+        return leave_own_fields(options)

@@ -1,7 +1,9 @@
 """The seam between the gateway and whatever answers in the cloud."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from keepgate.cloud.relay import Relay
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +16,10 @@ class CloudRequest:
     tools: list[Any] | None = None
     via: tuple[str, ...] = ()
     """The gateways that this request has passed, this one last. Sent as X-Keepgate-Via."""
+    options: dict[str, Any] | None = None
+    """A chat request's other fields, such as `temperature` and `response_format`."""
+    relay: Relay | None = field(default=None, repr=False, compare=False)
+    """Not public: the line to a chat caller."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,7 @@ HEADER_TEXT = re.compile(r"[ -~]*")
 _KIND_OF_KEY = {"oip": "oip", "openai": "openai", "plugin": "plugin", "options": "plugin"}
 
 
-def _check_url(url: str) -> str:
+def check_url(url: str) -> str:
     # A URL may hold a password, so no message quotes it.
     try:
         parts = urlsplit(url)
@@ -42,7 +42,7 @@ def _check_header_text(text: str) -> str:
     return text
 
 
-def _check_variable_name(name: str) -> str:
+def check_variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("give the name of an environment variable, not the key itself")
     return name
@@ -113,9 +113,9 @@ class CloudSettings(Section):
 
     kind: Literal["json", "oip", "openai", "plugin"] = "json"
     """The protocol that the cloud speaks, or `plugin` for your own Python backend."""
-    url: Annotated[str, AfterValidator(_check_url)] | None = Field(default=None, repr=False)
+    url: Annotated[str, AfterValidator(check_url)] | None = Field(default=None, repr=False)
     """Where questions are posted. Redirects are not followed, and no proxy is used."""
-    api_key_env: Annotated[str, AfterValidator(_check_variable_name)] | None = None
+    api_key_env: Annotated[str, AfterValidator(check_variable_name)] | None = None
     """The environment variable that holds the cloud's key."""
     api_key_file: RelativePath | None = None
     """The file that holds the cloud's key. It is read again when the cloud refuses the key."""
@@ -134,7 +134,10 @@ class CloudSettings(Section):
     """Keyword arguments for the plugin's factory."""
 
     deadline: PositiveDuration = 2.0
-    """The most time for one escalation, waiting and retries included."""
+    """The most time for one escalation, waiting and retries included. A stream has it until its
+    first token. For `edge.task: chat` the default is 2 minutes."""
+    token_deadline: PositiveDuration | None = None
+    """The most time between two tokens of a stream. Default: `deadline`."""
     retries: NonNegativeInt = 2
     """The most further attempts for one escalation."""
     retry_budget: Fraction = 0.2
@@ -144,7 +147,7 @@ class CloudSettings(Section):
     breaker_cooldown: PositiveDuration = 2.0
     """How long calls stay stopped before one is let through to test the cloud."""
     max_in_flight: PositiveInt = 256
-    """The most calls at once. Others wait, for up to half the deadline."""
+    """The most calls at once. Others wait, for up to half the deadline. For chat: 1,024."""
     max_reply: Size = Field(default=4 * 2**20, gt=0)
     """The largest reply, after decompression."""
 

@@ -50,6 +50,11 @@ def _units(money: float) -> int:
     return round(money * _UNITS)
 
 
+def _input_tokens(request: CloudRequest) -> int:
+    size = len(request.input_json) + len(str(request.messages)) + len(str(request.tools))
+    return min(size // _BYTES_PER_TOKEN, _MOST_TOKENS_BY_SIZE)
+
+
 def period_at(now: float, per: str) -> tuple[str, float]:
     """The period's name, and the share of it that has passed."""
     moment = datetime.fromtimestamp(now, UTC)
@@ -115,6 +120,11 @@ class SpendCap:
             self._usual_cost = self._reachable(max(cost, self._usual_cost * 9 // 10))
             self._adjust(charge, charge.amount - cost)
 
+    def settle_uncounted(self, charge: Charge, request: CloudRequest, written: int) -> None:
+        """For a stream that never said what it cost. Its tokens are billed all the same."""
+        if self.settings.by_token:
+            self._adjust(charge, charge.amount - self._price(_input_tokens(request), written))
+
     async def sync(self, priority: Priority = Priority.URGENT, needed: int = 0) -> None:
         """Record debts, learn what other replicas drew, and draw an advance if one is needed."""
         if self._syncing is None or self._syncing.done():
@@ -142,8 +152,7 @@ class SpendCap:
     def _estimate(self, request: CloudRequest) -> int:
         if not self.settings.by_token:
             return _units(self.settings.per_call)
-        size = len(request.input_json) + len(str(request.messages)) + len(str(request.tools))
-        tokens = min(size // _BYTES_PER_TOKEN, _MOST_TOKENS_BY_SIZE)
+        tokens = _input_tokens(request)
         usual = self._usual_cost or self._price(tokens + _GUESSED_TOKENS, _GUESSED_TOKENS)
         return self._reachable(max(usual, self._price(tokens, 0)))
 

@@ -4,7 +4,10 @@ httpx's own pool searches every connection for every request, so it slows to a c
 hundred calls in flight, and a cancelled call can leak its slot.
 """
 
+import asyncio
+import contextlib
 import ssl
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
 import aiohttp
@@ -15,6 +18,10 @@ from yarl import URL
 _IDLE_SECONDS = 4.0
 # The body is handed over whole and decompressed, so these no longer describe it.
 _FRAMING_HEADERS = frozenset((b"content-encoding", b"content-length", b"transfer-encoding"))
+_LAST_BYTES_SECONDS = 0.05
+
+EventReader = Callable[[bytes], Awaitable[bool]]
+"""Takes the next bytes of a stream, and says whether it is over."""
 
 
 class ReplyTooLarge(httpx.TransportError):
@@ -39,6 +46,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
     """Reads each reply whole. It has no timeouts: the caller sets one deadline around the call.
 
     The request extension `query` is added to the URL here, out of sight of httpx's log.
+    With the extension `read_events`, a stream of events goes there and is not kept.
     Errors never quote aiohttp's, which may hold the URL.
     """
 
@@ -69,7 +77,11 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
                 data=content or None,
                 allow_redirects=False,
             ) as reply:
-                body = await self._read(reply)
+                read_events = request.extensions.get("read_events")
+                if read_events and reply.status == 200 and "event-stream" in reply.content_type:
+                    body = await _pass_on(reply, read_events)
+                else:
+                    body = await self._read(reply)
         except (aiohttp.ClientError, OSError) as error:
             raise _translate(error) from None
         headers = [pair for pair in reply.raw_headers if pair[0].lower() not in _FRAMING_HEADERS]
@@ -86,8 +98,20 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         return b"".join(chunks)
 
     async def aclose(self) -> None:
-        if self._session is not None:
-            await self._session.close()
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+
+async def _pass_on(reply: aiohttp.ClientResponse, read: EventReader) -> bytes:
+    while data := await reply.content.readany():
+        if await read(data):
+            # Only a reply that is read to its end leaves a connection that can be used again.
+            with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+                async with asyncio.timeout(_LAST_BYTES_SECONDS):
+                    await reply.content.wait_eof()
+            break
+    return b""
 
 
 def _translate(error: Exception) -> httpx.TransportError:
@@ -112,6 +136,9 @@ class LeanClient(httpx.AsyncClient):
 
     def __init__(self, tls: ssl.SSLContext | None = None, max_reply: float = float("inf")) -> None:
         super().__init__(transport=AiohttpTransport(tls, max_reply), trust_env=False, timeout=None)
+
+    async def close_connections(self) -> None:
+        await self._transport.aclose()
 
     @property
     def cookies(self) -> httpx.Cookies:
