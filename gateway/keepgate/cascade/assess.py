@@ -4,19 +4,22 @@ import logging
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from keepgate.cascade.chat_request import ChatRequest
 from keepgate.cascade.edge import scores_of
 from keepgate.cascade.setup import Setup
-from keepgate.core.errors import RequestError
+from keepgate.cloud.protocol import CloudRequest
+from keepgate.core.errors import BadItem, RequestError
 from keepgate.core.logs import Throttle
 from keepgate.core.messages import PredictRequest
-from keepgate.core.parsing import check_nesting, input_of
+from keepgate.core.parsing import check_nesting, input_of, to_json
 from keepgate.core.policy import Reason, decide
-from keepgate.kinds.engines import read_edge_answer
+from keepgate.kinds.engines import EdgeAnswer, read_edge_answer
 from keepgate_calibrators import CalibrationError, Scores
 from keepgate_models import InputError
 from keepgate_models.loaded_model import LoadedModel
@@ -113,6 +116,49 @@ def assess_own_answer(setup: Setup, request: PredictRequest) -> Assessment:
         )
     check_nesting(input_of(request), request.edge, request.messages, request.tools)
     answer = read_edge_answer(request.edge, setup.edge.kind.with_tools(request.tools))
+    return _weigh_one(setup, request, answer)
+
+
+async def ask_server(
+    setup: Setup, requests: Sequence[PredictRequest], via: tuple[str, ...]
+) -> list[Assessment]:
+    """Assess the answers of the edge's chat server. One that it fails to give is escalated."""
+    for index, request in enumerate(requests):
+        try:
+            _check_for_server(request)
+        except RequestError as error:
+            raise BadItem(index, str(error)) from None
+    # One at a time: a local server queues the rest, and their deadlines would run meanwhile.
+    return [await _ask_server(setup, request, via) for request in requests]
+
+
+def _check_for_server(request: PredictRequest) -> None:
+    if request.edge is not None:
+        raise RequestError(
+            "this gateway asks its own server, and its thresholds hold for that model alone; "
+            "leave out `edge`, or use a config without `edge.chat`"
+        )
+    if request.input is None and not request.messages:
+        raise RequestError('there is no question; send {"input": "text"}, or `messages`')
+    check_nesting(input_of(request), request.messages, request.tools)
+
+
+async def _ask_server(setup: Setup, request: PredictRequest, via: tuple[str, ...]) -> Assessment:
+    assert setup.edge.server is not None
+    server, kind = setup.edge.server, setup.edge.kind
+    asked = (uuid4().hex, to_json(request.input), request.messages, request.tools, via)
+    if isinstance(request, ChatRequest):
+        async with request.relay.attended():
+            found = await server.answer(kind, CloudRequest(*asked, request.options))
+        request.edge_reply, request.edge_warning = found.reply, found.answer.warning
+    else:
+        found = await server.answer(kind, CloudRequest(*asked))
+    if found.reply is None and _fault_logs.allows():
+        log.warning("the edge's server failed: %s", found.answer.warning)
+    return _weigh_one(setup, request, found.answer)
+
+
+def _weigh_one(setup: Setup, request: PredictRequest, answer: EdgeAnswer) -> Assessment:
     scores = Scores(
         np.array([np.nan if answer.confidence is None else answer.confidence]),
         None if answer.logits is None else np.array([answer.logits], dtype=np.float64),

@@ -12,7 +12,7 @@ from keepgate.cascade.assess import Assessment
 from keepgate.cascade.setup import Setup
 from keepgate.cascade.turn import Job, take_turn
 from keepgate.core.errors import Unavailable
-from keepgate.core.memory import VISIT, Tally
+from keepgate.core.memory import VISIT
 from keepgate.core.messages import PredictRequest
 
 QUICK_SECONDS = 0.005
@@ -39,7 +39,6 @@ class Batcher:
         self._in_turn: list[Job] = []
         self._turn_began = 0.0
         self._busy = False
-        self._memory = Tally()
         self._pace = _Pace(None, math.inf, math.inf)
         self._row_seconds = 0.0
         """What a row took in the last turn, while there is a backlog; otherwise 0."""
@@ -55,8 +54,6 @@ class Batcher:
         max_wait, visit = setup.config.server.max_wait, VISIT.get()
         if self._backlog * self._row_seconds > max_wait:
             raise _too_slow(max_wait)
-        if visit is not None and setup.scope.cascade:
-            visit.join(self._memory)
         done: asyncio.Future[list[Assessment]] = self._loop.create_future()
         deadline = time.monotonic() + max_wait
         job = Job(setup, requests, keep_outputs, done, deadline, visit.caller if visit else None)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from keepgate.cascade.chat_server import ChatServer
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.parsing import to_json
@@ -27,7 +28,7 @@ UNVERSIONED = "unversioned"
 @dataclass(frozen=True, slots=True)
 class Edge:
     model: LoadedModel | None
-    """None where requests carry their own engine's answer."""
+    """None where a server holds it, or requests carry their own engine's answer."""
     kind: AnswerKind
     calibration: Calibration | None
     fingerprint: str
@@ -37,6 +38,12 @@ class Edge:
     kind_files: Sequence[Path] = ()
     reading: dict[str, Any] | None = None
     """The `edge` keys that a calibrator for this model depends on."""
+    server: ChatServer | None = None
+    """Stands in for `model`, where a chat server holds it."""
+
+    @property
+    def chats(self) -> bool:
+        return self.server is not None and self.kind.converses
 
     @property
     def labels(self) -> Sequence[Any] | None:
@@ -115,6 +122,9 @@ def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None
         except ModelError as error:
             raise ConfigError(str(error)) from error
     fingerprint = model.fingerprint if model else settings.version or UNVERSIONED
+    server = None if model or settings.chat is None else ChatServer(settings.chat)
+    if server is not None:
+        fingerprint = _digest(to_json([server.identity, settings.version]))
     files = ModelFiles()
     kind = kind_of(config, model, files)
 
@@ -130,14 +140,14 @@ def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None
             raise ConfigError(str(error)) from error
         _check_reading(path, calibration.reading, keys)
         if calibration.model_hash not in (None, fingerprint):
-            current = settings.model or f"edge.version {fingerprint}"
+            current = settings.model or ("edge.chat" if server else f"edge.version {fingerprint}")
             raise ConfigError(
                 f"the calibrator {path} was fitted on model {calibration.model_hash}, but "
                 f"{current} is {fingerprint}; run `keepgate score` and `keepgate tune --write` "
                 "for this model, or restore the old one"
             )
         version += f"-{calibration.digest[:8]}"
-    return Edge(model, kind, calibration, fingerprint, version, tuple(files.paths), keys)
+    return Edge(model, kind, calibration, fingerprint, version, tuple(files.paths), keys, server)
 
 
 def _reading_of(model: LoadedModel, config: Config) -> dict[str, Any]:

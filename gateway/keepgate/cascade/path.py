@@ -5,19 +5,23 @@ import logging
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from random import Random
 from typing import Any
 
-from keepgate.cascade.assess import Assessment
+from keepgate.cascade.assess import Assessment, ask_server
 from keepgate.cascade.batcher import Batcher
+from keepgate.cascade.chat_request import ChatRequest
 from keepgate.cascade.counters import Counters
 from keepgate.cascade.fingerprint import fingerprint
 from keepgate.cascade.setup import Setup
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.relay import CallerLeft
 from keepgate.core.decision import Decision
 from keepgate.core.errors import RequestError, Unavailable
+from keepgate.core.memory import VISIT, Tally
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import to_json
 from keepgate.core.policy import REASON_NAMES, Reason
@@ -40,6 +44,7 @@ class RequestPath:
         self._auditor = auditor
         self._recorder = recorder
         self._batcher = Batcher()
+        self._memory = Tally()
         # Its own generator: a host program that seeds the global one must not repeat our ids.
         self._random = Random()
         self._draws = Draws(self._random)
@@ -61,10 +66,15 @@ class RequestPath:
             raise Unavailable("the gateway is overloaded (server.max_pending); try again shortly")
         if not count:
             return []
+        if setup.scope.cascade and (visit := VISIT.get()) is not None:
+            visit.join(self._memory)
         started = time.perf_counter()
         self.pending += count
         try:
-            rows = await self._batcher.assess(setup, requests, outputs is not None)
+            if setup.edge.server is None:
+                rows = await self._batcher.assess(setup, requests, outputs is not None)
+            else:
+                rows = await ask_server(setup, requests, (*via, self._gateway_name))
             if outputs is not None:
                 outputs.extend(row.outputs or {} for row in rows)
             decisions = await self._settle(setup, requests, rows, via)
@@ -144,24 +154,35 @@ class RequestPath:
         self, decision: Decision, request: PredictRequest, via: tuple[str, ...]
     ) -> CloudRequest:
         input_json = decision.input or to_json(request.input)
-        return CloudRequest(
-            decision.id, input_json, request.messages, request.tools, (*via, self._gateway_name)
-        )
+        chat = (request.options, request.relay) if isinstance(request, ChatRequest) else ()
+        via = (*via, self._gateway_name)
+        return CloudRequest(decision.id, input_json, request.messages, request.tools, via, *chat)
 
     async def _escalate(self, setup: Setup, decision: Decision, question: CloudRequest) -> None:
         decision.cloud_chance, decision.cloud_drawn = 1.0, True
+        relay = question.relay
         try:
-            answer = await self._link.ask(
-                question, urgent=decision.reason != "uncertain", edge=decision.edge_prediction
-            )
+            async with nullcontext() if relay is None else relay.attended():
+                answer = await self._link.ask(
+                    question, urgent=decision.reason != "uncertain", edge=decision.edge_prediction
+                )
             add_cloud_answer(setup.edge.kind, decision, answer.prediction, answer.confidence)
+        except CallerLeft:
+            decision.outcome, decision.cloud_failure = "abstained", "caller_left"
+            return
         except CloudFailure as failure:
             _go_without_cloud(decision, failure.reason)
+            if relay is not None:
+                relay.failure = str(failure)
         except RequestError as error:
             log.warning("the cloud's answer cannot be judged: %s", error)
             _go_without_cloud(decision, "cloud_bad_prediction")
         else:
             decision.outcome = "escalated"
+            return
+        if relay is not None and relay.started:
+            # The caller has part of the cloud's answer, so it is too late for the edge's.
+            decision.outcome, decision.cloud_failure = "abstained", "cloud_cut_off"
 
     def _note(self, decisions: list[Decision], seconds: float) -> None:
         for decision in decisions:

@@ -58,6 +58,7 @@ class RunningCascade:
             for work in (self._follower.run, self.auditor.run):
                 opened.push_async_callback(cancel, asyncio.create_task(work()))
             opened.callback(self.path.close)
+            opened.push_async_callback(lambda: _close_server(self.setup))
             self._open = opened.pop_all()
         return self
 
@@ -71,6 +72,7 @@ class RunningCascade:
         self.link.configure(loaded.config.cloud, kind=loaded.edge.kind)
         self.auditor.configure(loaded.config.audit)
         self.setup = setup
+        await _close_server(previous)
         if setup.monitor is not previous.monitor:
             await self._follower.save(previous)
 
@@ -111,3 +113,8 @@ class RunningCascade:
         yield verdict_metric(setup.monitor, setup.guard)
         for part in (self.path.counters, setup.monitor, setup.guard, self.link, self.auditor):
             yield from part.collect()
+
+
+async def _close_server(setup: Setup) -> None:
+    if setup.edge.server is not None:
+        await setup.edge.server.aclose()

@@ -18,6 +18,7 @@ from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError, Unavailable
 from keepgate.offline.records.write import format_of, refuse_overwrite, write_records
+from keepgate.offline.scoring.chat_model import runnable
 from keepgate.offline.scoring.cloud import ask_cloud
 from keepgate.offline.scoring.examples import read_examples
 from keepgate.offline.scoring.run import score
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         raise RequestError("name a file for the records, as in -o records.csv, or redirect them")
     config = load_config(args.config, args.cascade)
     # The calibrator may still be an earlier model's: these records are for fitting the next.
-    edge = load_edge(config, calibrated=False)
+    edge = runnable(load_edge(config, calibrated=False))
     if edge.model is None:
         raise ConfigError(f"{args.config} has no edge.model to run; `keepgate init` writes one")
     if args.cloud and config.cloud is None:

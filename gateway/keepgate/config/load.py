@@ -135,7 +135,7 @@ def _named_file(values: Mapping[str, Any], folder: Path, origin: str) -> ConfigF
             cascades[name] = error
             continue
         edge = own.edge.model_copy(update={"name": name})
-        model = (edge.model, edge.plugin, edge.version, edge.task)
+        model = (edge.model, edge.plugin, edge.version, edge.task, edge.chat and edge.chat.model)
         place = Place(name, model not in models, repr((rest, sections)).encode())
         models.add(model)
         fields: dict[str, Any] = dict(shared) | dict(own) | {"edge": edge}

@@ -1,11 +1,22 @@
 """The whole of `keepgate.yaml`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
+from keepgate.config.chat import CLOUD_DEFAULTS, ChatSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core.decision import Scope
 from keepgate.core.fields import RelativePath, Section
@@ -38,6 +49,18 @@ class EdgeSettings(ModelSettings):
     """A JSON list of tools. Calls are checked against their schemas."""
     max_batch: PositiveInt = 64
     """The most waiting examples that the model is given at once."""
+    chat: ChatSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_chat_task(cls, given: Any) -> Any:
+        return {"task": "chat", **given} if isinstance(given, dict) and given.get("chat") else given
+
+    @model_validator(mode="after")
+    def _check_one_model(self) -> Self:
+        if self.chat and (self.model or self.plugin):
+            raise ValueError("chat names the model's server; remove either it, or model and plugin")
+        return self
 
 
 class CascadeSettings(Section):
@@ -52,6 +75,16 @@ class CascadeSettings(Section):
     review: ReviewSettings = ReviewSettings()
     monitor: MonitorSettings = MonitorSettings()
     guard: GuardSettings = GuardSettings()
+
+    @field_validator("cloud")
+    @classmethod
+    def _suit_generation(
+        cls, cloud: CloudSettings | None, info: ValidationInfo
+    ) -> CloudSettings | None:
+        if cloud is None or "edge" not in info.data or info.data["edge"].task != "chat":
+            return cloud
+        unset = CLOUD_DEFAULTS.keys() - cloud.model_fields_set
+        return cloud.model_copy(update={key: CLOUD_DEFAULTS[key] for key in unset})
 
 
 class SharedSettings(Section):
