@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable
 
 from keepgate.app.service import Service
 from keepgate.config.server import ServerSettings
-from keepgate.core.errors import Unavailable
 from keepgate.core.logs import set_log_level
 from keepgate.core.memory import VISIT, Budget, Visit
 from keepgate.http.access import Access
 from keepgate.http.router import Route, Router
 from keepgate.http.wire.body import read_body
-from keepgate.http.wire.calls import Call, Message, Receive, Refusal, Send, WrongKey, error_answer
+from keepgate.http.wire.calls import SENT, Call, Message, Receive, Refusal, Send, WrongKey, stopping
 
 MAX_HOPS = 8
 
@@ -56,19 +55,22 @@ class Dispatcher:
             via = self._hops(headers[b"x-keepgate-via"]) if b"x-keepgate-via" in headers else ()
             if posted:
                 body = await read_body(receive, headers, self._max_body, visit)
-            query = scope["query_string"]
-            answer = await route.handler(self._service, Call(body, headers, path, query, via))
+            answer = await route.handler(
+                self._service, Call(body, headers, path, scope["query_string"], via, receive, send)
+            )
         except Exception as error:
             if route.turn_away and isinstance(error, WrongKey):
                 answer = route.turn_away(error, Call(b"", headers, path, scope["query_string"]))
             else:
-                answer = error_answer(error)
+                answer = route.explain(error)
         except asyncio.CancelledError:
-            # The time to drain is over. uvicorn would answer 500.
-            answer = error_answer(Unavailable("the gateway is stopping; try again shortly"))
+            # uvicorn would answer 500.
+            answer = route.explain(stopping())
         finally:
             visit.release()
             del body
+        if answer is SENT:
+            return
         sent = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
         if not posted:
             sent += _PAGE_HEADERS

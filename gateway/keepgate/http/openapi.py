@@ -111,8 +111,12 @@ def _content(schema: Json, examples: Mapping[str, Any] | None = None) -> Json:
     return {"application/json": {"schema": schema, **({"examples": named} if named else {})}}
 
 
-def _operation(summary: str, reply: Json, request: Json | None = None) -> Json:
-    error = _content(_schema(ErrorReply), {"error": {"error": "what is wrong, and what to do"}})
+def _operation(
+    summary: str, reply: Json, request: Json | None = None, error: Json | None = None
+) -> Json:
+    error = error or _content(
+        _schema(ErrorReply), {"error": {"error": "what is wrong, and what to do"}}
+    )
     responses = {
         "200": {"description": "Done.", "content": reply},
         "4XX": {"description": "Refused; nothing was stored.", "content": error},
@@ -139,6 +143,8 @@ def _examples(service: Service, make: Callable[[Edge, Json], Json]) -> Json:
 
 def _requests(edge: Edge, chosen: Json) -> Json:
     tags = {"key": _KEY, "slice": "camera-3"}
+    if edge.server is not None:
+        return {"for the edge's server": {**chosen, "input": "some text", **tags}}
     if edge.model is None:
         own = {"prediction": edge.kind.example, "confidence": 0.93, **_logits(edge)}
         return {"with your own engine": {**chosen, "input": "an input", "edge": own, **tags}}
@@ -191,6 +197,34 @@ def predict_batch(service: Service) -> Json:
     request = _content(_schema(BatchRequest), _examples(service, _batches))
     reply = _content(_schema(BatchReply), {"kept": {"items": [_REPLY]}})
     return _operation("Answer several examples, in order", reply, request)
+
+
+_CHAT_ERROR = _content(_object("error", error=_object("message", message=_TEXT, type=_TEXT)))
+
+
+def _conversations(edge: Edge, chosen: Json) -> Json:
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    return {"a question": {**chosen, "messages": messages}} if edge.chats else {}
+
+
+def chat(service: Service) -> Json:
+    fields = {"model": _TEXT, "stream": {"type": "boolean"}, "local_only": {"type": "boolean"}}
+    tags = dict.fromkeys(("episode", "slice", "key"), _TEXT)
+    request = _object("messages", messages=_list_of(_object("role", role=_TEXT)), **fields, **tags)
+    return _operation(
+        "Answer a conversation, as OpenAI's API does; other fields are passed on",
+        _content(_OBJECT) | {"text/event-stream": {}},
+        _content(request, _examples(service, _conversations)),
+        _CHAT_ERROR,
+    )
+
+
+def chat_models(service: Service) -> Json:
+    return _operation("The models that chat", _content(_OBJECT), error=_CHAT_ERROR)
+
+
+def chat_model(service: Service) -> Json:
+    return _operation("One model that chats", _content(_OBJECT), error=_CHAT_ERROR)
 
 
 def feedback(service: Service) -> Json:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keepgate.app.service import Service
 from keepgate.config.server import Right
-from keepgate.http.wire.calls import Answer, Call, Refusal, WrongKey
+from keepgate.http.wire.calls import Answer, Call, Refusal, WrongKey, error_answer
 
 Handler = Callable[[Service, Call], Awaitable[Answer]]
 
@@ -32,6 +32,8 @@ class Route(NamedTuple):
     """Gives its OpenAPI operation. A route without one is not public."""
     turn_away: Callable[[WrongKey, Call], Answer] | None = None
     """For a page: answers a caller who has the wrong key, in place of the error."""
+    explain: Callable[[Exception], Answer] = error_answer
+    """Puts an error in the form that the route's clients read."""
 
 
 class Router:
@@ -57,7 +59,9 @@ class Router:
             message = f"{method} is not allowed here; use {allowed}"
             raise Refusal(405, message, [(b"allow", allowed.encode())])
 
-        return Route("", path, others[0].rights if others else ANY_KEY, refuse), {}
+        if not others:
+            return Route("", path, ANY_KEY, refuse), {}
+        return Route("", path, others[0].rights, refuse, explain=others[0].explain), {}
 
 
 def _pattern(path: str) -> re.Pattern[str]:

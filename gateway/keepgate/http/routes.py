@@ -1,7 +1,11 @@
 """Every route of a gateway. Dispatch, access and the OpenAPI page all follow from this table."""
 
+from functools import partial
+
 from keepgate.app.service import Service
 from keepgate.http import handlers, openapi
+from keepgate.http.chat import handlers as chat
+from keepgate.http.chat.errors import chat_error
 from keepgate.http.dashboard import handlers as dashboard
 from keepgate.http.dashboard.sign_in import turn_away
 from keepgate.http.oip import metadata as oip
@@ -11,6 +15,7 @@ from keepgate.http.router import ADMIN, ANY_KEY, FEEDBACK, OPEN, PREDICT, Route
 from keepgate.http.wire.calls import Answer, Call, json_answer
 
 _MODEL = "/v2/models/{name}[/versions/{version}]"
+_ChatRoute = partial(Route, explain=chat_error)
 
 
 async def _describe_api(service: Service, call: Call) -> Answer:
@@ -26,6 +31,10 @@ ROUTES: tuple[Route, ...] = (
     Route("GET", "/metrics", ADMIN, handlers.metrics, brief("The figures, for Prometheus")),
     Route("GET", "/healthz", OPEN, handlers.health, brief("The process is alive")),
     Route("GET", "/readyz", OPEN, handlers.readiness, brief("Requests can be answered")),
+    # OpenAI's API
+    _ChatRoute("POST", "/v1/chat/completions", PREDICT, chat.complete, openapi.chat),
+    _ChatRoute("GET", "/v1/models", PREDICT, chat.list_models, openapi.chat_models),
+    _ChatRoute("GET", "/v1/models/{name}", PREDICT, chat.show_model, openapi.chat_model),
     # The Open Inference Protocol
     Route("POST", f"{_MODEL}/infer", PREDICT, infer, openapi.infer),
     Route("GET", "/v2[/]", PREDICT, oip.server, brief("The server's name and extensions")),

@@ -70,7 +70,8 @@ def _kept_now(setup: Setup, latest: Sequence[Decision]) -> float | None:
 
 def cloud_trouble(latest: Sequence[Decision]) -> dict[str, Any] | None:
     """Unless the last few escalations were answered: they all failed, or half of the latest did."""
-    asked = [each for each in latest if each.cloud_drawn and each.outcome != "kept"][-_QUESTIONS:]
+    awaited = (each for each in latest if each.cloud_failure != "caller_left")
+    asked = [each for each in awaited if each.cloud_drawn and each.outcome != "kept"][-_QUESTIONS:]
     failed = [each for each in asked if each.cloud_failure is not None]
     last = [each.cloud_failure for each in asked[-_IN_A_ROW:]]
     if not any(last) or not (all(last) or 2 * len(failed) >= len(asked)):

@@ -32,6 +32,9 @@ class Call(msgspec.Struct, gc=False):
     query: bytes = b""
     via: tuple[str, ...] = ()
     """The gateways that the request has already passed."""
+    receive: Receive | None = None
+    send: Send | None = None
+    """For a handler that streams. It then returns SENT."""
 
     def query_value(self, name: str) -> str | None:
         return dict(parse_qsl(self.query.decode("latin-1"))).get(name)
@@ -41,6 +44,10 @@ class Answer(msgspec.Struct, gc=False):
     status: int
     body: bytes
     headers: Headers = JSON_HEADERS
+
+
+SENT = Answer(0, b"")
+"""The handler has sent its whole answer itself."""
 
 
 class Refusal(KeepgateError):
@@ -59,6 +66,11 @@ class WrongKey(Refusal):
         """`rights`: those that the key does have. With none, a browser asks for a key."""
         super().__init__(403 if rights else 401, message, () if rights else ASK_FOR_KEY)
         self.rights = rights
+
+
+def stopping() -> Unavailable:
+    """For a request that is cancelled, since the time to drain is over."""
+    return Unavailable("the gateway is stopping; try again shortly")
 
 
 def json_answer(value: Any) -> Answer:

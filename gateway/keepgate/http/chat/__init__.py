@@ -1,0 +1,1 @@
+"""The chat-completions API, as OpenAI's clients speak it."""

@@ -1,0 +1,162 @@
+"""Chat-completions servers for tests, as behaviours of a FaultyCloud."""
+
+import asyncio
+import json
+import math
+
+from support.clouds import FaultyCloud, reply
+
+USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+class ChatMock(FaultyCloud):
+    @property
+    def base_url(self):
+        return self.url.removesuffix("/predict")
+
+    @property
+    def bodies(self):
+        return [json.loads(call.body) for call in self.calls if call.body]
+
+
+def chat_config(edge, cloud=None, /, **sections):
+    """Sections that are given are merged into the usual ones."""
+    config = {
+        "edge": {"task": "chat", "chat": {"url": edge.base_url, "model": "small"}},
+        "policy": {"low": 0.3, "high": 0.8},
+    }
+    if cloud is not None:
+        config["cloud"] = {"kind": "openai", "url": cloud.base_url, "openai": {"model": "large"}}
+    config["edge"]["chat"] |= sections.pop("chat", {})
+    return config | {name: config.get(name, {}) | given for name, given in sections.items()}
+
+
+def tool_call(name="weather", **arguments):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return {"id": "call_1", "type": "function", "function": function}
+
+
+def scored(tokens):
+    return {
+        "content": [
+            {**(entry := {"token": text, "logprob": math.log(chance)}), "top_logprobs": [entry]}
+            for text, chance in tokens
+        ]
+    }
+
+
+def whole(text=None, sure=None, calls=None, ending=None, **message):
+    """A completion of one token, whose probability is `sure`."""
+    message = {"role": "assistant", "content": text, **message}
+    if calls:
+        message["tool_calls"] = calls
+    choice = {
+        "index": 0,
+        "message": message,
+        "finish_reason": ending or ("tool_calls" if calls else "stop"),
+        "logprobs": sure and scored([(text or json.dumps(calls), sure)]),
+    }
+    head = {"id": "chatcmpl-own", "object": "chat.completion", "created": 1, "model": "mock"}
+    return head | {"choices": [choice], "usage": USAGE}
+
+
+def chunk(ending=None, **delta):
+    head = {"id": "chatcmpl-own", "object": "chat.completion.chunk", "created": 1, "model": "mock"}
+    return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": ending}]}
+
+
+OPENING = chunk(role="assistant", content="")
+ENDING = (chunk("stop"), chunk() | {"choices": [], "usage": USAGE}, b"data: [DONE]\n\n")
+
+
+def streams(*steps):
+    """Each step is a chunk, raw bytes, seconds to wait, or another behaviour."""
+
+    async def behave(call, writer):
+        writer.write(
+            b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+            b"Transfer-Encoding: chunked\r\n\r\n"
+        )
+        for step in steps:
+            if callable(step):
+                await step(call, writer)
+            elif isinstance(step, float):
+                await asyncio.sleep(step)
+            else:
+                write(writer, step)
+        writer.write(b"0\r\n\r\n")
+
+    return behave
+
+
+def write(writer, step):
+    data = step if isinstance(step, bytes) else f"data: {json.dumps(step)}\n\n".encode()
+    writer.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
+def waits_for(event):
+    """A step that holds the stream until a threading.Event is set."""
+
+    async def behave(call, writer):
+        while not event.is_set():
+            await asyncio.sleep(0.01)
+
+    return behave
+
+
+def until_closed(event, step=b": still here\n\n"):
+    """A step that goes on until the gateway closes the connection, and then sets the event."""
+
+    async def behave(call, writer):
+        while not writer.is_closing():
+            write(writer, step)
+            await asyncio.sleep(0.01)
+        event.set()
+
+    return behave
+
+
+def says(text=None, sure=None, calls=None, ending=None):
+    """Answers whole or in a stream, as it is asked."""
+    pieces = [chunk(content=text[at : at + 4]) for at in range(0, len(text or ""), 4)]
+    for index, call in enumerate(calls or ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        pieces.append(chunk(tool_calls=[call | {"index": index, "function": {"name": name}}]))
+        for half in arguments[:5], arguments[5:]:
+            pieces.append(chunk(tool_calls=[{"index": index, "function": {"arguments": half}}]))
+    finish = chunk(ending or ("tool_calls" if calls else "stop"))
+    streamed = streams(OPENING, *pieces, finish, *ENDING[1:])
+    at_once = reply(whole(text, sure, calls, ending))
+
+    async def behave(call, writer):
+        await (streamed if json.loads(call.body).get("stream") else at_once)(call, writer)
+
+    return behave
+
+
+def local_server(answer=lambda body: "Paris", sure=0.99, models=("small",), refuses=()):
+    """Lists its models, and answers 400 to a request with any of the fields in `refuses`."""
+
+    async def behave(call, writer):
+        body = json.loads(call.body or "null")
+        if body is None:
+            step = reply({"object": "list", "data": [{"id": name} for name in models]})
+        elif body.keys() & set(refuses):
+            step = reply({"error": {"message": "not supported"}}, 400)
+        else:
+            step = says(answer(body), sure)
+        await step(call, writer)
+
+    return behave
