@@ -17,6 +17,7 @@ from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
 from keepgate.ledger.open import check_ledger
+from keepgate.offline.onboarding.chat_probe import try_server
 from keepgate_models.text import decode_text
 
 
@@ -63,6 +64,8 @@ def _check(config: Config, ledger: str, args: argparse.Namespace) -> None:
     print(f"{what} is valid (config_version {loaded.config_version})")
     for name, text in (_describe(loaded) | {"cloud": cloud, "ledger": ledger}).items():
         print(f"{name:<11} {text}")
+    for line in try_server(loaded.edge.server.settings) if loaded.edge.server else ():
+        print(f"{'server':<11} {line}")
     if args.cloud:
         print("", *_round_trip(loaded, args.input), sep="\n")
 
@@ -73,6 +76,8 @@ def _describe(loaded: Loaded) -> dict[str, str]:
     if edge.model is not None:
         classes = f", {len(edge.labels)} classes" if edge.labels else ""
         model = f"{config.edge.model or config.edge.plugin} ({edge.fingerprint[:12]}{classes})"
+    elif edge.server is not None:
+        model = f"{edge.server.settings.model}, at {edge.server.endpoint.url}"
     calibrator = "none, so confidence passes through"
     if edge.calibration is not None:
         veto = "with" if edge.calibration.novelty else "without"

@@ -11,6 +11,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from keepgate.cli import init_chat
 from keepgate.cli.options import add_config_argument
 from keepgate.config.load import parse_config, parse_file, read_config
 from keepgate.config.rewrite import edit_config
@@ -27,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         nargs="?",
-        type=Path,
-        metavar="MODEL.onnx",
-        help="leave out if callers bring their own edge answer",
+        metavar="MODEL",
+        help="an ONNX file, or a chat server's URL; none if callers bring their own edge answer",
     )
     add_config_argument(parser)
     parser.add_argument(
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     labels.add_argument("--labels", type=_names, metavar="A,B", help="classes, in output order")
     labels.add_argument("--labels-file", type=Path, metavar="FILE", help="one class to a line")
     parser.add_argument("--features", type=_names, metavar="A,B", help="input columns, in order")
+    init_chat.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,23 +51,36 @@ def run(args: argparse.Namespace) -> int:
     name: str | None = args.cascade
     existing = _file_to_extend(config, name) if config.exists() or config.is_symlink() else None
     given: dict[str, Any] = {key: getattr(args, key) for key in _KEYS if getattr(args, key)}
-    if given and args.model is None:
-        raise ConfigError(f"--{next(iter(given)).replace('_', '-')} needs a model; name its file")
-    found = discover(args.model, given, _ask) if args.model else None
-    _write(config, existing, name, config_text(found, config.parent))
-    if found:
-        _describe(found)
+    url = args.model and init_chat.url_in(args.model)
+    if url or args.model is None:
+        _refuse_flags(args, _KEYS, "a model; name its file")
+    if url:
+        text, lines = init_chat.inspect(url, args)
+        _write(config, existing, name, text)
+        print(*lines, sep="\n")
+    else:
+        _refuse_flags(args, init_chat.KEYS, "a chat server; give its URL")
+        found = discover(Path(args.model), given, _ask) if args.model else None
+        _write(config, existing, name, config_text(found, config.parent))
+        if found:
+            _describe(found)
     what = config if name is None else f"{name} to {config}"
     print(f"Wrote {what} in shadow mode: it serves no edge answer until it is tuned. Next:")
     file = f"-c {shlex.quote(str(config))}"
     option = file if name is None else f"{file} --model {name}"
-    if found:
+    if args.model:
         print(f"  keepgate score {option} YOUR-LABELLED-EXAMPLES -o records.csv")
     print(f"  keepgate tune records.csv --target 0.05 {option} --write")
     print(f"  keepgate serve {file}")
-    if not found:
+    if not args.model:
         print("records.csv needs your engine's `confidence` and whether it was `correct`.")
     return 0
+
+
+def _refuse_flags(args: argparse.Namespace, keys: Sequence[str], needed: str) -> None:
+    for key in keys:
+        if getattr(args, key):
+            raise ConfigError(f"--{key.replace('_', '-')} needs {needed}")
 
 
 def _file_to_extend(config: Path, name: str | None) -> bytes:

@@ -1,0 +1,155 @@
+"""Finds out what a chat-completions server can do, by asking it a few short questions."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from keepgate.cascade.chat_server import in_edge_terms
+from keepgate.cloud.endpoint import Endpoint, parse_json
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.config.chat import ChatSettings
+from keepgate.core.errors import ConfigError
+from keepgate.core.parsing import to_json
+from keepgate.kinds.tokens import joint_probability, read_tokens
+
+LOADING_SECONDS = 180.0
+"""The first question may have to wait for the model to load."""
+
+_REQUEST = CloudRequest("probe", b"null")
+_SCORED = {"logprobs": True, "top_logprobs": 1}
+_GREETING = "Say hello."
+_GREY_SQUARE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAACAAAAAgCAAAAABWESUoAAAAGElEQVR42mNsYMAPmBhG"
+    "FYwqGFUwQhUAAJe+AMD8WknZAAAAAElFTkSuQmCC"
+)
+_IMAGE = [
+    {"type": "text", "text": "What colour is this?"},
+    {"type": "image_url", "image_url": {"url": _GREY_SQUARE}},
+]
+_TOOL = {"name": "greet", "description": "Says hello.", "parameters": {"type": "object"}}
+_SCHEMA = {"name": "greeting", "schema": {"type": "object"}}
+_FEATURES: dict[str, tuple[Any, dict[str, Any]]] = {
+    "tools": (_GREETING, {"tools": [{"type": "function", "function": _TOOL}]}),
+    "response_format": (
+        _GREETING,
+        {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
+    ),
+    "images": (_IMAGE, {}),
+}
+
+NO_LOGPROBS = (
+    "the server gives no logprobs, so its answers have no token confidence and none is kept by "
+    "it; use a newer server, or turn off speculative decoding"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    settings: ChatSettings
+    logprobs: bool
+    takes: dict[str, bool]
+    """Whether it accepts each kind of request, which does not show that it answers well."""
+
+
+def discover_server(
+    url: str, model: str | None, key_env: str | None, hint: str | None
+) -> Abilities:
+    """`hint` is taken for the model if the server has one of that name. Raises ConfigError."""
+    parts = urlsplit(url := url.strip())
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/models")
+    url = parts._replace(path=path or "/v1").geturl()
+    try:
+        settings = ChatSettings(url=url, model=model or "?", api_key_env=key_env)
+    except ValidationError as error:
+        raise ConfigError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    try:
+        return asyncio.run(_discover(settings, model is None, hint))
+    except ConfigError as error:
+        raise ConfigError(in_edge_terms(error)) from None
+    except CloudFailure as failure:
+        remedy = "start it, and give its base URL, such as http://127.0.0.1:11434/v1"
+        if failure.reason == "cloud_unauthorized":
+            remedy = "name the variable that holds its key, with --edge-key-env"
+        elif failure.reason != "cloud_unreachable":
+            remedy = "check its base URL, and the model's name in --edge-model"
+        cause = in_edge_terms(failure).partition("; check")[0]
+        raise ConfigError(f"the chat server gave no answer ({cause}); {remedy}") from None
+
+
+async def _discover(settings: ChatSettings, unnamed: bool, hint: str | None) -> Abilities:
+    if unnamed:
+        settings = settings.model_copy(update={"model": await _only_model(settings, hint)})
+    try:
+        logprobs = _has_logprobs(await _ask(settings, _GREETING, _SCORED, LOADING_SECONDS))
+    except CloudFailure as failure:
+        if failure.reason not in ("cloud_rejected", "cloud_error"):
+            raise
+        await _ask(settings, _GREETING, {}, LOADING_SECONDS)
+        settings, logprobs = settings.model_copy(update={"logprobs": False}), False
+    takes = {}
+    for name, (content, fields) in _FEATURES.items():
+        try:
+            takes[name] = bool(await _ask(settings, content, fields, LOADING_SECONDS))
+        except CloudFailure:
+            takes[name] = False
+    return Abilities(settings, logprobs, takes)
+
+
+async def _only_model(settings: ChatSettings, hint: str | None) -> str:
+    listing = await _call(settings, "/models", None, settings.deadline)
+    entries = listing.get("data") if isinstance(listing, dict) else None
+    entries = entries if isinstance(entries, list) else []
+    names = [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]
+    if len(names) == 1:
+        return names[0]
+    if meant := [name for name in names if hint in (name, name.removesuffix(":latest"))]:
+        return meant[0]
+    if not names:
+        raise ConfigError("the chat server lists no model; load one, or name it with --edge-model")
+    shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+    raise ConfigError(f"the chat server has several models; choose with --edge-model: {shown}")
+
+
+def try_server(settings: ChatSettings) -> list[str]:
+    """What one short question shows. A server that is down is no fault of the config's."""
+    fields, started = _SCORED if settings.logprobs else {}, time.monotonic()
+    try:
+        reply = asyncio.run(_ask(settings, _GREETING, settings.options | fields, settings.deadline))
+    except CloudFailure as failure:
+        return [f"gave no answer, so every request would escalate ({in_edge_terms(failure)})"]
+    took = f"answered in {time.monotonic() - started:.1f} s"
+    return [f"{took}, with logprobs"] if _has_logprobs(reply) else [took, NO_LOGPROBS]
+
+
+async def _ask(
+    settings: ChatSettings, content: Any, fields: dict[str, Any], seconds: float
+) -> dict[str, Any]:
+    body = {"model": settings.model, "messages": [{"role": "user", "content": content}]}
+    reply = await _call(settings, "/chat/completions", body | fields | {"max_tokens": 4}, seconds)
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    if not (isinstance(choices, list) and choices and isinstance(choices[0], dict)):
+        raise CloudFailure("cloud_bad_reply", "the reply is not a chat completion")
+    return dict(reply)
+
+
+def _has_logprobs(reply: dict[str, Any]) -> bool:
+    timings = reply.get("timings")
+    drafted = isinstance(timings, dict) and bool(timings.get("draft_n_accepted"))
+    return joint_probability(read_tokens(reply["choices"][0].get("logprobs"), drafted)) is not None
+
+
+async def _call(settings: ChatSettings, ending: str, body: Any, seconds: float) -> Any:
+    endpoint = Endpoint(settings.address, ending)
+    try:
+        async with asyncio.timeout(seconds):
+            if body is not None:
+                return await endpoint.post_json(to_json(body), _REQUEST)
+            return parse_json((await endpoint.send("GET", endpoint.url, _REQUEST)).content)
+    except TimeoutError:
+        raise CloudFailure("cloud_timeout", f"nothing within {seconds:g} s") from None
+    finally:
+        await endpoint.aclose()
