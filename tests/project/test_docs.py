@@ -25,6 +25,7 @@ from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo.images import write_cloud_config
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
 from keepgate_models.fashion import to_pixels
+from support.chat import ChatMock, local_server
 from support.clouds import FaultyCloud, reply
 from support.commands import keepgate, succeed
 from support.gateway import Gateway, write_config
@@ -35,6 +36,7 @@ MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [*MANUAL, *sorted((ROOT / "docs" / "how-to").glob("*.md"))]
 ADDRESS = "http://127.0.0.1:8000"
 LLM = "http://127.0.0.1:8080/v1"
+OLLAMA, OPENAI = "http://127.0.0.1:11434", "https://api.openai.com"
 
 # What the reader of the page on Python is expected to have.
 A_CLASSIFIER = """
@@ -88,6 +90,8 @@ def readers_folder(tmp_path_factory):
     np.savez(folder / "examples.npz", input=pixels, label=labels)
     shutil.copyfile(model_path("fashion-relu"), folder / "model.onnx")
     rows = [f"{key},{label}\n" for key, label in enumerate(labels[:1000])]
+    questions = "".join(f"Capital of France {number}?,Paris\n" for number in range(200))
+    (folder / "questions.csv").write_text(f"input,label\n{questions}")
     (folder / "labels.csv").write_text("key,label\n" + "".join(rows))
     with ChildGateway(write_cloud_config(tmp_path_factory.mktemp("cloud"))) as cloud:
         config = {
@@ -140,6 +144,10 @@ def test_commands_and_code_run(page, readers_folder, tmp_path, monkeypatch):
             if ADDRESS in text:
                 gateway = gateway or stack.enter_context(Gateway(folder))
                 text = text.replace(ADDRESS, gateway.url)
+            if OLLAMA in text:
+                mock = stack.enter_context(ChatMock(local_server())).base_url.removesuffix("/v1")
+                text = text.replace(OLLAMA, mock).replace(OPENAI, mock)
+                monkeypatch.setenv("OPENAI_API_KEY", "for-the-mock")
             if LLM in text:
                 llm = stack.enter_context(FaultyCloud(reply(completion([], content="shipping"))))
                 text = A_CLASSIFIER + text.replace(LLM, llm.url.removesuffix("/predict"))
