@@ -64,6 +64,14 @@ def delay(study: Study) -> Iterator[list[Any]]:
         yield [f"{error:.0%}", len(labels), *_spread(np.array(labels)[:, None])]
 
 
+def draw_delay(study: Study) -> Iterator[list[Any]]:
+    yield ["A fifth are drawn", "Runs", "Kept labels until the alarm at 15%"]
+    kept = with_error(study.pools["rotated"].kept(study.policy), 0.15)
+    for name, by_doubt in (("uniformly", False), ("half by doubt", True)):
+        labels = study.repeat(500, trials.labels_until_alarm, kept, 50, rate=0.2, by_doubt=by_doubt)
+        yield [name, len(labels), *_spread(np.array(labels)[:, None])]
+
+
 def scenarios(study: Study) -> Iterator[list[Any]]:
     yield ["Traffic", "True kept error", "Runs", "Kept error", "Calibration", "Early warning"]
     for name, pool in study.pools.items():
@@ -136,9 +144,19 @@ def cost(study: Study) -> Iterator[list[Any]]:
 
 PARTS = {
     part.__name__: part
-    for part in (false_alarms, delay, scenarios, adapt, demo, episodes, episode_delay, cost)
+    for part in (
+        false_alarms,
+        delay,
+        draw_delay,
+        scenarios,
+        adapt,
+        demo,
+        episodes,
+        episode_delay,
+        cost,
+    )
 }
-_WITHOUT_CLOUD = {"delay", "episodes", "episode_delay"}
+_WITHOUT_CLOUD = {"delay", "draw_delay", "episodes", "episode_delay"}
 
 
 def main() -> None:

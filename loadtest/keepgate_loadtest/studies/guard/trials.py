@@ -21,9 +21,11 @@ def false_alarms(policy: Policy, clean: Pool, seed: Any, source: Source = "truth
     return [gateway.raised(alarm) for alarm in ALARMS]
 
 
-def labels_until_alarm(policy: Policy, kept: Pool, step: int, seed: Any) -> float:
-    """From a cold start, the slowest case; rounded up to `step` labels."""
-    gateway = Simulation(policy, GuardSettings(limit=LIMIT), 1.0, seed)
+def labels_until_alarm(
+    policy: Policy, kept: Pool, step: int, seed: Any, rate: float = 1.0, by_doubt: bool = False
+) -> float:
+    """From a cold start, the slowest case; checked every `step` requests."""
+    gateway = Simulation(policy, GuardSettings(limit=LIMIT), rate, seed, by_doubt)
     labels = gateway.run(kept, 20_000, step, until="kept_error").kept_labels
     return labels if gateway.raised("kept_error") else math.inf
 
