@@ -8,7 +8,9 @@ from keepgate.core import clock
 from keepgate.core.decision import Label
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.ledger.upkeep import Upkeep
+from keepgate_loadtest.studies.faults.wrong_clock import WrongClock
 from support.decisions import add_labels, decision
+from support.gateway import Gateway, eventually, own
 
 HOUR, DAY, YEAR, START = 3600.0, 86400.0, 365 * 86400.0, 1_800_000_000.0
 
@@ -122,3 +124,39 @@ def test_audits_of_a_cascade_that_is_gone_are_dropped_after_a_week(machine):
     machine.run(2 * DAY)
     left = [machine.ledger.audit_backlog([name])[0] for name in ("", "gone", "another gateway's")]
     assert (left, machine.upkeep.incidents.counts["stranded_audits"]) == ([1, 0, 1], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_gateway_warns_keeps_its_rows_and_its_guard_still_sees(tmp_path, restarts):
+    config = {
+        "policy": {"high": 0.8},
+        "ledger": {"max_age": "1d"},
+        "guard": {"limit": 0.05, "label_delay": "1s"},
+    }
+
+    def label(count, label):
+        ids = [reply["id"] for reply in gateway.batch([own("cat", 0.9)] * count)]
+        gateway.feedback([{"id": id, "label": label} for id in ids])
+        return ids
+
+    def warned():
+        return "clock_jumped" in [each["code"] for each in gateway.stats()["warnings"]]
+
+    wrong = WrongClock(tmp_path)
+    with Gateway(tmp_path, config, launcher=wrong.launcher) as gateway:
+        before = label(10, "cat")
+        wrong.set(YEAR)
+        if restarts:
+            gateway.stop()
+            gateway.start()
+        eventually(warned)
+        assert gateway.metric("keepgate_clock_jump_seconds") == pytest.approx(YEAR, abs=600)
+        label(10, "cat")
+        assert gateway.stats()["decisions"]["kept"] == (10 if restarts else 20)
+        wrong.set(0)
+        eventually(lambda: not warned())
+        label(100, "dog")
+        eventually(lambda: gateway.stats()["guard"]["labels"] == 120)
+        assert [gateway.decision(id)["label"] for id in before] == ["cat"] * 10
+        assert gateway.stats()["decisions"]["kept"] >= 110

@@ -19,6 +19,7 @@ from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.relay import CallerLeft
+from keepgate.core import clock
 from keepgate.core.decision import Decision
 from keepgate.core.errors import RequestError, Unavailable
 from keepgate.core.memory import VISIT, Tally
@@ -122,7 +123,7 @@ class RequestPath:
         return decisions
 
     def _open_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
-        now, config = time.time(), setup.config
+        now, config = clock.now(), setup.config
         store_input = config.ledger.store_inputs and (
             config.ledger.is_local or not request.local_only
         )

@@ -9,7 +9,6 @@ import asyncio
 import calendar
 import contextlib
 import json
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,6 +16,7 @@ from datetime import UTC, datetime
 from keepgate.cloud.budgets import Priority
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest, UnusableReply
 from keepgate.cloud.settings import SpendSettings
+from keepgate.core.clock import now as current_time
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import StateStore
@@ -72,7 +72,7 @@ class SpendCap:
         ledger: StateStore,
         scope: Scope,
         audit_reserve: float,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = current_time,
     ) -> None:
         self.settings = settings
         self.audit_reserve = audit_reserve

@@ -1,7 +1,6 @@
 """Counts what happened on the cloud link, and logs it without flooding."""
 
 import logging
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from keepgate.cloud import reasons
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, UnusableReply
+from keepgate.core import clock
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ class Tally:
 
     def note_answer(self, seconds: float) -> None:
         self.answered += 1
-        self._last_answer_time = time.time()
+        self._last_answer_time = clock.now()
         self._seconds.observe(seconds)
 
     def note_failure(self, failure: CloudFailure, decision_id: str) -> None:
-        reason, now = failure.reason, time.time()
+        reason, now = failure.reason, clock.now()
         if reason not in self.failures and len(self.failures) >= _MOST_REASONS:
             reason = "cloud_backend_error"
         self.failures[reason] = self.failures.get(reason, 0) + 1
