@@ -6,9 +6,12 @@ import tracemalloc
 import pytest
 
 from keepgate import AsyncCascade
+from keepgate.config.bounds import MAX_CONFIG_BYTES
+from keepgate.config.load import load_config
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.memory import VISIT, Budget, Caller, Tally, Visit
 from keepgate.core.parsing import BATCH, PREDICT
+from keepgate.http.wire.calls import error_answer
 from keepgate.kinds.catalog import MAX_CATALOG_BYTES, load_catalog
 from keepgate.kinds.engines import MAX_LOGITS
 from keepgate.kinds.values import MAX_ANSWER_BYTES
@@ -49,6 +52,41 @@ def test_a_huge_catalog_is_refused(tmp_path):
     (path := tmp_path / "tools.json").write_bytes(b" " * (MAX_CATALOG_BYTES + 1))
     with pytest.raises(ConfigError, match=f"over the limit of {MAX_CATALOG_BYTES} bytes"):
         load_catalog(path)
+
+
+async def test_a_huge_label_is_refused():
+    async with AsyncCascade(CONFIG) as cascade:
+        answer = await cascade.predict(edge={"prediction": [], "confidence": 0.9})
+        with pytest.raises(RequestError, match="`label` is over"):
+            await cascade.feedback(id=answer.id, label=CALLS)
+
+
+@pytest.mark.parametrize(
+    ("rest", "named"),
+    [
+        ("#" * MAX_CONFIG_BYTES, "over the limit of"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "aliases",
+        ),
+        ("cloud: &it {options: *it}", "aliases"),
+    ],
+    ids=["long", "aliases", "an alias within itself"],
+)
+def test_a_huge_config_is_refused(tmp_path, rest, named):
+    (path := tmp_path / "keepgate.yaml").write_text(f"policy: {{high: 0.8}}\n{rest}")
+    with pytest.raises(ConfigError, match=named):
+        load_config(path)
+
+
+def test_a_config_may_use_aliases(tmp_path):
+    (path := tmp_path / "keepgate.yaml").write_text("cascades: {a: &a {policy: {high: .8}}, b: *a}")
+    assert load_config(path, "b").policy.high == 0.8
+
+
+def test_running_out_of_memory_asks_the_caller_to_come_again():
+    answer = error_answer(MemoryError())
+    assert (answer.status, b"retry-after" in dict(answer.headers)) == (503, True)
 
 
 def test_a_batch_with_nan_is_refused_without_being_built():

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from keepgate.config.bounds import MAX_CONFIG_BYTES, check_size
 from keepgate.config.schema import (
     CONFIG_FORMAT,
     NAME_PATTERN,
@@ -23,6 +24,7 @@ from keepgate.config.schema import (
     SharedSettings,
 )
 from keepgate.core.errors import ConfigError
+from keepgate.core.files import read_at_most
 from keepgate.core.names import class_name
 from keepgate_models.text import decode_text
 
@@ -62,7 +64,7 @@ def load_config(path: str | os.PathLike[str], name: str | None = None) -> Config
 
 def read_config(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return read_at_most(path, MAX_CONFIG_BYTES)
     except FileNotFoundError:
         raise ConfigError(f"{path} does not exist; `keepgate init` writes one") from None
     except OSError as error:
@@ -160,7 +162,8 @@ def _validated(
 def _parse_yaml(content: bytes, path: Path) -> Any:
     # The parser's own messages quote the file, which may hold a password.
     try:
-        return YAML(typ="safe", pure=True).load(decode_text(content))
+        check_size(text := decode_text(content), path)
+        return YAML(typ="safe", pure=True).load(text)
     except UnicodeError as error:
         raise ConfigError(f"{path} is not text: {error}") from None
     except DuplicateKeyError as error:

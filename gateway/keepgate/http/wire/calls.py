@@ -86,6 +86,9 @@ def error_answer(error: Exception) -> Answer:
         status = 404
     elif isinstance(error, Unavailable):
         status, headers = 503, [(b"retry-after", b"1")]
+    elif isinstance(error, MemoryError):
+        log.error("a request ran out of memory; allow more, or lower server.max_body")
+        return error_answer(Unavailable("the gateway is out of memory; try again shortly"))
     elif not isinstance(error, KeepgateError):
         log.error("a request failed", exc_info=error)
         status, message = 500, "keepgate failed on this request; its log has the cause"
