@@ -94,7 +94,8 @@ def test_there_is_no_verdict_without_a_budget_or_a_kept_answer():
 
 
 def test_stats_the_metric_and_the_dashboard_show_one_verdict(tmp_path):
-    with Gateway(tmp_path, {"policy": {"high": 0.5}, "guard": {"limit": 0.05}}) as gateway:
+    config = {"policy": {"high": 0.5}, "guard": {"limit": 0.05}}
+    with Gateway(tmp_path, config) as gateway:
         assert gateway.stats()["verdict"]["state"] == "unknown"
         replies = gateway.batch([own("cat", 0.99)] * 100)
         gateway.feedback([{"id": reply["id"], "label": "cat"} for reply in replies])
@@ -103,3 +104,10 @@ def test_stats_the_metric_and_the_dashboard_show_one_verdict(tmp_path):
         assert gateway.http.get("/dashboard/overview").json()["verdict"] == verdict
         assert gateway.metric("keepgate_verdict", state="holding") == 1
         assert gateway.metric("keepgate_verdict", state="unknown") == 0
+
+        gateway.batch([own("cat", 0.99)] * 50)
+        gateway.feedback({"id": gateway.predict(own("cat", 0.99))["id"], "label": "cat"})
+        assert gateway.stats()["verdict"]["state"] == "qualified"
+        gateway.reconfigure({**config, "review": {"missing": "random"}})
+        assert gateway.stats()["verdict"]["state"] == "holding"
+        assert gateway.metric("keepgate_verdict", state="holding") == 1

@@ -91,7 +91,9 @@ class RunningCascade:
             "config_version": setup.config_version,
             "config_error": self.problem,
             "policy": {"low": finite_or_none(policy.low), "high": finite_or_none(policy.high)},
-            **await asyncio.to_thread(judged_stats, setup.monitor, setup.guard),
+            **await asyncio.to_thread(
+                judged_stats, setup.monitor, setup.guard, setup.config.review
+            ),
         }
 
     def collect(self) -> Iterable[Metric]:
@@ -110,7 +112,7 @@ class RunningCascade:
         yield GaugeMetricFamily(
             "keepgate_pending_examples", "Examples being answered.", value=self.path.pending
         )
-        yield verdict_metric(setup.monitor, setup.guard)
+        yield verdict_metric(setup.monitor, setup.guard, setup.config.review)
         for part in (self.path.counters, setup.monitor, setup.guard, self.link, self.auditor):
             yield from part.collect()
 
