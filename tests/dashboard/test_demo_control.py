@@ -19,6 +19,8 @@ def test_a_newcomer_sees_an_alarm_a_recovery_and_an_outage(browser, tmp_path):
         expect(page.get_by_text("its data is temporary")).to_be_visible()
         assert "The data is temporary" in demo.output
         expect(verdict).to_have_attribute("data-state", calm)
+        stats = page.request.get(f"{demo.url}/v1/stats").json()
+        assert stats["review"]["missing"] == "random"
 
         page.get_by_role("button", name="rotated").click()
         alarmed = re.compile("alarm is firing|has raised the thresholds")

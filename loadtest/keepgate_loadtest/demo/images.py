@@ -140,7 +140,8 @@ def run(port: int | None, seconds: float) -> None:
             cloud.start()
             config = write_gateway_config(folder, cloud.url)
             watching = {
-                "review": {"rate": 0.5},
+                # Chance alone decides which draws are left for a person.
+                "review": {"rate": 0.5, "missing": "random"},
                 "monitor": {"window": "3m"},
                 "guard": {"action": "adapt"},
                 "ledger": {"store_inputs": True, "max_age": "5m", "max_age_labelled": "5m"},

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from keepgate.app.service import Service
 from keepgate.client import AsyncClient
@@ -56,7 +57,12 @@ def write_gateway_config(folder: Path, cloud_url: str | None) -> Path:
     """The shipped calibrator and its certified thresholds, pointed at this cloud."""
     shutil.copytree(SHIPPED, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     copy_model(folder)
-    watching = {"monitor": {"window": "1h"}, "ledger": {"store_inputs": True}}
+    watching: dict[str, Any] = {
+        # Chance alone decides which draws are left for a person.
+        "review": {"missing": "random"},
+        "monitor": {"window": "1h"},
+        "ledger": {"store_inputs": True},
+    }
     config = stage.write_config(folder / "keepgate.yaml", watching)
     if cloud_url is not None:
         cloud = {"kind": "json", "url": f"{cloud_url}/v1/predict", "deadline": "5s"}
