@@ -76,6 +76,48 @@ def test_the_share_kept_now_stands_beside_the_windows(browser, tmp_path):
 
 
 @pytest.mark.slow
+def test_it_says_what_more_labels_would_settle_and_what_missing_ones_hide(browser, tmp_path):
+    config = {"policy": POLICY, "guard": {"limit": 0.05}}
+    with Gateway(tmp_path, config) as gateway, visit(browser, gateway.url) as page:
+
+        def label_one_in_four(count):
+            replies = gateway.batch([own("cat", 0.99)] * count)
+            gateway.feedback([{"id": each["id"], "label": "cat"} for each in replies[3::4]])
+
+        def on_first_screen(text):
+            expect(page.locator("#verdict").get_by_text(text).last).to_be_in_viewport(ratio=1)
+
+        label_one_in_four(200)
+        # With no error, Clopper-Pearson's upper end passes 5% at the 72nd label.
+        on_first_screen(re.compile("about 2[1-3] more labels on kept answers will settle it"))
+        label_one_in_four(200)
+        expect(page.locator("#headline")).to_contain_text("no label could break the budget")
+        # Clopper-Pearson's upper end for 300 of 400 is 79.17%.
+        on_first_screen("300 drawn kept answers that are overdue for a label are wrong")
+        on_first_screen("it may be up to 79.2%")
+        on_first_screen("At your pace you would keep up with review.rate: 0.25.")
+
+        gateway.reconfigure({**config, "review": {"missing": "random"}})
+        expect(page.locator("#headline")).to_have_text("Yes, the budget is holding")
+        on_first_screen("The config says that they were skipped at random")
+
+
+@pytest.mark.slow
+def test_true_labels_overrule_a_cloud_that_shares_the_edges_mistakes(browser, tmp_path):
+    with FaultyCloud(reply({"prediction": "cat"})) as cloud:
+        link = {"cloud": {"url": cloud.url, "deadline": "60s"}, "audit": {"rate": 1}}
+        config = {"policy": POLICY, "guard": {"limit": 0.05, "source": "cloud"}, **link}
+        with Gateway(tmp_path, config) as gateway, visit(browser, gateway.url) as page:
+            replies = gateway.batch([own("cat", 0.99)] * 90)
+            expect(page.locator("#headline")).to_have_text("Yes, as far as the cloud can tell")
+            labels = zip(replies, ["cat", "cat", "dog"] * 30, strict=True)
+            gateway.feedback([{"id": each["id"], "label": label} for each, label in labels])
+            expect(page.locator("#verdict")).to_have_attribute("data-state", "broken")
+            expect(page.locator("#detail")).to_contain_text("True labels put kept error at 33.3%")
+            expect(page.locator("#gauge")).to_contain_text("Kept error33.3%")
+
+
+@pytest.mark.slow
 def test_foreign_traffic_is_named(browser, tmp_path):
     images.write_gateway_config(tmp_path, None)
     clean = fashion_test_sample()[0][:200]

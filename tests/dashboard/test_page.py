@@ -147,15 +147,6 @@ def test_traffic_with_no_slice_has_the_row_that_a_slice_of_its_own_would(browser
         assert fits_its_width(page)
 
 
-@pytest.mark.slow
-def test_unlabelled_draws_show_what_they_could_hide_and_a_pace_to_keep(browser, tmp_path):
-    with Gateway(tmp_path, CONFIG) as gateway, visit(browser, gateway.url) as page:
-        replies = gateway.batch([own("cat", 0.9)] * 400)
-        gateway.feedback([{"id": reply["id"], "label": "cat"} for reply in replies[3::4]])
-        expect(page.locator("#gauge")).to_contain_text("If all 300 drawn kept answers")
-        expect(page.locator("#review-waiting")).to_contain_text("review: {rate: 0.25}")
-
-
 def test_it_works_under_a_proxy_s_prefix(browser, healthy):
     def forward(route):
         route.fulfill(response=route.fetch(url=route.request.url.replace("/edge-7/", "/")))

@@ -15,11 +15,16 @@ function waiting({ sources }, { per_day, review_chance }) {
   return [h("strong", count(left)), ` drawn ${left === 1 ? "decision is" : "decisions are"} waiting for a label. ${draw}`];
 }
 
-function keepingUp({ review }) {
-  if (!review.keep_up) return null;
-  const { rate, per_day } = review.keep_up;
-  const setting = per_day >= 1 ? `review: {per_day: ${Math.floor(per_day)}}` : `review: {rate: ${rate}}`;
-  return [h("strong.warn", " More are drawn than get a label."), " At your pace you would keep up with ", h("code", setting), "."];
+export function keepingUp({ keep_up }) {
+  if (!keep_up) return null;
+  const { rate, per_day } = keep_up;
+  return [
+    h("strong.warn", "More are drawn than get a label."),
+    " At your pace you would keep up with ",
+    h("code", `review.rate: ${rate}`),
+    per_day && [", or ", h("code", `review.per_day: ${per_day}`)],
+    ".",
+  ];
 }
 
 function forecast({ guard }, { observed, planned }) {
@@ -40,6 +45,6 @@ function forecast({ guard }, { observed, planned }) {
 }
 
 export function showPace({ stats, pace }) {
-  fill("review-waiting", waiting(stats, pace), keepingUp(stats));
+  fill("review-waiting", waiting(stats, pace), " ", keepingUp(stats.review));
   fill("review-pace", forecast(stats, pace));
 }

@@ -3,6 +3,7 @@
 import { model } from "./api.js";
 import { byId, fill, h, note } from "./dom.js";
 import { WORDS, ago, count, exactPercent, interval, percent, sum, threshold } from "./format.js";
+import { keepingUp } from "./pace.js";
 
 const SCALE_ENDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1];
 
@@ -31,8 +32,22 @@ function scale({ kept_error, kept_error_low, kept_error_high }, limit) {
   ];
 }
 
-function gauge({ guard, sources, kept_label_age, review, window }) {
-  const [figures, words] = [sources[guard.source], WORDS[guard.source]];
+function unlabelled({ overdue, kept_error_high, missing }) {
+  const these = overdue === 1 ? "the 1 drawn kept answer that is overdue for a label is" : `all ${count(overdue)} drawn kept answers that are overdue for a label are`;
+  return note(
+    `If ${these} wrong, it may be up to ${percent(kept_error_high, Math.ceil)}.`,
+    missing === "random" && " The config says that they were skipped at random, so the verdict leaves this out.",
+  );
+}
+
+/** The guard's source, unless true labels are over the budget and say worse than it. */
+function worseSource({ guard, sources }) {
+  const worse = guard.limit != null && sources.truth.kept_error > Math.max(guard.limit, sources[guard.source].kept_error);
+  return worse ? "truth" : guard.source;
+}
+
+function gauge({ guard, sources, kept_label_age, review, window }, source) {
+  const [figures, words] = [sources[source], WORDS[source]];
   const bounds = interval(figures, "kept_error");
   const level = figures.levels && { call: ", full call", tool: ", tool only" }[window.level];
   const { labels } = figures.outcomes.kept;
@@ -41,17 +56,16 @@ function gauge({ guard, sources, kept_label_age, review, window }) {
     h("p.figure", h("strong", percent(figures.kept_error)), bounds && `95% interval ${bounds}`),
     (bounds || guard.limit != null) && scale(figures, guard.limit),
     labels > 0 &&
-      note(`From ${words.labels} on ${count(labels)} kept answers. The newest came ${ago(kept_label_age[guard.source])}.`),
-    guard.source === "truth" && review.overdue > 0 &&
-      note(`If all ${count(review.overdue)} drawn kept answers that are overdue for a label are wrong, it may be up to ${percent(review.kept_error_high, Math.ceil)}.`),
+      note(`From ${words.labels} on ${count(labels)} kept answers. The newest came ${ago(kept_label_age[source])}.`),
+    source === "truth" && [review.overdue > 0 && unlabelled(review), review.keep_up && note(keepingUp(review))],
   ];
 }
 
 const tile = (name, value, context, tone = "") =>
   h("div", h("p.eyebrow", name), h("p", h(`strong.${tone}`, value)), note(context));
 
-function tiles({ decisions, guard, policy, sources }, recent) {
-  const [figures, words] = [sources[guard.source], WORDS[guard.source]];
+function tiles({ decisions, guard, policy, sources }, source, recent) {
+  const [figures, words] = [sources[source], WORDS[source]];
   const total = sum(Object.values(decisions));
   if (!total) return [];
   const unanswered = decisions.fallback + decisions.abstained;
@@ -72,6 +86,7 @@ function tiles({ decisions, guard, policy, sources }, recent) {
 
 export function showVerdict({ verdict, stats, recent }) {
   showAnswer(verdict);
-  fill("gauge", gauge(stats));
-  fill("tiles", tiles(stats, recent));
+  const source = worseSource(stats);
+  fill("gauge", gauge(stats, source));
+  fill("tiles", tiles(stats, source, recent));
 }
