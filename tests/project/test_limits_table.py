@@ -4,25 +4,33 @@ import re
 from pathlib import Path
 
 from keepgate.cascade import batcher, labels, turn
+from keepgate.cloud import breaker
 from keepgate.cloud.settings import AuditSettings, CloudSettings
-from keepgate.config import bounds, load
+from keepgate.config import bounds, chat, load
 from keepgate.config.schema import EdgeSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core import json_size, memory, messages, parsing
 from keepgate.core.oip.messages import MAX_RANK
 from keepgate.http import dispatcher, server
+from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
 from keepgate.kinds import catalog, classes, engines, values
 from keepgate.ledger import recorder
+from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings
+from keepgate.offline.records import printed
+from keepgate_models.inputs import text
 from keepgate_models.settings import ImageSettings
+from keepgate_models.toolcaller import model as toolcaller
 
 ROOT = Path(__file__).parents[2]
-UNITS = {"": 1, " KiB": 2**10, " MiB": 2**20, " MB": 10**6, "%": 0.01}
+UNITS = {"": 1, " KiB": 2**10, " MiB": 2**20, " MB": 10**6, " GB": 10**9, "%": 0.01}
 SECTIONS = {
     "server": ServerSettings,
     "edge": EdgeSettings,
     "edge.image": ImageSettings,
+    "edge.chat": chat.ChatSettings,
+    "ledger": LedgerSettings,
     "cloud": CloudSettings,
     "audit": AuditSettings,
     "monitor": MonitorSettings,
@@ -44,6 +52,9 @@ CONSTANTS = {
     "a label that is a class": [classes.MAX_CLASS_LENGTH],
     "`edge.logits`": [engines.MAX_LOGITS],
     "`tools`": [catalog.MAX_REQUEST_TOOLS_BYTES],
+    "time to check a tool call": [catalog._CPU_SECONDS],
+    "a text for a tokenizer": [text.DEFAULT_MAX_LENGTH],
+    "a request to an ONNX tool caller": [toolcaller.MAX_WORDS, toolcaller.MAX_CHARACTERS],
     "a model's own outputs": [turn.MAX_OUTPUT_BYTES],
     "gateways": [dispatcher.MAX_HOPS],
     "requests in memory": [memory.BUFFERED_BODIES, memory.LEAST_BUDGET],
@@ -54,6 +65,13 @@ CONSTANTS = {
     ],
     "one batch": [turn.MAX_BATCH_BYTES],
     "time for the model": [batcher.STUCK_SECONDS],
+    "time for an escalation": [chat.CLOUD_DEFAULTS["deadline"]],
+    "calls to a cloud": [chat.CLOUD_DEFAULTS["max_in_flight"]],
+    "the pause": [breaker.LONGEST_PAUSE],
+    "an answer from the edge's chat": [chat._LARGEST_REPLY],
+    "what a reviewer sees": [preview.MAX_CHARACTERS, preview.MAX_TURNS],
+    "time after that": [recorder.CLOSING_SECONDS],
+    "a sparse vector": [printed.MAX_SPARSE_SIZE],
     "decisions waiting": [recorder.MAX_HELD_BYTES],
     "time to drain": [server.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
@@ -61,8 +79,8 @@ CONSTANTS = {
 }
 
 
-def numbers(text):
-    found = re.findall(rf"(\d(?:[\d,.]*\d)?)({'|'.join(filter(None, UNITS))}|)", text)
+def numbers(cell):
+    found = re.findall(rf"(\d(?:[\d,.]*\d)?)({'|'.join(filter(None, UNITS))}|)", cell)
     return [round(float(number.replace(",", "")) * UNITS[unit], 6) for number, unit in found]
 
 
