@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keepgate_models.graph import Graph, read_graph
+from keepgate_models.graph import Graph, read_graph, with_output
 from keepgate_models.protocol import ModelError
 from keepgate_models.runtime import open_session
 from keepgate_models.settings import ModelSettings, distinct
@@ -58,13 +58,20 @@ def read_labels(settings: ModelSettings, files: ModelFiles) -> list[Any] | None:
         ) from error
 
 
-def open_onnx(path: Path, settings: ModelSettings, files: ModelFiles) -> tuple[Any, Graph]:
-    """A session on the file as it is now, which no later change on disk can affect."""
+def open_onnx(
+    path: Path, settings: ModelSettings, files: ModelFiles, show: tuple[str, str] | None = None
+) -> tuple[Any, Graph]:
+    """A session on the file as it is now, which no later change on disk can affect.
+
+    `show` is an inner value, and the name under which it becomes an output.
+    """
     data = files.read(path, "edge.model")
     try:
         graph = read_graph(data)
     except ValueError as error:
         raise ModelError(f"{path} {_what_it_is(data)}") from error
+    if show is not None:
+        data = with_output(data, *show)
     if not graph.external_files:
         return open_session(data, settings.providers, settings.threads, str(path)), graph
     # ONNX Runtime maps external data into memory, so overwriting the original would change or

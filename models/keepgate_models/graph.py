@@ -21,6 +21,8 @@ _TRANSPARENT = {
     "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Dropout",
     "ZipMap", "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
+_LAYERS = {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "Conv", "LinearClassifier"}
+_AFTER_A_LAYER = {"Softmax", "LogSoftmax", "Sigmoid", "Add", "Mul", "Div", "Normalizer"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,17 @@ class Graph:
         while node and (node.op in _TRANSPARENT or (node.op == "Concat" and len(node.inputs) == 1)):
             node = self.producers.get(node.inputs[0])
         return node
+
+    def before_last_layer(self, output: str) -> str | None:
+        """The computed values from which one linear layer makes this output."""
+        node = self.origin(output)
+        while node and node.op in _AFTER_A_LAYER:
+            origins = filter(None, map(self.origin, node.inputs))
+            node = next((each for each in origins if each.op != "Constant"), None)
+        if node is None or node.op not in _LAYERS or not (source := self.origin(node.inputs[0])):
+            return None
+        # Each row is quantised by its own scale, which the integers do not show.
+        return source.inputs[0] if source.op == "DynamicQuantizeLinear" else node.inputs[0]
 
     def classes(self, output: str) -> list[Any] | None:
         """The classes behind a ZipMap or label output, as scikit-learn's exporter stores them."""
@@ -75,6 +88,20 @@ def read_graph(data: bytes) -> Graph:
     except (IndexError, KeyError, TypeError, RecursionError) as error:
         raise ValueError("not an ONNX model") from error
     return graph
+
+
+def with_output(data: bytes, value: str, name: str) -> bytes:
+    """The model with an inner value as one more output. Protobuf merges a repeated message."""
+    node = _field(1, value.encode()) + _field(2, name.encode()) + _field(4, b"Identity")
+    return data + _field(7, _field(1, node) + _field(12, _field(1, name.encode())))
+
+
+def _field(number: int, content: bytes) -> bytes:
+    head, size = bytearray([number << 3 | _BYTES]), len(content)
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes(head) + bytes([size]) + content
 
 
 def _read_body(graph: Graph, body: _Message) -> dict[str, Node]:

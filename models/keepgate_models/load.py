@@ -1,5 +1,12 @@
 """Build the model that the config describes."""
 
+from pathlib import Path
+
+from keepgate_models.embedder import Embedder
+from keepgate_models.files import ModelFiles
+from keepgate_models.heads.features import INNER
+from keepgate_models.heads.file import HeadFile, parse_head
+from keepgate_models.heads.model import HeadedModel
 from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.onnx_model import OnnxModel
 from keepgate_models.plugins import load_plugin
@@ -9,12 +16,26 @@ from keepgate_models.settings import ModelSettings
 
 def load_model(settings: ModelSettings) -> LoadedModel:
     """Load and try out a model. Raises ModelError, with the remedy, if it cannot be served."""
-    model = _build(settings)
+    if settings.head is None:
+        return load_base(settings)
+    head = read_head(settings.head)
+    model = HeadedModel(load_base(settings, inner=head.features == INNER), head)
+    model.files = (*model.files, settings.head)
+    return model
+
+
+def read_head(path: Path) -> HeadFile:
+    return parse_head(ModelFiles().read(path, "edge.head"), str(path))
+
+
+def load_base(settings: ModelSettings, inner: bool = False) -> LoadedModel:
+    """The model without its head. With `inner`, a classifier also shows its inner values."""
+    model = _build(settings, inner)
     model.loaded_with = settings
     return model
 
 
-def _build(settings: ModelSettings) -> LoadedModel:
+def _build(settings: ModelSettings, inner: bool) -> LoadedModel:
     if settings.plugin:
         return load_plugin(settings.plugin, settings)
     if settings.model is None:
@@ -23,4 +44,6 @@ def _build(settings: ModelSettings) -> LoadedModel:
         from keepgate_models import toolcaller
 
         return toolcaller.load(settings)
-    return OnnxModel(settings.model, settings)
+    if settings.embedding:
+        return Embedder(settings.model, settings, settings.embedding)
+    return OnnxModel(settings.model, settings, inner)

@@ -35,6 +35,8 @@ class LoadedModel(ABC):
     """Whether every example takes about the same time, all of it on the calling thread."""
     gives_classes: bool = False
     """Whether every prediction is one of its classes, and so needs no checking."""
+    can_answer: bool = True
+    """False for an embedding model that has no head yet."""
     scores_output: str | None = None
     """The output that holds the class scores."""
     score_kind: ScoreKind | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepgate_models.files import ModelFiles, open_onnx, read_labels
+from keepgate_models.heads.features import INNER_OUTPUT
 from keepgate_models.inputs.choose import choose_input
 from keepgate_models.inputs.numeric import Feed
 from keepgate_models.inspection import Inspection
@@ -19,7 +20,7 @@ from keepgate_models.tensors import Array
 from keepgate_models.toolcaller.model import METADATA_KEY
 
 MAX_FEATURES = 4096
-"""Larger inputs are thinned to at most this many values for the input-space novelty score."""
+"""Larger inputs are thinned to at most this many values, for the novelty score and for a head."""
 
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 
@@ -33,7 +34,8 @@ class OnnxModel(LoadedModel):
 
     gives_classes = True
 
-    def __init__(self, path: Path, settings: ModelSettings) -> None:
+    def __init__(self, path: Path, settings: ModelSettings, inner: bool = False) -> None:
+        """With `inner`, what enters its last layer is an output too, if it has such a layer."""
         files = ModelFiles()
         session, graph = open_onnx(path, settings, files)
         self.metadata: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
@@ -45,6 +47,10 @@ class OnnxModel(LoadedModel):
             trial = self._runner.try_out(self._input.samples())
             inspection = Inspection(self._runner, graph, trial)
             self.head = inspection.head(settings, read_labels(settings, files))
+            if inner and (value := graph.before_last_layer(self.head.output)):
+                session, _ = open_onnx(path, settings, ModelFiles(), (value, INNER_OUTPUT))
+                self._runner = Runner(session, graph)
+                trial = self._runner.try_out(self._input.samples())
         except ModelError as error:
             error.args = (f"{path}: {error}",)
             raise

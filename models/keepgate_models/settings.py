@@ -88,6 +88,15 @@ class TextSettings(_Settings):
     """Longer texts are cut to this many tokens. Default: the model's fixed length, or 512."""
 
 
+class EmbeddingSettings(_Settings):
+    """The model gives features, and no classes. Until it has a `head`, every request escalates."""
+
+    pooling: Literal["mean", "cls", "last", "max"] = "mean"
+    """How the features of many tokens, or of an image's places, become one row."""
+    normalize: bool = True
+    """Scale each row to length 1."""
+
+
 class ModelSettings(_Settings):
     """Which model runs at the edge, what it takes, and how its output is read."""
 
@@ -104,7 +113,7 @@ class ModelSettings(_Settings):
     labels_file: _File | None = None
     """The model's class names, one to a line, in place of `labels`."""
     output: str | None = None
-    """The output that holds the class scores, if the model has several."""
+    """The output that holds the class scores or the embedding, if the model has several."""
     confidence_output: str | None = None
     """An output from 0 to 1 to use as the raw confidence, in place of the top probability."""
     features: Annotated[list[str], Field(min_length=1), AfterValidator(distinct)] | None = None
@@ -115,6 +124,10 @@ class ModelSettings(_Settings):
     """How an image file becomes the model's input."""
     text: TextSettings | None = None
     """How text becomes the model's input."""
+    embedding: EmbeddingSettings | None = None
+    """Says that the model gives features for a head."""
+    head: _File | None = None
+    """A file written by `keepgate learn`. It answers in the model's place, from its features."""
     providers: list[str | dict[str, dict[str, str | int | bool]]] = Field(
         ["CPUExecutionProvider"], min_length=1
     )
@@ -128,6 +141,17 @@ class ModelSettings(_Settings):
             given = [key for key in rivals if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+        self._check_learning()
         if self.labels_file and not (self.model or self.plugin):
             raise ValueError("labels_file needs a model; list the classes under labels instead")
         return self
+
+    def _check_learning(self) -> None:
+        if self.embedding:
+            for key in ("plugin", "scores", "confidence_output"):
+                if getattr(self, key):
+                    raise ValueError(f"embedding and {key} exclude each other; keep one")
+        if (self.embedding or self.head) and not (self.model or self.plugin):
+            raise ValueError("embedding and head need a model; name its file under model")
+        if (self.embedding or self.head) and self.task != "classification":
+            raise ValueError("a head gives one class; remove task, or embedding and head")

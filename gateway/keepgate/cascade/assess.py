@@ -72,6 +72,8 @@ def run_model(
     keep_outputs: bool,
 ) -> list[Assessment]:
     """Assess a batch. A row that breaks the model fails alone, and is escalated."""
+    if not model.can_answer:
+        return [Assessment(Reason.NOT_LEARNED) for _ in requests]
     try:
         output = setup.edge.read_output(model.run(prepared))
         if output.fault and _fault_logs.allows():

@@ -76,6 +76,10 @@ def _describe(loaded: Loaded) -> dict[str, str]:
     if edge.model is not None:
         classes = f", {len(edge.labels)} classes" if edge.labels else ""
         model = f"{config.edge.model or config.edge.plugin} ({edge.fingerprint[:12]}{classes})"
+        if config.edge.head is not None:
+            model += f", with the head {config.edge.head}"
+        elif not edge.model.can_answer:
+            model += ", with no head yet, so every request escalates"
     elif edge.server is not None:
         model = f"{edge.server.settings.model}, at {edge.server.endpoint.url}"
     calibrator = "none, so confidence passes through"

@@ -73,6 +73,7 @@ class Reason(IntEnum):
     EDGE_WARNING = 7
     NO_CONFIDENCE = 8
     EDGE_FAILED = 9
+    NOT_LEARNED = 10
 
 
 REASON_NAMES = tuple(reason.name.lower() for reason in Reason)

@@ -1,0 +1,1 @@
+"""Small classifiers that `keepgate learn` fits on a model's features."""

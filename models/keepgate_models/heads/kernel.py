@@ -1,0 +1,70 @@
+"""A head's arithmetic: kernel ridge regression on landmarks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from keepgate_models.tensors import Array
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where features are compared with the landmarks. A distance of 1 is the kernel's width."""
+
+    root: bool
+    """Compare square roots, which suits intensities and counts."""
+    centre: Array
+    scale: Array
+    axes: Array
+    """(features, k), orthonormal."""
+    landmarks: Array
+    """(m, k) rows that it learned from, along those axes."""
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return np.asarray(np.square(self.landmarks).sum(axis=1))
+
+    def likeness(self, features: Array) -> Array:
+        """(n, m), from 0 to 1. A missing value counts as the usual one."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            rows = features.astype(np.float32)
+            rows = ((square_root(rows) if self.root else rows) - self.centre) * self.scale
+            rows[np.isnan(rows)] = 0
+            exponent: Array = (2 * rows @ self.axes) @ self.landmarks.T
+            exponent -= self._lengths
+            # The whole length, so that what lies off the axes is distance too.
+            exponent -= np.square(rows).sum(axis=1, keepdims=True)
+        # Much smaller values would be subnormal once multiplied, which is slow.
+        np.fmin(np.fmax(exponent, -40, out=exponent), 0, out=exponent)
+        return np.asarray(np.exp(exponent, out=exponent))
+
+
+def square_root(features: Array) -> Array:
+    return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
+
+
+def with_none_of_these(shares: Array) -> Array:
+    """Each class's estimated share, and last the share that they leave.
+
+    That one is large far from every landmark, and near classes too rare to be learned.
+    """
+    shares = shares.astype(np.float64)
+    return np.column_stack([shares, 1 - shares.sum(axis=1)])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    space: Space
+    weights: Array
+    """(m, classes)."""
+    sharpness: float
+
+    def answer(self, features: Array) -> tuple[Array, Array]:
+        """Each row's likeliest class, and its chance against the strongest rival."""
+        shares = with_none_of_these(self.space.likeness(features) @ self.weights)
+        rows, best = np.arange(len(shares)), shares[:, :-1].argmax(axis=1)
+        top = shares[rows, best]
+        shares[rows, best] = -np.inf
+        lead = self.sharpness * (top - shares.max(axis=1))
+        return best, np.exp(-np.logaddexp(0, -lead))
