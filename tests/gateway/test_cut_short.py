@@ -78,7 +78,8 @@ def test_no_cut_at_any_byte_changes_what_is_in_force(name):
 def test_a_file_both_edited_and_cut_is_refused_until_it_is_marked_whole(old, new, lost):
     with pytest.raises(ConfigError, match=f"cut short, at {lost};.*# end"):
         check_reload(parsed(old), parsed(new))
-    check_reload(parsed(old), parsed(new + "# end\n"))
+    for mark in ("# end\n", "#END", "  # End \r\n\r\n"):
+        check_reload(parsed(old), parsed(new + mark))
 
 
 ONE_KEY = CASCADE + SERVER.partition("  allowed_hosts")[0]

@@ -1,5 +1,6 @@
 """Refuses a reload that would leave the gateway more open than anyone meant."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from keepgate_models.text import decode_text
 
 END_MARK = "# end"
 """As a file's last line, it shows that nothing was cut off."""
+_END_AS_TYPED = re.compile(r"(^|\n)[ \t]*#[ \t]*end$", re.IGNORECASE)
 
 _PROTECTIONS = frozenset(
     ("allowed_hosts", "spend", "max_share", "max_per_second", "ca", "always_escalate", "calibrator")
@@ -44,7 +46,7 @@ def cut_off(old: Written, new: Written) -> str | None:
     """The first setting that was lost with the file's end. Half a YAML file is often valid."""
     old_text, new_text = decode_text(old.content), decode_text(new.content)
     text = new_text.strip()
-    if text.endswith(END_MARK) or (text.startswith("{") and text.endswith("}")):
+    if _END_AS_TYPED.search(text) or (text.startswith("{") and text.endswith("}")):
         return None
     old_values, new_values = map(YAML(typ="safe", pure=True).load, (old_text, new_text))
     before, after = list(_settings(old_values)), list(_settings(new_values))
