@@ -159,3 +159,18 @@ def test_kill_9_at_any_point_leaves_the_old_set_or_the_new_one(tmp_path, step):
             work()
             assert events(sets)[-1] == step
     assert found == {False, True}
+
+
+def test_only_files_of_automatic_steps_are_deleted_once_no_set_names_them(sets):
+    def catalog(name):
+        return Bundle({"edge.task": "tools", "edge.catalog": name}, {name: TOOLS})
+
+    automatic = Sets(sets.path, automatic=True)
+    sets.put_in_shadow(catalog("mine.json"))
+    for name in ("dropped.json", "earlier.json"):
+        automatic.put_in_shadow(catalog(name))
+    automatic.promote("proved")
+    automatic.put_in_shadow(catalog("served.json"))
+    automatic.promote("proved")
+    left = {file.name for file in sets.path.parent.glob("*.json")}
+    assert left == {"mine.json", "earlier.json", "served.json"}

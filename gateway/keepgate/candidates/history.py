@@ -40,9 +40,6 @@ class Earlier(msgspec.Struct, frozen=True):
 
     values: Values
     changed: list[str]
-    successor: str
-    until: float
-    automatic: bool
 
 
 class History(msgspec.Struct, frozen=True):
@@ -50,6 +47,8 @@ class History(msgspec.Struct, frozen=True):
     earlier: list[Earlier] = []
     """The latest is last."""
     steps: list[Step] = []
+    files: list[str] = []
+    """Written by automatic steps, and deleted once no set names them."""
 
 
 class Intent(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ A set's files are written first, under new names. Then one rename replaces the c
 at any point leaves the old set or the new one in force, and a history that says which.
 """
 
-import time
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,9 +30,12 @@ from keepgate.candidates.values import name_of, storable, values_of, way_back, w
 from keepgate.cascade.setup import load
 from keepgate.config.load import parse_config, read_config
 from keepgate.config.schema import Config
+from keepgate.core import clock
 from keepgate.core.errors import ConfigError, RequestError
 from keepgate.core.files import write_atomically
 
+AUTOMATIC = "KEEPGATE_AUTOMATIC"
+"""Set for a command that a gateway runs by itself."""
 _LOCK_SECONDS = 120
 
 
@@ -90,7 +93,8 @@ class Sets:
     """One cascade's sets. `expected` is the config's content that a change was worked out for."""
 
     def __init__(self, path: Path, name: str | None = None, automatic: bool = False) -> None:
-        self.path, self._name, self._automatic = path, name, automatic
+        self.path, self._name = path, name
+        self._automatic = automatic or AUTOMATIC in os.environ
 
     def read(self) -> Standing:
         content = read_config(self.path)
@@ -113,11 +117,13 @@ class Sets:
                 raise RequestError(f"this set is in force in {self.path} already")
             changes = storable(bundle.changes)
             candidate = Candidate(
-                name, changes, now.in_force, time.time(), bundle.reason, bundle.certified
+                name, changes, now.in_force, clock.now(), bundle.reason, bundle.certified
             )
             history = self._without_candidate(now.history, f"candidate {name} took its place")
             history = self._noted(history, "shadowed", name, bundle.reason)
-            self._save(now, replace(history, candidate=candidate))
+            if self._automatic:
+                history = replace(history, files=sorted({*history.files, *bundle.files}))
+            self._settle(now, replace(history, candidate=candidate))
         return name
 
     def promote(self, reason: str, judged: Candidate | None = None) -> str:
@@ -133,7 +139,7 @@ class Sets:
         with self._alone() as now:
             candidate = now.history.candidate or now.candidate()
             _require_same(candidate, judged)
-            self._save(now, self._without_candidate(now.history, reason))
+            self._settle(now, self._without_candidate(now.history, reason))
         return candidate.set
 
     def rollback(self, reason: str, expected: bytes | None = None) -> str:
@@ -199,7 +205,7 @@ class Sets:
         history = now.history
         if event != "promoted":
             history = self._without_candidate(history, f"set {new.in_force} was put in force")
-        left = Earlier(now.values, list(changes), new.in_force, time.time(), self._automatic)
+        left = Earlier(now.values, list(changes))
         history = replace(history, candidate=None, earlier=[*history.earlier, left][-MOST_EARLIER:])
         self._swap(now, new, self._noted(history, event, new.in_force, reason))
 
@@ -207,7 +213,15 @@ class Sets:
         self._save(now, now.history, Intent(new.in_force, history))
         self._require_unedited(now.content)
         write_atomically(self.path, new.content)
-        self._save(now, history)
+        self._settle(new, history)
+
+    def _settle(self, now: Standing, history: History) -> None:
+        sets = [now.values, *(earlier.values for earlier in history.earlier)]
+        sets += [history.candidate.changes] if history.candidate else []
+        used = [name for name in history.files if any(name in each.values() for each in sets)]
+        self._save(now, replace(history, files=used))
+        for name in set(history.files) - set(used):
+            self.path.with_name(name).unlink(missing_ok=True)
 
     def _save(self, now: Standing, history: History, intent: Intent | None = None) -> None:
         write_history(history_file(self.path, now.config), history, intent)
@@ -218,7 +232,7 @@ class Sets:
         return replace(self._noted(history, "dropped", candidate.set, reason), candidate=None)
 
     def _noted(self, history: History, event: Event, name: str | None, reason: str) -> History:
-        step = Step(time.time(), event, name, reason, self._automatic)
+        step = Step(clock.now(), event, name, reason, self._automatic)
         return replace(history, steps=[*history.steps, step][-MOST_STEPS:])
 
 

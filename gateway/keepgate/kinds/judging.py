@@ -87,6 +87,26 @@ def add_feedback(kind: AnswerKind, decision: Decision, feedback: Label, now: flo
     decision.judgement, decision.cloud_judgement = of_edge, of_cloud
 
 
+def grade_of_another(
+    kind: AnswerKind, decision: Decision, answer: Any, by_cloud: bool
+) -> Grade | None:
+    """How an answer that was not given would have fared; None if what is known does not say."""
+    stored = decision.agreement if by_cloud else decision.judgement
+    if stored is not None and repr(answer) == repr(decision.edge_prediction):
+        return stored.grade
+    if (label := decision.cloud_prediction if by_cloud else decision.label) is not None:
+        return grade(kind, answer, label)
+    for given, said in (
+        (decision.edge_prediction, decision.judgement),
+        (decision.cloud_prediction, decision.cloud_judgement),
+    ):
+        if not by_cloud and said is not None and given is not None:
+            alike = grade(kind, answer, given)
+            if said.grade.correct or alike.correct:
+                return alike if said.grade.correct else said.grade
+    return None
+
+
 def _implied(
     kind: AnswerKind, answer: Any, other: Any, of_other: Judgement, agreement: Judgement | None
 ) -> Judgement | None:

@@ -28,6 +28,8 @@ def advance_horizon(session: Session, limit: int, before: float) -> int:
         session.execute(
             "UPDATE keepgate_meta SET pruned_time = ? WHERE pruned_time < ?", [newest, newest]
         )
+        # Beside only the labelled rows that are spared, they would be no random sample.
+        session.execute("DELETE FROM keepgate_shadow_answers WHERE decision_sequence <= ?", [end])
         _delete_orphaned_audits(session)
     return count
 

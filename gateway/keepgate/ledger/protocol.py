@@ -58,6 +58,17 @@ class CheckpointChange:
     """Delete the parts that are not given."""
 
 
+class ShadowAnswer(NamedTuple):
+    """What a candidate would have done with one request. The order is a stored format."""
+
+    prediction: Any
+    kept: bool
+    least_chance: float
+    """Of a label, among all requests so far that had any."""
+    unreachable: float
+    """The share of the requests so far that had none."""
+
+
 class ReviewLease(NamedTuple):
     reviewer: str
     seconds: float
@@ -165,6 +176,18 @@ class AuditQueue(Protocol):
         ...
 
 
+class ShadowStore(Protocol):
+    def add_shadow_answers(self, trial: str, answers: Sequence[tuple[str, ShadowAnswer]]) -> None:
+        """Each with its decision's id. One whose decision is not stored is left out."""
+        ...
+
+    def shadow_answers(self, trial: str) -> Iterator[tuple[Decision, ShadowAnswer]]:
+        """With their decisions as those now stand, oldest first; only those beyond the horizon."""
+        ...
+
+    def forget_shadow_answers(self, trial: str) -> None: ...
+
+
 class StateStore(Protocol):
     def load_state(self, name: str) -> StoredState | None: ...
 
@@ -214,6 +237,7 @@ class Ledger(
     Decisions,
     DecisionLog,
     AuditQueue,
+    ShadowStore,
     StateStore,
     CheckpointStore,
     Retention,

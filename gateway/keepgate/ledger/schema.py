@@ -70,6 +70,12 @@ _SCHEMA_2 = (
     """UPDATE keepgate_meta SET
         unjudged_decisions = COALESCE((SELECT max(sequence) FROM keepgate_decisions), 0),
         unjudged_revisions = COALESCE((SELECT max(sequence) FROM keepgate_revisions), 0)""",
+    # What a candidate would have answered.
+    """CREATE TABLE keepgate_shadow_answers (
+        decision_sequence BIGINT NOT NULL,
+        candidate TEXT NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (decision_sequence, candidate))""",
     # The rest is reserved, and stays empty.
     "ALTER TABLE keepgate_decisions ADD COLUMN episode {blob}",
     """CREATE TABLE keepgate_review_leases (
@@ -96,12 +102,6 @@ _SCHEMA_2 = (
         missed BIGINT NOT NULL DEFAULT 0,
         time DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (peer, ledger_name))""",
-    # What a candidate would have answered, with its judgements.
-    """CREATE TABLE keepgate_shadow_answers (
-        decision_sequence BIGINT NOT NULL,
-        candidate TEXT NOT NULL,
-        record TEXT NOT NULL,
-        PRIMARY KEY (decision_sequence, candidate))""",
 )
 
 MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1, _SCHEMA_2]

@@ -32,6 +32,7 @@ from keepgate.ledger.rows import (
     storable,
 )
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
+from keepgate.ledger.shadow import SqlShadows
 from keepgate.ledger.state import SqlState
 
 _ROWS_PER_SCAN = 500
@@ -56,7 +57,7 @@ def _from_index(scope: Scope, after: int, limit: int, order: str) -> tuple[str, 
     return where, [*chain(*((*each, after, limit) for each in runs)), limit]
 
 
-class SqlLedger(SqlState):
+class SqlLedger(SqlState, SqlShadows):
     """See the parts of `Ledger` for what each method promises."""
 
     def __init__(self, database: Database, clock: Callable[[], float] = current_time) -> None:
