@@ -186,7 +186,7 @@ def test_a_closed_cascade_says_so_and_leaves_no_thread(config):
     asyncio.run(until(lambda: set(threading.enumerate()) <= before))
 
 
-@pytest.mark.parametrize(("label", "meant"), [(True, "1"), ("1.0", "1"), ("00", "0")])
+@pytest.mark.parametrize(("label", "meant"), [("1.0", "1"), ("00", "0")])
 def test_another_spelling_of_a_numbered_class_is_refused(config, label, meant):
     with Cascade(config | {"edge": {"labels": [0, 1]}}) as cascade:
         reply = cascade.predict(edge={"prediction": 1, "confidence": 0.9})

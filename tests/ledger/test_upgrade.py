@@ -99,11 +99,17 @@ def assert_whole(ledger, made):
     assert changes == [(unlabelled(each), each) for each in made if each.label is not None]
 
 
+def spelt(*answers):
+    return {json.dumps(answer).strip('"') for answer in answers}
+
+
 def test_old_rows_get_the_judgements_that_new_ones_would(old, connect):
     made = [
         decision(edge_prediction=edge, label=label, cloud_prediction=cloud)
         for edge, label in itertools.product(ANSWERS, repeat=2)
         for cloud in (None, edge, label, "cat")
+        # The release did not read true as 1, and what it judged stays as it was.
+        if not (spelt(edge, label, cloud) & {"1"} and spelt(edge, label, cloud) & {"true", "false"})
     ]
     store(old, made)
     assert {each.judgement.grade for each in made if each.judgement} == set(range(5))

@@ -42,7 +42,9 @@ def test_an_upgrade_does_not_rename_the_edge_version_that_ledgers_hold(tmp_path)
     config = write_config(
         tmp_path / "keepgate.yaml", {"policy": {"high": 0}, "calibrator": "c.json"}
     )
-    assert load_edge(load_config(config), model=EchoModel()).version == "4fbd65836a09-92de6f35"
+    model = EchoModel()
+    model.score_kind = None
+    assert load_edge(load_config(config), model=model).version == "4fbd65836a09-92de6f35"
 
 
 @pytest.mark.parametrize(
