@@ -8,13 +8,15 @@ from contextlib import closing
 
 from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument, duration
-from keepgate.cli.record_options import add_output_argument, print_notes
+from keepgate.cli.record_options import add_output_argument, print_notes, share
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.decision import Decision
+from keepgate.core.errors import RequestError
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.protocol import Ledger
 from keepgate.offline.records.export import Export
+from keepgate.offline.records.used import MemoryFile, pack, used_by_head
 from keepgate.offline.records.write import format_of
 
 
@@ -34,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the inputs and labels of every model's decisions, without the models' answers",
     )
+    parser.add_argument(
+        "--training-split",
+        type=share,
+        metavar="SHARE",
+        help="mark this share of the episodes as used_for_training, and never certify on them",
+    )
 
 
 def _own_decisions(
@@ -50,19 +58,30 @@ def _own_decisions(
 
 def run(args: argparse.Namespace) -> int:
     format_of(args.output)
+    if (split := args.training_split) is not None and not 0 < split < 1:
+        raise RequestError("--training-split must be above 0 and below 1, such as 0.65")
     config = load_config(args.config, args.cascade)
     export = Export(None, inputs=True, cascade=config.stored_as)
     if not args.all_models:
-        edge = load_edge(config, calibrated=False)
+        edge, inputs = load_edge(config, calibrated=False), args.inputs or bool(split)
         export = Export(
-            edge.version, edge.fingerprint, args.inputs, config.stored_as, edge.kind.identity
+            edge.version, edge.fingerprint, inputs, config.stored_as, edge.kind.identity
         )
+    memory = MemoryFile(args.config, config)
+    # A model made its own decisions after it was trained, so only its episodes can taint them.
+    export.used = memory.used() if split or args.all_models else used_by_head(config)
+    export.training_share = split or 0.0
     with closing(open_ledger(config.ledger, read_only=True)) as ledger:
         since = 0.0 if args.since is None else time.time() - args.since
         export.write(
             _own_decisions(ledger, config, since, args.all_models),
             args.output,
             ledger.horizon().time,
+        )
+    if split:
+        memory.change(lambda before: before.with_rows(pack(export.for_training)))
+        print_notes(
+            [f"train only on the {export.counts['training']:,} rows with used_for_training 1"]
         )
     print_notes(export.notes())
     counts = export.counts

@@ -21,6 +21,7 @@ COMMANDS = {
     "score": "run the model over labelled examples, writing records",
     "report": "show how honest a confidence is",
     "tune": "fit a calibrator and certify thresholds for an error budget",
+    "learn": "fit a head on stored answers, so that less goes to the cloud",
     "replay": "show what a config would have done with some records",
     "export": "write the ledger as records",
     "feedback": "send a file of labels to a gateway",
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] != ["score"]:
         # Our matrices are thin: numpy's threads and SciPy's would only spin in each other's way.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if argv is None and arguments[:1] == ["learn"] and sys.platform != "win32":
+        # A gateway on the same machine goes first.
+        os.nice(10)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that cannot show a class's name should not stop the command.
         sys.stdout.reconfigure(errors="backslashreplace")

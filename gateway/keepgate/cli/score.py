@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from keepgate.cascade.edge import load_edge
 from keepgate.cli.options import add_config_argument
 from keepgate.cli.record_options import (
@@ -17,10 +19,13 @@ from keepgate.cli.record_options import (
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError, Unavailable
+from keepgate.offline.records.cells import truths
+from keepgate.offline.records.table import TRAINING_COLUMN
+from keepgate.offline.records.used import MemoryFile, among, identities
 from keepgate.offline.records.write import format_of, refuse_overwrite, write_records
 from keepgate.offline.scoring.chat_model import runnable
 from keepgate.offline.scoring.cloud import ask_cloud
-from keepgate.offline.scoring.examples import read_examples
+from keepgate.offline.scoring.examples import Examples, read_examples
 from keepgate.offline.scoring.run import score
 from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.novelty import InputDistance
@@ -62,6 +67,18 @@ def _vetoes_by_input(config: Config) -> bool:
     return False
 
 
+def _training_rows(examples: Examples, used: set[int]) -> dict[str, list[int]]:
+    """The column by which `tune` leaves out what the model may have learned from."""
+    table = examples.table
+    trained = np.zeros(len(table), bool)
+    if TRAINING_COLUMN in table:
+        trained = truths(table, TRAINING_COLUMN)[0]
+    if used:
+        trained |= among(identities(table, examples.input), used)
+    table.note(trained, "were used for training; `tune` and `report` will leave them out")
+    return {TRAINING_COLUMN: trained.astype(int).tolist()} if trained.any() else {}
+
+
 def run(args: argparse.Namespace) -> int:
     wide = format_of(args.output) == "npz" or args.features
     refuse_overwrite(args.output, [args.data])
@@ -72,6 +89,11 @@ def run(args: argparse.Namespace) -> int:
     edge = runnable(load_edge(config, calibrated=False))
     if edge.model is None:
         raise ConfigError(f"{args.config} has no edge.model to run; `keepgate init` writes one")
+    if not edge.model.can_answer:
+        raise ConfigError(
+            f"the embedding model in {args.config} has no head yet, and so no answers; "
+            f"`keepgate learn {args.data} --target 0.05 --write` fits one"
+        )
     if args.cloud and config.cloud is None:
         raise ConfigError(f"{args.config} has no cloud section; add one, or leave out --cloud")
 
@@ -83,6 +105,7 @@ def run(args: argparse.Namespace) -> int:
             )
         wide = wide or _vetoes_by_input(config)
         columns = score(edge, examples, math.inf if wide else _FEW_FEATURES)
+        columns |= _training_rows(examples, MemoryFile(args.config, config).used())
         if args.cloud and config.cloud is not None:
             columns |= ask_cloud(
                 examples,

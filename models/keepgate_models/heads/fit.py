@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 from keepgate_models.heads.kernel import Kernel, Space, square_root, with_none_of_these
 from keepgate_models.tensors import Array
 
-MOST_LANDMARKS = 1500
-MOST_AXES = 192
+MOST_LANDMARKS = 2000
+MOST_AXES = 256
 _FIRST_NARROWNESS = 1.5
 """The mean squared distance between two rows, in widths of the kernel."""
 _NARROWINGS = 3

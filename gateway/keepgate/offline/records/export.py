@@ -13,13 +13,14 @@ import msgspec
 import numpy as np
 
 from keepgate.core.decision import Decision
-from keepgate.offline.records.table import KIND_COLUMN
+from keepgate.offline.records.table import KIND_COLUMN, TRAINING_COLUMN
+from keepgate.offline.records.used import Identity, input_checksum
 from keepgate.offline.records.write import Block, write_records
 
 ABOUT_THE_REQUEST = (
     *("id", "key", "time", "slice", "label", "weight", "cloud_prediction", "cloud_weight"),
     *("unweighted_label", "complaint_label", "review", "local_only", "stratum"),
-    *("review_chance", "episode", "fingerprint"),
+    *("review_chance", "episode", "fingerprint", TRAINING_COLUMN),
 )
 ABOUT_THE_MODEL = (
     *("prediction", "confidence", "calibrated_confidence", "correct", "correct_tool", "flagged"),
@@ -63,6 +64,11 @@ class Export:
     cascade: str = ""
     """Its name now, which also stands for decisions from before it had one."""
     kind: str = ""
+    used: set[int] = field(default_factory=set)
+    """The marks of rows that were used for training."""
+    training_share: float = 0.0
+    """This share of the other episodes is marked for training too."""
+    for_training: list[Identity] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     _truth: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
     _cloud: dict[str, _Response] = field(default_factory=lambda: defaultdict(_Response))
@@ -88,12 +94,17 @@ class Export:
             if self.model_version is not None:
                 return False
         else:
-            stratum, answered = _stratum(decision), _has_feedback(decision)
+            stratum, answered = _stratum(decision), has_feedback(decision)
             self._truth[stratum].add(decision.review, decision.review_chance, answered)
             self._cloud[stratum].add(
                 decision.cloud_drawn, decision.cloud_chance, decision.cloud_prediction is not None
             )
             self.counts["labelled"] += decision.review and answered
+        if self._trains(decision):
+            self.counts["training"] += 1
+            if self.training_share:
+                stored = decision.input and input_checksum(msgspec.json.decode(decision.input))
+                self.for_training.append(Identity(decision.id, decision.episode, stored))
         if not self.inputs:
             decision.input = None
         self.counts["rows"] += 1
@@ -103,6 +114,12 @@ class Export:
         self.counts["logits"] += decision.logits is not None
         return True
 
+    def _trains(self, decision: Decision) -> bool:
+        row = Identity(decision.id, decision.episode)
+        return (self.training_share > 0 and row.lot() < self.training_share) or row.is_among(
+            self.used
+        )
+
     def _names(self) -> list[str]:
         unused = {
             "correct_tool": not self.counts["detailed"],
@@ -110,6 +127,7 @@ class Export:
             "logits": not self.counts["logits"],
             "episode": not self.counts["episodes"],
             "input": not self.inputs,
+            TRAINING_COLUMN: not (self.counts["training"] or self.training_share),
         }
         if self.model_version is None:
             unused |= dict.fromkeys(ABOUT_THE_MODEL, True)
@@ -124,9 +142,9 @@ class Export:
 
     def _row(self, decision: Decision) -> dict[str, Any]:
         stratum, sampled = _stratum(decision), decision.time > self._horizon
-        labelled = sampled and decision.review and _has_feedback(decision)
+        labelled = sampled and decision.review and has_feedback(decision)
         answered = sampled and decision.cloud_drawn and decision.cloud_prediction is not None
-        label, judgement = _true_answer(decision), decision.judgement if labelled else None
+        label, judgement = true_answer(decision), decision.judgement if labelled else None
         logits, stored = decision.logits, decision.input
         return {
             "id": decision.id,
@@ -145,6 +163,7 @@ class Export:
             "review_chance": decision.review_chance if decision.review else None,
             "episode": decision.episode,
             "fingerprint": decision.fingerprint,
+            TRAINING_COLUMN: int(self._trains(decision)),
             "local_only": int(decision.local_only),
             "stratum": stratum if sampled else None,
             "prediction": decision.edge_prediction,
@@ -196,12 +215,12 @@ class Export:
                 )
 
 
-def _has_feedback(decision: Decision) -> bool:
+def has_feedback(decision: Decision) -> bool:
     said = (decision.label, decision.judgement, decision.cloud_judgement)
     return any(each is not None for each in said)
 
 
-def _true_answer(decision: Decision) -> Any:
+def true_answer(decision: Decision) -> Any:
     """The label, or else the answer that feedback called right."""
     if decision.label is not None:
         return decision.label

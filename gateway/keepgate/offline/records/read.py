@@ -32,6 +32,7 @@ from keepgate.offline.records.table import (
     FORMAT_COLUMN,
     KIND_COLUMN,
     OUTPUT_PREFIX,
+    TRAINING_COLUMN,
     Interest,
     Table,
     column_name,
@@ -224,6 +225,20 @@ def _records(
     )
 
 
+def _without_training_rows(table: Table) -> Table:
+    """A model looks better on the rows that it learned from than on any traffic to come."""
+    if TRAINING_COLUMN not in table:
+        return table
+    trained = cells.truths(table, TRAINING_COLUMN)[0]
+    if trained.all():
+        raise RequestError(
+            f"{table.name}: every row was used for training, or shares its input or episode with "
+            "one that was, so nothing can be certified or measured on them; use new examples"
+        )
+    table.note(trained, "were used for training, and are left out")
+    return table.take(~trained)
+
+
 def read_records(
     paths: FilePath | Sequence[FilePath],
     columns: Mapping[str, str] | None = None,
@@ -251,7 +266,7 @@ def read_records(
     table = pool([_load(path, own_names, keys, lean) for path in files])
     if check_overlap:
         refuse_overlap(table)
-    table = one_cascade(table, cascade)
+    table = _without_training_rows(one_cascade(table, cascade))
     kind = kind or _kind_without_config(table, source)
     records = _records(table, kind, source, correctness, classes or kind.classes)
     if dedupe_by:

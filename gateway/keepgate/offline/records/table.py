@@ -22,6 +22,7 @@ PACKED_TEXT_VERSION = 2
 PACKED_BYTES, PACKED_ENDS = ":utf8", ":ends"
 KIND_COLUMN = "keepgate_kind"
 """Names the kind of the answers, where it is the user's own."""
+TRAINING_COLUMN = "used_for_training"
 OUTPUT_PREFIX = "output:"
 
 

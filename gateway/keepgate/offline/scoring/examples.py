@@ -27,6 +27,7 @@ from keepgate.offline.records.read import check_column_names
 from keepgate.offline.records.table import (
     FORMAT_COLUMN,
     TEXT,
+    TRAINING_COLUMN,
     Interest,
     Table,
     as_text,
@@ -38,7 +39,7 @@ from keepgate_models.inputs.numeric import match_names
 from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.text import decode_text
 
-COLUMNS = ("input", "label", "slice", "weight", "key")
+COLUMNS = ("input", "label", "slice", "weight", "key", "episode", "cloud_prediction")
 _OTHER_NAMES = {
     "input": ("inputs", "images", "image", "text", "x"),
     "label": ("labels", "y", "target", "class"),
@@ -130,7 +131,7 @@ def _without(table: Table, names: Collection[str]) -> Table:
 
 def _from_spare_columns(table: Table) -> Examples:
     """Every column that has no other meaning, in the file's order."""
-    names = [name for name in table.columns if name not in (*COLUMNS, "id")]
+    names = [name for name in table.columns if name not in (*COLUMNS, "id", TRAINING_COLUMN)]
     remedy = "name the one column that is the input, as in --column input=pixels"
     if not names:
         raise table.missing("input", f"Add one, or {remedy}.")
@@ -192,7 +193,7 @@ def _from_file(
     return _from_named_columns(table, named, model) if named else _from_spare_columns(table)
 
 
-def _labels(table: Table, kind: AnswerKind) -> Coded:
+def _labels(table: Table, kind: AnswerKind, new_classes: bool) -> Coded:
     """Labels in the model's own spelling: a folder cannot be called `T-shirt/top`."""
     classes = kind.classes
     names = list(map(class_name, classes or ()))
@@ -209,6 +210,8 @@ def _labels(table: Table, kind: AnswerKind) -> Coded:
         return label
 
     labels = Coded([respell(label) for label in labels.values], labels.codes)
+    if new_classes:
+        return labels
     foreign = labels.apply(lambda label: label is not None and class_name(label) not in names)
     if foreign.any() and foreign.sum() == labels.given.sum():
         row = int(foreign.argmax())
@@ -236,11 +239,13 @@ def read_examples(
     settings: ModelSettings,
     model: LoadedModel,
     kind: AnswerKind,
+    new_classes: bool = False,
 ) -> Examples:
+    """With `new_classes`, a label need not be one that the model can predict."""
     check_column_names(own_names, COLUMNS)
     examples = _from_folder(path) if path.is_dir() else _from_file(path, own_names, settings, model)
     if settings.image is None and settings.plugin is None:
         examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:
         return examples
-    return replace(examples, labels=_labels(examples.table, kind))
+    return replace(examples, labels=_labels(examples.table, kind, new_classes))

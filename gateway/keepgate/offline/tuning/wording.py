@@ -10,7 +10,7 @@ from keepgate.offline.tuning.shortfall import Shortfall
 from keepgate.offline.tuning.tune import Figures, Tuning
 
 JSON_FORMAT = 1
-_MEASURE = {"truth": "error", "cloud": "disagreement with the cloud"}
+MEASURE = {"truth": "error", "cloud": "disagreement with the cloud"}
 
 
 def as_json(tuning: Tuning, source: Source) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def as_json(tuning: Tuning, source: Source) -> dict[str, Any]:
         "high_by_class": {name: finite_or_none(high) for name, high in by_class.items()},
         "message": " ".join(_verdict(tuning, source)),
         "source": source,
-        "goal": _goal_json(goal),
+        "goal": goal_json(goal),
         "kept": figures and figures.kept,
         f"kept_{measure}": figures and figures.kept_error,
         "served_in_outage": figures and figures.served_in_outage,
@@ -46,14 +46,14 @@ def as_json(tuning: Tuning, source: Source) -> dict[str, Any]:
         "rows_needed": shortfall and shortfall.rows_needed,
         "labels_needed": shortfall and shortfall.labels_needed,
         "nearest": [
-            {**_goal_json(looser), "kept": kept}
+            {**goal_json(looser), "kept": kept}
             for looser, kept in (shortfall.nearest if shortfall else [])
         ],
         "warnings": tuning.warnings,
     }
 
 
-def _goal_json(goal: Goal) -> dict[str, Any]:
+def goal_json(goal: Goal) -> dict[str, Any]:
     return {
         "target": goal.target,
         "fallback_target": goal.outage_target,
@@ -64,13 +64,16 @@ def _goal_json(goal: Goal) -> dict[str, Any]:
 
 
 def as_text(tuning: Tuning, source: Source) -> str:
+    parts = [result_text(tuning, source), _method(tuning)]
+    return "\n\n".join(parts + [f"Warning: {warning}" for warning in tuning.warnings])
+
+
+def result_text(tuning: Tuning, source: Source) -> str:
     parts = ["\n".join(_verdict(tuning, source))]
     if tuning.figures is not None:
-        parts += [_thresholds(tuning), _outcomes(tuning, tuning.figures, _MEASURE[source])]
+        parts += [_thresholds(tuning), _outcomes(tuning, tuning.figures, MEASURE[source])]
     elif tuning.shortfall is not None:
-        parts.append(_nearest(tuning.goal, tuning.shortfall))
-    parts.append(_method(tuning))
-    parts += [f"Warning: {warning}" for warning in tuning.warnings]
+        parts.append(nearest_text(tuning.goal, tuning.shortfall))
     return "\n\n".join(parts)
 
 
@@ -83,7 +86,7 @@ def _seen(share: float) -> str:
 
 
 def _verdict(tuning: Tuning, source: Source) -> list[str]:
-    goal, measure = tuning.goal, _MEASURE[source]
+    goal, measure = tuning.goal, MEASURE[source]
     promises = [f"at most {_percent(goal.target)} {measure} on kept answers"]
     if goal.max_escalation is not None:
         promises.append(f"at most {_percent(goal.max_escalation)} escalated")
@@ -188,7 +191,7 @@ def _outcomes(tuning: Tuning, figures: Figures, measure: str) -> str:
     return text
 
 
-def _nearest(goal: Goal, shortfall: Shortfall) -> str:
+def nearest_text(goal: Goal, shortfall: Shortfall) -> str:
     if not shortfall.nearest:
         return "No goal that differs in only one part can be certified on these rows."
     rows = [

@@ -1,0 +1,115 @@
+"""`keepgate learn`: fit a head on stored answers, and certify it on rows that it never saw."""
+
+import argparse
+import json
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from keepgate.cli.options import add_config_argument, duration
+from keepgate.cli.record_options import add_column_argument, print_notes, share
+from keepgate.cli.tune import EXIT_CANNOT_BE_MET
+from keepgate.core.clock import now
+from keepgate.core.errors import RequestError
+from keepgate.ledger.open import open_ledger
+from keepgate.offline.learning.adopt import adopt
+from keepgate.offline.learning.learn import learn
+from keepgate.offline.learning.learner import Learner
+from keepgate.offline.learning.lessons import from_file, from_ledger
+from keepgate.offline.learning.wording import as_json, as_text
+from keepgate.offline.tuning.goal import Goal
+from keepgate_models.heads.features import EMBEDDING, INNER, INPUT, SCORES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument(
+        "data",
+        nargs="?",
+        type=Path,
+        metavar="EXAMPLES",
+        help="a file or folder as `keepgate score` reads it (default: the config's ledger)",
+    )
+    add_column_argument(parser, "label=intent")
+    parser.add_argument(
+        "--target",
+        type=share,
+        metavar="SHARE",
+        help="the most kept answers that may be wrong, such as 0.05 (default: guard.limit)",
+    )
+    parser.add_argument(
+        "--source",
+        choices=("truth", "cloud"),
+        help="certify against true labels, or only agreement with the cloud "
+        "(default: guard.source)",
+    )
+    parser.add_argument(
+        "--level",
+        type=share,
+        default=0.95,
+        help="the chance that the promise holds (default: 0.95)",
+    )
+    parser.add_argument(
+        "--since", type=duration, metavar="AGE", help="only decisions this recent, such as 7d"
+    )
+    parser.add_argument(
+        "--missing",
+        choices=("unknown", "random"),
+        help="rows that lack their label may all be wrong (unknown), or are like the labelled "
+        "ones (random); default: the config's review.missing",
+    )
+    parser.add_argument(
+        "--features",
+        choices=(EMBEDDING, INNER, INPUT, SCORES),
+        help="which of a classifier's values the head reads (default: those that do best)",
+    )
+    outcome = parser.add_mutually_exclusive_group()
+    outcome.add_argument(
+        "--write", action="store_true", help="put head, calibrator and thresholds in force"
+    )
+    outcome.add_argument("--candidate", action="store_true", help="run them in shadow first")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.data is not None and args.since is not None:
+        raise RequestError("--since applies to the ledger; leave it out, or leave out the file")
+    if args.data is None and args.column:
+        raise RequestError("--column needs a file of examples; name one")
+    learner = Learner.load(args.config, args.cascade, args.features)
+    configured = learner.configured
+    config = configured.config
+    if (target := config.guard.limit if args.target is None else args.target) is None:
+        raise RequestError("say how many kept answers may be wrong, as in --target 0.05")
+    goal = configured.complete_goal(Goal(target, level=args.level))
+    source = args.source or config.guard.source
+    with ExitStack() as stack:
+        if args.data is None:
+            ledger = stack.enter_context(closing(open_ledger(config.ledger, read_only=True)))
+            lessons = from_ledger(ledger, config, 0.0 if args.since is None else now() - args.since)
+        else:
+            columns = dict(args.column)
+            lessons = from_file(args.data, columns, config, learner.base, configured.edge.kind)
+        print_notes(lessons.notes)
+        at_random = (args.missing or config.review.missing) == "random"
+        found = learn(learner, lessons, goal, source, at_random)
+
+    files: dict[str, str | None] = {"head_file": None, "calibrator_file": None}
+    if found.obstacle:
+        last_words = f"{args.config} is unchanged." if args.write or args.candidate else ""
+    elif args.write or args.candidate:
+        changes = adopt(learner, found, in_shadow=args.candidate).changes
+        head, calibrator = (args.config.with_name(changes[k]) for k in ("edge.head", "calibrator"))
+        files = {"head_file": str(head), "calibrator_file": str(calibrator)}
+        last_words = f"Wrote {head} and {calibrator}. " + (
+            "They run in shadow; `keepgate promote` puts them in force."
+            if args.candidate
+            else f"They are in force in {args.config}; `keepgate rollback` undoes that."
+        )
+    else:
+        last_words = "No head was written. Add --write, or --candidate to try it in shadow."
+    audited = config.audit.rate > 0
+    if args.json:
+        print(json.dumps(as_json(found, audited) | files, indent=2))
+    else:
+        print(f"{as_text(found, audited)}\n\n{last_words}".rstrip())
+    return EXIT_CANNOT_BE_MET if found.obstacle else 0

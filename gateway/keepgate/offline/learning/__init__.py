@@ -1,0 +1,1 @@
+"""`keepgate learn`: from stored answers to a certified head."""
