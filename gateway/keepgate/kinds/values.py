@@ -15,7 +15,12 @@ MAX_ANSWER_BYTES = 256 * 2**10
 
 def check_answer_size(value: Any, what: str) -> None:
     """For each answer or label that a ledger will store: a few huge ones would evict the rest."""
-    if value is not None and len(to_body(value)) > MAX_ANSWER_BYTES:
+    try:
+        size = len(to_body(value))
+    except RequestError:
+        # It is not JSON at all, which its kind says better.
+        return
+    if size > MAX_ANSWER_BYTES:
         raise RequestError(
             f"{what} is over {MAX_ANSWER_BYTES} bytes as JSON; give the answer alone, "
             "without the data that it was made from"
