@@ -1,15 +1,13 @@
 """The official client, and a framework that builds on it, with only the base URL changed."""
 
 import json
-import subprocess
 
 import openai
 import pydantic
 import pytest
 
-from support.chat import HELLO, USAGE, WEATHER, says, tool_call, whole
+from support.chat import HELLO, USAGE, WEATHER, run_langchain, says, tool_call, whole
 from support.clouds import reply
-from support.peers import peer
 
 SECTIONS = {"cloud": {"retries": 0, "breaker_failures": 100}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
@@ -224,15 +222,10 @@ def test_keys_and_named_cascades(own_rig, monkeypatch):
 
 
 LANGCHAIN = """
-import json, sys
-from langchain_openai import ChatOpenAI
-from pydantic import BaseModel
-
 class weather(BaseModel):
     city: str
 
-model = ChatOpenAI(model="m", base_url=sys.argv[1], api_key="any", max_retries=0)
-found = []
+model = ChatOpenAI(model="m", **gateway)
 for question in "easy", "hard":
     found += [
         model.invoke(question).content,
@@ -240,7 +233,6 @@ for question in "easy", "hard":
         model.bind_tools([weather]).invoke(question).tool_calls[0]["args"]["city"],
         model.with_structured_output(weather).invoke(question).city,
     ]
-print(json.dumps(found))
 """
 
 
@@ -258,9 +250,4 @@ def test_langchain(rig):
 
     rig.edge.behave(answering_as("edge"))
     rig.cloud.behave(answering_as("cloud"))
-    command = [peer("langchain", "python"), "-c", LANGCHAIN, f"{rig.gateway.url}/v1"]
-    ran = subprocess.run(
-        command, capture_output=True, text=True, env={"LANGSMITH_TRACING": "false"}
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert json.loads(ran.stdout) == ["edge"] * 4 + ["cloud"] * 4
+    assert run_langchain(LANGCHAIN, rig.gateway) == ["edge"] * 4 + ["cloud"] * 4

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import math
+import subprocess
 
 from support.clouds import FaultyCloud, reply
+from support.peers import peer
 
 USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -146,8 +148,11 @@ def says(text=None, sure=None, calls=None, ending=None):
     return behave
 
 
-def local_server(answer=lambda body: "Paris", sure=0.99, models=("small",), refuses=()):
-    """Lists its models, and answers 400 to a request with any of the fields in `refuses`."""
+def local_server(answer=None, sure=0.99, models=("small",), refuses=()):
+    """Lists its models, and answers 400 to a request with any of the fields in `refuses`.
+
+    `answer` gives the behaviour for a request's body.
+    """
 
     async def behave(call, writer):
         body = json.loads(call.body or "null")
@@ -156,7 +161,29 @@ def local_server(answer=lambda body: "Paris", sure=0.99, models=("small",), refu
         elif body.keys() & set(refuses):
             step = reply({"error": {"message": "not supported"}}, 400)
         else:
-            step = says(answer(body), sure)
+            step = answer(body) if answer else says("Paris", sure)
         await step(call, writer)
 
     return behave
+
+
+_LANGCHAIN = """
+import json, sys
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
+
+gateway = {"base_url": sys.argv[1], "api_key": "any", "max_retries": 0}
+given, found = json.loads(sys.argv[2]), []
+exec(sys.argv[3])
+print(json.dumps(found))
+"""
+
+
+def run_langchain(code, gateway, given=None):
+    """What the code adds to `found`, in LangChain's own environment."""
+    arguments = [f"{gateway.url}/v1", json.dumps(given), code]
+    command = [peer("langchain", "python"), "-c", _LANGCHAIN, *arguments]
+    untraced = {"LANGSMITH_TRACING": "false"}
+    ran = subprocess.run(command, capture_output=True, text=True, env=untraced)
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)

@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from keepgate.cli import init_chat
 from keepgate.cli.options import duration
 from keepgate.core.errors import KeepgateError
 from keepgate.core.logs import set_log_level, start_logging
@@ -8,7 +9,8 @@ from keepgate.core.logs import set_log_level, start_logging
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="the gateway's port (8000, or a free one)")
-    parser.add_argument("--task", choices=["images", "tools"], default="images")
+    parser.add_argument("--task", choices=["images", "tools", "chat"], default="images")
+    parser.add_argument("--server", metavar="URL", help="your chat server, for --task chat")
     traffic = parser.add_mutually_exclusive_group()
     traffic.add_argument(
         "--data", type=Path, metavar="PATH", help="labelled HWU64 requests, for --task tools"
@@ -19,19 +21,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--duration", type=duration, default="1h", help="stop after this long, such as 30s (1h)"
     )
+    init_chat.add_arguments(parser)
+    parser.set_defaults(cascade=None, config=Path("keepgate.yaml"))
 
 
 def run(args: argparse.Namespace) -> int:
     start_logging()
     set_log_level("warning")
+    if args.task != "tools" and (args.data is not None or args.fetch):
+        raise KeepgateError("--data and --fetch are for --task tools; this demo has its own data")
+    if args.task == "chat":
+        return _run_chat(args)
+    if any(getattr(args, key) for key in ("server", *init_chat.KEYS)):
+        raise KeepgateError("only the chat demo takes a server or a cloud; add --task chat")
     if args.task == "tools":
         from keepgate_loadtest.demo import tools, tools_fetch
 
         tools.run(args.port, args.duration, tools_fetch.fetch() if args.fetch else args.data)
         return 0
-    if args.data is not None or args.fetch:
-        raise KeepgateError("--data and --fetch are for --task tools; the images are bundled")
     from keepgate_loadtest.demo import images
 
     images.run(args.port, args.duration)
+    return 0
+
+
+def _run_chat(args: argparse.Namespace) -> int:
+    from keepgate_loadtest.demo import chat
+
+    if args.server is None:
+        raise KeepgateError(
+            "the chat demo needs your model's server; for Ollama, add "
+            "--server http://127.0.0.1:11434"
+        )
+    text, lines = init_chat.inspect(init_chat.url_in(args.server) or args.server, args)
+    print(*lines, sep="\n")
+    chat.run(args.port, args.duration, text)
     return 0

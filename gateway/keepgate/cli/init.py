@@ -58,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         text, lines = init_chat.inspect(url, args)
         _write(config, existing, name, text)
         print(*lines, sep="\n")
+        if not args.cloud:
+            print("There is no cloud yet; fill in the config's `cloud` section.")
     else:
         _refuse_flags(args, init_chat.KEYS, "a chat server; give its URL")
         found = discover(Path(args.model), given, _ask) if args.model else None

@@ -27,7 +27,7 @@ def url_in(text: str) -> str | None:
     return f"http://{text}" if _HOST_AND_PORT.fullmatch(text) else None
 
 
-def cloud_of(args: argparse.Namespace) -> ChatCloud | None:
+def _cloud_of(args: argparse.Namespace) -> ChatCloud | None:
     if not (args.cloud or args.cloud_model or args.cloud_key_env):
         return None
     if not (args.cloud and args.cloud_model):
@@ -37,7 +37,7 @@ def cloud_of(args: argparse.Namespace) -> ChatCloud | None:
 
 def inspect(url: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     """The config's text, and lines that describe the server."""
-    cloud = cloud_of(args)
+    cloud = _cloud_of(args)
     found = discover_server(url, args.edge_model, args.edge_key_env, args.cascade)
     text = chat_config_text(found.settings, cloud)
     parse_config(text.encode(), args.config, None)
@@ -48,6 +48,4 @@ def inspect(url: str, args: argparse.Namespace) -> tuple[str, list[str]]:
         lines.append(f"Note: {NO_LOGPROBS}.")
     if not all(found.takes.values()):
         lines.append("A request that the server refuses goes to the cloud.")
-    if cloud is None:
-        lines.append("There is no cloud yet; fill in the config's `cloud` section.")
     return text, lines

@@ -152,7 +152,7 @@ def run(port: int | None, seconds: float) -> None:
             traffic = Traffic(url, cloud, seconds)
 
             async def begin(service: Service) -> None:
-                stage.print_welcome(url, cloud.url, config, request)
+                stage.print_welcome(url, stage.second_gateway(cloud.url), config, request)
                 await traffic.run(service)
 
             run_loop(stage.perform(config, listener, begin, traffic.controls()))

@@ -48,9 +48,14 @@ def write_config(path: Path, sections: Mapping[str, Any]) -> Path:
     return path
 
 
-def print_welcome(url: str, cloud_url: str | None, config: Path, request: Path) -> None:
-    cloud = f"{cloud_url}/ (a second keepgate, with the larger model)" if cloud_url else "none"
-    curl = f"curl -s {url}/v1/predict -H 'content-type: application/json' -d "
+def second_gateway(url: str | None) -> str:
+    return f"{url}/ (a second keepgate, with the larger model)" if url else "none"
+
+
+def print_welcome(
+    url: str, cloud: str, config: Path, request: Path, route: str = "/v1/predict"
+) -> None:
+    curl = f"curl -s {url}{route} -H 'content-type: application/json' -d "
     print(
         f"\n  Dashboard  {url}/\n"
         f"  API docs   {url}/docs\n"

@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import json
-import os
 import random
 import shutil
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ from keepgate.http.server import run_loop
 from keepgate.kinds.tool_calls import ToolCalls
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import stage
+from keepgate_loadtest.demo.keyboard import typed_lines
 from keepgate_models import ModelError
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller.encoder import download_encoder
@@ -153,32 +152,9 @@ def describe(reply: Reply) -> str:
     )
 
 
-def _typed_lines() -> asyncio.Queue[str]:
-    lines: asyncio.Queue[str] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
-
-    def read() -> None:
-        # Unbuffered, because a thread that waits inside sys.stdin can abort Python at exit.
-        with contextlib.suppress(OSError, RuntimeError), os.fdopen(os.dup(0), "rb", 0) as typed:
-            for line in typed:
-                loop.call_soon_threadsafe(lines.put_nowait, line.decode(errors="replace").strip())
-
-    if _may_read_input():
-        threading.Thread(target=read, daemon=True).start()
-    return lines
-
-
-def _may_read_input() -> bool:
-    """A background job that reads its terminal is stopped by the shell."""
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except (OSError, AttributeError):
-        return True
-
-
 async def answer_typed(client: AsyncClient) -> None:
     print(f'Type a request, such as "{EXAMPLE}", and press Enter.', flush=True)
-    lines = _typed_lines()
+    lines = typed_lines()
     while True:
         if text := await lines.get():
             try:
@@ -209,7 +185,7 @@ def run(port: int | None, seconds: float, data: Path | None) -> None:
             request.write_text(json.dumps({"input": EXAMPLE}))
 
             async def begin(service: Service) -> None:
-                stage.print_welcome(url, cloud_url, config, request)
+                stage.print_welcome(url, stage.second_gateway(cloud_url), config, request)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(seconds), AsyncClient(url) as client:
                         if requests:
