@@ -62,7 +62,7 @@ def fit(
         examples = _examples(sample, every, recipe)
         if auto:
             choice = choose(
-                _examples(sample, every, recipe, apart=True), harmless, try_slices=False
+                _examples(sample, every, recipe, apart=True), harmless or ["none"], try_slices=False
             )
     base = fit_calibrator(examples, choice.kind, by_slice=choice.by_slice)
     calibrator: Fitted = base
