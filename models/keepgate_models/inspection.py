@@ -132,6 +132,7 @@ class Inspection:
             raise ModelError(
                 f"output {info.name!r} has shape {list(self._shape(info.name))} for one example, "
                 "not one score for each class; export a model with a classification head"
+                ", or, if it gives features, set edge.embedding (`keepgate init --embedding`)"
             )
         origin = self._graph.origin(info.name)
         if origin and origin.op.endswith("Regressor"):

@@ -17,6 +17,7 @@ from keepgate.config.load import parse_config, parse_file, read_config
 from keepgate.config.rewrite import edit_config
 from keepgate.core.errors import ConfigError
 from keepgate.core.files import write_atomically
+from keepgate.offline.onboarding import embedding
 from keepgate.offline.onboarding.discover import Discovery, discover
 from keepgate.offline.onboarding.template import config_text
 from keepgate_models.onnx_model import OnnxModel
@@ -43,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     labels.add_argument("--labels", type=_names, metavar="A,B", help="classes, in output order")
     labels.add_argument("--labels-file", type=Path, metavar="FILE", help="one class to a line")
     parser.add_argument("--features", type=_names, metavar="A,B", help="input columns, in order")
+    parser.add_argument(
+        "--embedding",
+        action="store_true",
+        help="the model gives features to learn from, though its outputs' names do not show it",
+    )
     init_chat.add_arguments(parser)
 
 
@@ -51,9 +57,12 @@ def run(args: argparse.Namespace) -> int:
     name: str | None = args.cascade
     existing = _file_to_extend(config, name) if config.exists() or config.is_symlink() else None
     given: dict[str, Any] = {key: getattr(args, key) for key in _KEYS if getattr(args, key)}
+    what = config if name is None else f"{name} to {config}"
+    file = f"-c {shlex.quote(str(config))}"
+    option = file if name is None else f"{file} --model {name}"
     url = args.model and init_chat.url_in(args.model)
     if url or args.model is None:
-        _refuse_flags(args, _KEYS, "a model; name its file")
+        _refuse_flags(args, (*_KEYS, "embedding"), "a model; name its file")
     if url:
         text, lines = init_chat.inspect(url, args)
         _write(config, existing, name, text)
@@ -62,14 +71,16 @@ def run(args: argparse.Namespace) -> int:
             print("There is no cloud yet; fill in the config's `cloud` section.")
     else:
         _refuse_flags(args, init_chat.KEYS, "a chat server; give its URL")
-        found = discover(Path(args.model), given, _ask) if args.model else None
+        path, shared = args.model and Path(args.model), name is not None
+        if path and (found := embedding.discover_embedding(path, given, _ask, args.embedding)):
+            _write(config, existing, name, embedding.config_text(found, config.parent, shared))
+            print(f"Wrote {what}.", *embedding.next_steps(found, file, option, shared), sep="\n")
+            return 0
+        found = discover(path, given, _ask) if path else None
         _write(config, existing, name, config_text(found, config.parent))
         if found:
             _describe(found)
-    what = config if name is None else f"{name} to {config}"
     print(f"Wrote {what} in shadow mode: it serves no edge answer until it is tuned. Next:")
-    file = f"-c {shlex.quote(str(config))}"
-    option = file if name is None else f"{file} --model {name}"
     if args.model:
         print(f"  keepgate score {option} YOUR-LABELLED-EXAMPLES -o records.csv")
     print(f"  keepgate tune records.csv --target 0.05 {option} --write")

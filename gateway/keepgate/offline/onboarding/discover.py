@@ -19,6 +19,7 @@ Ask = Callable[[str, str, Sequence[str]], str]
 """Given a key, a question and the choices, returns the user's choice."""
 
 _LABEL_KEYS = ("labels", "id2label", "names", "classes", "class_names", "label_names")
+_WIDE = 128
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class Discovery:
 def discover(path: Path, given: dict[str, Any], ask: Ask) -> Discovery:
     """`given` holds the keys that the user has already set."""
     edge = {"model": path, **given}
-    found = Discovery(edge, _load(edge, ask))
+    found = Discovery(edge, load_checked(edge, ask))
     if not isinstance(model := found.model, OnnxModel):
         return found
     edge["scores"] = model.head.kind
@@ -43,11 +44,11 @@ def discover(path: Path, given: dict[str, Any], ask: Ask) -> Discovery:
     if not given.keys() & {"labels", "labels_file"}:
         _add_labels(found, model, path)
     # What is written must be known to load.
-    found.model = _load(edge, ask)
+    found.model = load_checked(edge, ask)
     return found
 
 
-def _load(edge: dict[str, Any], ask: Ask) -> Model:
+def load_checked(edge: dict[str, Any], ask: Ask) -> Model:
     while True:
         try:
             return load_model(ModelSettings.model_validate(edge))
@@ -66,13 +67,13 @@ def _load(edge: dict[str, Any], ask: Ask) -> Model:
             raise ConfigError(where + problem["msg"].removeprefix("Value error, ")) from error
 
 
-def _beside(model: Path, name: str) -> Path | None:
+def beside(model: Path, name: str) -> Path | None:
     """Hugging Face repositories keep the model in onnx/, one level under its other files."""
     folders = [model.parent, *([model.parent.parent] if model.parent.name == "onnx" else [])]
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
-def _read_json(path: Path | None) -> dict[str, Any]:
+def read_json(path: Path | None) -> dict[str, Any]:
     try:
         values = json.loads(decode_text(path.read_bytes())) if path else None
     except (OSError, ValueError):
@@ -81,11 +82,11 @@ def _read_json(path: Path | None) -> dict[str, Any]:
 
 
 def _add_tokenizer(found: Discovery, model: Path) -> None:
-    if (tokenizer := _beside(model, "tokenizer.json")) is None:
+    if (tokenizer := beside(model, "tokenizer.json")) is None:
         found.notes.append("No tokenizer.json lies beside it; set edge.text to send text.")
         return
     found.edge["text"] = {"tokenizer": tokenizer}
-    limit = _read_json(_beside(model, "tokenizer_config.json")).get("model_max_length")
+    limit = read_json(beside(model, "tokenizer_config.json")).get("model_max_length")
     free_length = isinstance(found.model, OnnxModel) and found.model.inputs[0].shape[-1] < 0
     # Transformers writes 10³⁰ for "no limit".
     if free_length and isinstance(limit, int) and 0 < limit < 10**6:
@@ -96,8 +97,8 @@ def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
     own = list(model.labels or ())
     if own != list(range(len(own))):
         return
-    config = _beside(path, "config.json")
-    sources = [("its metadata", model.metadata), (str(config), _read_json(config))]
+    config = beside(path, "config.json")
+    sources = [("its metadata", model.metadata), (str(config), read_json(config))]
     for source, values in sources:
         for key in _LABEL_KEYS:
             names = _class_names(values.get(key))
@@ -110,6 +111,8 @@ def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
                     f"{key!r} in {source} does not name {len(own)} different classes; left out."
                 )
     found.notes.append("Its classes have no names, so answers are ids; see edge.labels.")
+    if len(own) >= _WIDE:
+        found.notes.append(f"If these are {len(own)} features, run this again with --embedding.")
 
 
 def _class_names(value: Any) -> list[Any] | None:

@@ -13,6 +13,8 @@ from ruamel.yaml.comments import CommentedMap
 from keepgate.offline.onboarding.discover import Discovery
 from keepgate_models.onnx_model import OnnxModel
 
+TITLE = "# keepgate config. Paths are relative to this file.\n"
+
 _OWN_ENGINE = """\
 edge:
   # Each request brings its own answer: {"edge": {"prediction": "cat", "confidence": 0.93}}
@@ -20,7 +22,7 @@ edge:
   # task: tools  # if the answers are tool calls
 """
 
-_IMAGE_HINT = """\
+IMAGE_HINT = """\
   # To send PNG or JPEG files, give the preprocessing that the model was trained with:
   # image: {resize: 256, size: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 """
@@ -45,11 +47,11 @@ policy:
 def config_text(found: Discovery | None, folder: Path) -> str:
     """For a config in `folder`; with nothing found, one for callers that run their own engine."""
     edge = "".join(_edge_lines(found, folder)) if found else _OWN_ENGINE
-    return f"# keepgate config. Paths are relative to this file.\n{edge}{_REST}"
+    return TITLE + edge + _REST
 
 
 def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
-    yield _yaml({key: value for key, value in found.edge.items() if value is not None}, folder)
+    yield edge_yaml({key: value for key, value in found.edge.items() if value is not None}, folder)
     if not isinstance(model := found.model, OnnxModel):
         return
     labels = list(model.labels or ())
@@ -58,12 +60,12 @@ def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
     if len(model.inputs) == 1 and not found.edge.keys() & {"features", "text"}:
         shape = model.inputs[0].shape
         if len(shape) == 4:
-            yield _IMAGE_HINT
+            yield IMAGE_HINT
         elif len(shape) == 2 and 1 < shape[1] <= 100:
             yield f"  # features: [age, income]  # name the {shape[1]} columns to send objects\n"
 
 
-def _yaml(edge: dict[str, Any], folder: Path) -> str:
+def edge_yaml(edge: dict[str, Any], folder: Path) -> str:
     section = CommentedMap(msgspec.to_builtins(edge, enc_hook=lambda path: _relative(path, folder)))
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = None, 100
