@@ -30,8 +30,7 @@ class Side:
     """1 or 0, or NaN where no label has said."""
 
     def errors(self, unknown: float) -> Floats:
-        errors: Floats = self.kept * np.nan_to_num(self.wrong, nan=unknown)
-        return errors
+        return np.where(self.kept, np.nan_to_num(self.wrong, nan=unknown), 0.0)
 
 
 @dataclass(frozen=True, slots=True)

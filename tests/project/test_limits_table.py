@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from keepgate.candidates import shadow
 from keepgate.cascade import batcher, labels, turn
 from keepgate.cloud import breaker
-from keepgate.cloud.settings import AuditSettings, CloudSettings
+from keepgate.cloud.settings import AuditSettings, CacheSettings, CloudSettings
 from keepgate.config import bounds, chat, load
 from keepgate.config.schema import EdgeSettings
 from keepgate.config.server import ServerSettings
@@ -32,6 +33,7 @@ SECTIONS = {
     "edge.chat": chat.ChatSettings,
     "ledger": LedgerSettings,
     "cloud": CloudSettings,
+    "cloud.cache": CacheSettings,
     "audit": AuditSettings,
     "monitor": MonitorSettings,
 }
@@ -73,6 +75,8 @@ CONSTANTS = {
     "time after that": [recorder.CLOSING_SECONDS],
     "a sparse vector": [printed.MAX_SPARSE_SIZE],
     "decisions waiting": [recorder.MAX_HELD_BYTES],
+    "requests waiting for a candidate": [shadow.MAX_WAITING, shadow.MAX_WAITING_BYTES],
+    "requests that one candidate": [shadow.MAX_REQUESTS],
     "time to drain": [server.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
     "a catalog": [catalog.MAX_CATALOG_BYTES],

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from keepgate.app.reload import Files, Watcher, watch
+from keepgate.candidates.attendant import Attendant
+from keepgate.candidates.sets import Sets
 from keepgate.cascade.background import cancel
 from keepgate.cascade.running import RunningCascade
 from keepgate.cascade.setup import Loaded, load
@@ -17,6 +19,7 @@ from keepgate.config.opening import Written, check_reload
 from keepgate.config.schema import SharedSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import ConfigError, KeepgateError
+from keepgate.ledger.protocol import Ledger
 from keepgate_models.loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,8 @@ class Slot:
     loaded_at: float = 0.0
     files: Files = field(default_factory=dict)
     watcher: asyncio.Task[None] | None = None
+    attendant: Attendant | None = None
+    attending: asyncio.Task[None] | None = None
 
     @property
     def name(self) -> str:
@@ -77,13 +82,15 @@ class Cascades:
                 self._refuse(slot, error)
         _require_one(self.slots, lambda slot: slot.loaded)
 
-    async def start(self, start_one: Callable[[Loaded], Awaitable[RunningCascade]]) -> None:
-        self._start_one = start_one
+    async def start(
+        self, start_one: Callable[[Loaded], Awaitable[RunningCascade]], ledger: Ledger
+    ) -> None:
+        self._start_one, self._ledger = start_one, ledger
         for slot in self.slots.values():
             loaded, slot.loaded = slot.loaded, None
             try:
                 if loaded is not None:
-                    slot.running, slot.loaded_at = await start_one(loaded), time.time()
+                    await self._start_slot(slot, loaded)
             except ConfigError as error:
                 if len(self.slots) == 1:
                     raise
@@ -94,6 +101,15 @@ class Cascades:
             self._keep(asyncio.create_task(watcher.run()))
             for slot in self.slots.values():
                 self._watch(slot, self._source[1])
+
+    async def _start_slot(self, slot: Slot, loaded: Loaded) -> None:
+        if self._source is None and loaded.config.learn is not None:
+            raise ConfigError("`learn` changes the config's file, so start from a file")
+        slot.running, slot.loaded_at = await self._start_one(loaded), time.time()
+        if self._source is not None:
+            sets = Sets(self._source[0], slot.key or None, automatic=True)
+            slot.attendant = Attendant(sets, slot.running, self._ledger)
+            slot.attending = asyncio.create_task(slot.attendant.run())
 
     async def aclose(self) -> None:
         for task in list(self._tasks):
@@ -205,7 +221,7 @@ class Cascades:
         try:
             loaded = await asyncio.to_thread(self._load, slot, file, files)
             if slot.running is None:
-                slot.running = await self._start_one(loaded)
+                await self._start_slot(slot, loaded)
             else:
                 await slot.running.switch_to(loaded)
         except Exception as error:
@@ -249,6 +265,8 @@ def _require_one(slots: dict[str, Slot], works: Callable[[Slot], object]) -> Non
 async def _stop(slot: Slot) -> None:
     if slot.watcher is not None:
         await cancel(slot.watcher)
+    if slot.attending is not None:
+        await cancel(slot.attending)
     if slot.running is not None:
         await slot.running.aclose()
 

@@ -65,7 +65,7 @@ class Service:
             self._keeper = await opened.enter_async_context(keep_ledger(cascades.shared.ledger))
             self.ledger, self.recorder = self._keeper.ledger, self._keeper.recorder
             opened.push_async_callback(cascades.aclose)
-            await cascades.start(self._start_cascade)
+            await cascades.start(self._start_cascade, self.ledger)
             upkeep = self._keeper.run(lambda: (cascades.shared.ledger, cascades.configured))
             opened.push_async_callback(cancel, asyncio.create_task(upkeep))
             self._open = opened.pop_all()
@@ -172,7 +172,10 @@ class Service:
         await asyncio.gather(*(cascade.catch_up() for cascade in self.running))
 
     async def stats(self, model: str | None = None) -> dict[str, Any]:
-        stats = await self.cascade(model).stats()
+        cascade = self.cascade(model)
+        slot = next(slot for slot in self._cascades.slots.values() if slot.running is cascade)
+        stats = await cascade.stats()
+        stats["sets"] = None if slot.attendant is None else slot.attendant.status()
         warnings = [*self._keeper.warnings(), *stats["warnings"]]
         return stats | {"ledger": self._keeper.health(), "warnings": warnings}
 

@@ -11,6 +11,7 @@ from keepgate.core import clock
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
+from keepgate.monitor.savings import Savings
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class Chores:
 class FollowerThread:
     """One thread, so that the monitor and the guard are never changed from two at once."""
 
-    def __init__(self, ledger: DecisionLog, current: Callable[[], Setup]) -> None:
+    def __init__(self, ledger: DecisionLog, current: Callable[[], Setup], savings: Savings) -> None:
+        self._savings = savings
         self._ledger = ledger
         self._current = current
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="keepgate-follower")
@@ -70,12 +72,20 @@ class FollowerThread:
 
     def _follow(self) -> None:
         setup = self._current()
-        consumers = [setup.monitor, setup.guard]
+        self._savings.scope = setup.scope
+        consumers = [setup.monitor, setup.guard, self._savings]
         self._chores.attempt("following the ledger", follow, self._ledger, consumers, clock.now())
 
     def _save(self, setup: Setup) -> None:
         attempt = self._chores.attempt
-        attempt("following the ledger", follow, self._ledger, [setup.monitor], clock.now())
+        attempt(
+            "following the ledger",
+            follow,
+            self._ledger,
+            [setup.monitor, self._savings],
+            clock.now(),
+        )
+        attempt("saving the savings", self._savings.save)
         attempt("saving the figures", setup.monitor.save)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from random import Random
 from typing import Any
@@ -39,6 +39,8 @@ class RequestPath:
     ) -> None:
         self.counters = Counters()
         self.pending = 0
+        self.shadow: Callable[[Sequence[PredictRequest], list[Decision]], None] | None = None
+        """Told of what has been answered, while there is a candidate."""
         self._gateway_name = gateway_name
         self._origin = socket.gethostname()
         self._link = link
@@ -85,6 +87,8 @@ class RequestPath:
         finally:
             self.pending -= count
         self._note(decisions, time.perf_counter() - started)
+        if self.shadow is not None:
+            self.shadow(requests, decisions)
         return decisions
 
     async def _settle(
@@ -161,10 +165,11 @@ class RequestPath:
 
     async def _escalate(self, setup: Setup, decision: Decision, question: CloudRequest) -> None:
         decision.cloud_chance, decision.cloud_drawn = 1.0, True
-        relay = question.relay
+        relay, cache = question.relay, self._link.cache
+        remembered = None if cache is None else cache.get(question)
         try:
             async with nullcontext() if relay is None else relay.attended():
-                answer = await self._link.ask(
+                answer = remembered or await self._link.ask(
                     question, urgent=decision.reason != "uncertain", edge=decision.edge_prediction
                 )
             add_cloud_answer(setup.edge.kind, decision, answer.prediction, answer.confidence)
@@ -179,7 +184,9 @@ class RequestPath:
             log.warning("the cloud's answer cannot be judged: %s", error)
             _go_without_cloud(decision, "cloud_bad_prediction")
         else:
-            decision.outcome = "escalated"
+            decision.outcome, decision.cached = "escalated", remembered is not None
+            if cache is not None and remembered is None:
+                cache.put(question, answer)
             return
         if relay is not None and relay.started:
             # The caller has part of the cloud's answer, so it is too late for the edge's.

@@ -17,6 +17,7 @@ from keepgate.core.policy import finite_or_none
 from keepgate.guard.verdict import judged_stats, verdict_metric
 from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.recorder import Recorder
+from keepgate.monitor.savings import Savings
 
 
 class RunningCascade:
@@ -31,7 +32,8 @@ class RunningCascade:
         self.problem: str | None = None
         """Why the files on disk are not the ones in force."""
         self._ledger = ledger
-        self._follower = FollowerThread(ledger, lambda: self.setup)
+        self.savings = Savings(ledger, setup.scope)
+        self._follower = FollowerThread(ledger, lambda: self.setup, self.savings)
         self._open = AsyncExitStack()
 
     @classmethod
@@ -91,6 +93,7 @@ class RunningCascade:
             "config_version": setup.config_version,
             "config_error": self.problem,
             "policy": {"low": finite_or_none(policy.low), "high": finite_or_none(policy.high)},
+            "savings": self.savings.summary(self.link.price()),
             **await asyncio.to_thread(
                 judged_stats, setup.monitor, setup.guard, setup.config.review
             ),
@@ -113,6 +116,7 @@ class RunningCascade:
             "keepgate_pending_examples", "Examples being answered.", value=self.path.pending
         )
         yield verdict_metric(setup.monitor, setup.guard, setup.config.review)
+        yield from self.savings.collect()
         for part in (self.path.counters, setup.monitor, setup.guard, self.link, self.auditor):
             yield from part.collect()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import Any
 
 import msgspec
 
@@ -43,7 +44,11 @@ def _describe(result: Replay, has_cloud: bool, calls: bool) -> list[str]:
         f"  abstained  {result.outage_abstained:7.2%}",
     ]
     if not math.isnan(result.overall_accuracy):
-        lines.append(f"Overall accuracy with the cloud: {percent(result.overall_accuracy, 2)}")
+        overall = rate(result.overall_error, result.overall_error_low, result.overall_error_high)
+        lines.append(
+            f"Overall accuracy with the cloud: {percent(result.overall_accuracy, 2)}; {overall}"
+        )
+    lines += _savings(result.savings)
     reasons = [[name, f"{count:,}"] for name, count in result.reasons.items()]
     lines += ["", *grid_lines(Grid(["reason", "rows"], reasons))]
     if result.slices:
@@ -55,7 +60,18 @@ def _describe(result: Replay, has_cloud: bool, calls: bool) -> list[str]:
             for name, part in result.slices.items()
         ]
         lines += ["", *grid_lines(Grid(["slice", "rows", "kept", error, "95% interval"], rows))]
-    return [*lines, "", "The guard and the cloud's budgets are not replayed."]
+    return [*lines, "", "The guard, the cache and the cloud's budgets are not replayed."]
+
+
+def _savings(savings: dict[str, Any]) -> list[str]:
+    money = savings["money_saved"]
+    worth = "" if money is None else f", worth {money:,.2f} at {savings['price_per_call']:g} a call"
+    shares = " ".join(f"{point['kept_share']:.0%}" for point in savings["over_time"])
+    return [
+        f"Against sending everything, {savings['calls_saved']:,} cloud calls are saved "
+        f"({savings['calls_saved_share']:.1%}, net of audits){worth}.",
+        f"Kept share, from the first rows to the last: {shares}",
+    ]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from keepgate.cli.record_options import (
     records_from_args,
     share,
 )
+from keepgate.cli.shadow import shadowed
 from keepgate.core.errors import RequestError
 from keepgate.offline.records.missing import is_export
 from keepgate.offline.records.read import require_labels
@@ -100,15 +101,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the familiar traffic that the veto may fire on (default: 0.05)",
     )
     add_optional_config(parser, "certify with this config's vetoes and kind of answer")
-    parser.add_argument(
+    apply = parser.add_mutually_exclusive_group()
+    apply.add_argument(
         "--write", action="store_true", help="save the calibrator and update the config"
+    )
+    apply.add_argument(
+        "--candidate", action="store_true", help="save it, and run the result in shadow first"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.write and args.config is None:
-        raise RequestError("--write needs the config to change; add -c keepgate.yaml")
+    if (args.write or args.candidate) and args.config is None:
+        flag = "--write" if args.write else "--candidate"
+        raise RequestError(f"{flag} needs the config to change; add -c keepgate.yaml")
     goal = Goal(
         args.target, args.fallback_target, args.level, args.max_escalation, dict(args.max_miss)
     )
@@ -132,6 +138,10 @@ def run(args: argparse.Namespace) -> int:
     elif configured is not None and args.write:
         written, changes = configured.write(tuning, records)
         closing = f"Wrote {written}, and set {', '.join(changes)} in {args.config}."
+    elif configured is not None and args.candidate:
+        bundle = configured.bundle(tuning, records)
+        closing = shadowed(configured.sets.put_in_shadow(bundle, configured.content), args.config)
+        written = args.config.with_name(bundle.changes["calibrator"])
     else:
         closing = (
             "Nothing was written. The thresholds hold only with their calibrator: "

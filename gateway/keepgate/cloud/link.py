@@ -17,6 +17,7 @@ from keepgate.cloud import reasons
 from keepgate.cloud.backends import CheckedBackend, open_backend
 from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.budgets import Priority, RetryBudget, Slots
+from keepgate.cloud.cache import AnswerCache
 from keepgate.cloud.limits import Limits, zero_budget
 from keepgate.cloud.protocol import (
     CloudAnswer,
@@ -95,6 +96,7 @@ class CloudLink:
             self._breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
         self._breaker.failures, self._breaker.cooldown = new.breaker_failures, new.breaker_cooldown
         self._slots.limit = new.max_in_flight
+        self.cache = None if new.cache is None else AnswerCache(new.cache)
         self._limits.configure(new, self._auditing)
 
     def reserve_for_audits(self, auditing: bool) -> None:
@@ -113,6 +115,17 @@ class CloudLink:
     async def audit(self, request: CloudRequest) -> CloudAnswer:
         """As `ask`, but last in every queue and never retried."""
         return await self._ask(request, Priority.AUDIT)
+
+    def price(self) -> float | None:
+        """Of one call. By the token, it is the mean of those that this process has had answered."""
+        spend, tally = self.settings.spend, self.tally
+        if spend is None or not spend.by_token:
+            return spend.per_call if spend and spend.per_call else None
+        if not tally.answered or not any(tally.tokens.values()):
+            return None
+        cost = tally.tokens["input"] * spend.per_million_input_tokens
+        cost += tally.tokens["output"] * spend.per_million_output_tokens
+        return spend.per_call + cost / 1e6 / tally.answered
 
     def can_audit(self) -> bool:
         """Whether an audit would be let through now."""

@@ -95,6 +95,15 @@ class SpendSettings(Section):
         return self
 
 
+class CacheSettings(Section):
+    """Answer an escalation with what the cloud said to an identical one, without a call."""
+
+    max_age: PositiveDuration = 3600.0
+    """An answer is used for this long after the cloud gave it."""
+    max_size: Size = 32 * 2**20
+    """The memory for answers. Those that were used longest ago make way."""
+
+
 class AuditSettings(Section):
     """Kept answers that are also sent to the cloud, in the background."""
 
@@ -158,6 +167,7 @@ class CloudSettings(Section):
     audit_reserve: Fraction = 0.1
     """The part of each budget that escalations leave for audits, while audits are on."""
     spend: SpendSettings | None = None
+    cache: CacheSettings | None = None
 
     @model_validator(mode="before")
     @classmethod

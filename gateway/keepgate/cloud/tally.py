@@ -27,7 +27,7 @@ class Tally:
         self.attempts = 0
         self.retries = 0
         self.failures = dict.fromkeys(sorted(reasons.KNOWN), 0)
-        self._tokens = {"input": 0, "output": 0}
+        self.tokens = {"input": 0, "output": 0}
         self._last_answer_time: float | None = None
         self._last_failure: dict[str, Any] | None = None
         self._warned_at: dict[str, float] = {}
@@ -39,8 +39,8 @@ class Tally:
         )
 
     def note_tokens(self, reply: CloudAnswer | UnusableReply) -> None:
-        self._tokens["input"] += max(reply.input_tokens, 0)
-        self._tokens["output"] += max(reply.output_tokens, 0)
+        self.tokens["input"] += max(reply.input_tokens, 0)
+        self.tokens["output"] += max(reply.output_tokens, 0)
 
     def note_answer(self, seconds: float) -> None:
         self.answered += 1
@@ -77,7 +77,7 @@ class Tally:
             yield CounterMetricFamily(f"keepgate_cloud_{name}", meaning, value=count)
         for name, meaning, label, counts in (
             ("failures", "Escalations and audits that got no answer.", "reason", self.failures),
-            ("tokens", "Tokens that the cloud counted in its replies.", "direction", self._tokens),
+            ("tokens", "Tokens that the cloud counted in its replies.", "direction", self.tokens),
         ):
             family = CounterMetricFamily(f"keepgate_cloud_{name}", meaning, labels=[label])
             for value, count in counts.copy().items():

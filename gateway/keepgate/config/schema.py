@@ -17,6 +17,7 @@ from pydantic import (
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
 from keepgate.config.chat import CLOUD_DEFAULTS, ChatSettings
+from keepgate.config.learn import LearnSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core.decision import Scope
 from keepgate.core.fields import RelativePath, Section
@@ -75,6 +76,13 @@ class CascadeSettings(Section):
     review: ReviewSettings = ReviewSettings()
     monitor: MonitorSettings = MonitorSettings()
     guard: GuardSettings = GuardSettings()
+    learn: LearnSettings | None = None
+
+    @model_validator(mode="after")
+    def _check_learning(self) -> Self:
+        if self.learn is not None and not (self.learn.target or self.guard.limit):
+            raise ValueError("learn has no error budget; add one, such as `learn: {target: 0.05}`")
+        return self
 
     @field_validator("cloud")
     @classmethod

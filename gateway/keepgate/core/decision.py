@@ -47,6 +47,8 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The chance of both draws was the smaller of their chances, not their product."""
     cloud_failure: str | None = None
     """Why an escalation got no answer."""
+    cached: bool = False
+    """The cloud's answer is the one that it gave to an identical request."""
     cloud_prediction: Any = None
     cloud_confidence: float | None = None
     latency: float = 0.0

@@ -99,6 +99,9 @@ class Reply(Struct, kw_only=True, omit_defaults=True, gc=False):
     escalation_reason: Annotated[
         str | None, Meta(description="Why the cloud was wanted, when `reason` says why it failed.")
     ] = None
+    cached: Annotated[
+        bool, Meta(description="The cloud gave this answer to an earlier, identical request.")
+    ] = False
 
 
 class BatchReply(Struct):
@@ -160,6 +163,7 @@ def reply_to(decision: Decision) -> Reply:
         review=decision.review,
         config_version=decision.config_version,
         escalation_reason=decision.reason if failure else None,
+        cached=decision.cached,
     )
 
 

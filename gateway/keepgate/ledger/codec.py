@@ -53,6 +53,7 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     episode: str | None = None
     fingerprint: int | None = None
     paired: bool = False
+    cached: bool = False
 
 
 def _plain(value: Any) -> Any:
@@ -112,6 +113,7 @@ def _decision(record: _Record) -> Decision:
         episode=record.episode,
         fingerprint=record.fingerprint,
         paired=record.paired,
+        cached=record.cached,
     )
     if record.cascade is None:
         try:

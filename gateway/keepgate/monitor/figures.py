@@ -114,7 +114,9 @@ class Population:
         labels = self.samples["truth"].labels
         delay = sum(self.row("truth/delay", outcome, 1)[0] for outcome in OUTCOMES)
         both = Sample(self, "both")
+        answers = [*(self.samples["truth"].strata[o] for o in SERVED), both.strata["escalated"]]
         return {
+            **rate_fields("overall_error", estimator.error_rate(answers, level)),
             "mean_label_delay": round(delay / labels, 3) if labels else None,
             "cloud_labels": both.labels,
             **rate_fields("cloud_error", both.error(OUTCOMES, level, MIN_COVERAGE)),

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -18,6 +19,7 @@ from keepgate.offline.records.cells import texts, truths
 from keepgate.offline.records.episodes import with_episodes
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Bools, Correctness, Records, Source
+from keepgate.offline.records.savings import savings
 from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.contrast import Tally
 
@@ -45,6 +47,10 @@ class Outcomes:
     outage_error_high: float
     overall_accuracy: float
     """Known only where the cloud's answer is there for every escalated, labelled row."""
+    overall_error: float
+    """Of the kept answers and the cloud's together."""
+    overall_error_low: float
+    overall_error_high: float
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Replay(Outcomes):
     """Rows by outcome, if a configured cloud always answers."""
     reasons: dict[str, int]
     slices: dict[str, Outcomes]
+    savings: dict[str, Any]
 
 
 def recorded_its_novelty(records: Records, calibrator: Path) -> bool:
@@ -158,9 +165,9 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
         tally = Tally.of(correct[judged], weight[judged], episode)
         return tally.error, *tally.interval
 
-    overall, cloud = math.nan, records.cloud_correct
+    overall, cloud = (math.nan, math.nan, math.nan), records.cloud_correct
     if cloud is not None and not np.isnan(cloud[rows & ~kept & known]).any():
-        overall = 1 - error(rows, MIN_COVERAGE, np.where(kept, records.correct, cloud == 1))[0]
+        overall = error(rows, MIN_COVERAGE, np.where(kept, records.correct, cloud == 1))
     kept_error, outage_error = error(kept, STRICT_COVERAGE), error(served, STRICT_COVERAGE)
     return Outcomes(
         rows=int(rows.sum()),
@@ -175,7 +182,10 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
         outage_error=outage_error[0],
         outage_error_low=outage_error[1],
         outage_error_high=outage_error[2],
-        overall_accuracy=overall,
+        overall_accuracy=1 - overall[0],
+        overall_error=overall[0],
+        overall_error_low=overall[1],
+        overall_error_high=overall[2],
     )
 
 
@@ -209,4 +219,5 @@ def replay(records: Records, edge: Edge, config: Config) -> Replay:
         decisions={name: int(rows.sum()) for name, rows in outcomes.items()},
         reasons={name: count for name, count in zip(REASON_NAMES, counts, strict=True) if count},
         slices=slices,
+        savings=savings(records, outcomes["kept"], asks, config),
     )

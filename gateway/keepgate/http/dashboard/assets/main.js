@@ -3,6 +3,7 @@
 import { call, cause, keepTo, model } from "./api.js";
 import { showBanners } from "./banners.js";
 import { showCalibration } from "./calibration.js";
+import { showCandidate } from "./candidate.js";
 import { showCascades } from "./cascades.js";
 import { showDemo } from "./demo.js";
 import { byId, fill } from "./dom.js";
@@ -12,6 +13,7 @@ import { showHistory } from "./history.js";
 import { showOperations } from "./operations.js";
 import { showPace } from "./pace.js";
 import { offerReview } from "./review.js";
+import { showSavings } from "./savings.js";
 import { showTables } from "./tables.js";
 import { showAnswer, showVerdict } from "./verdict.js";
 import { showWhatIf } from "./what-if.js";
@@ -20,7 +22,7 @@ const POLL_MS = 2000;
 const HIDDEN_POLL_MS = 30_000;
 const PARTS = [
   showFrame, showBanners, showVerdict, showHistory, showCalibration, showTables,
-  showOperations, showGuard, showWhatIf, showPace, showDemo,
+  showOperations, showGuard, showWhatIf, showPace, showDemo, showSavings, showCandidate,
 ];
 
 let latest = null;

@@ -1,0 +1,34 @@
+"""`keepgate promote`: put the candidate in force, if the labels show that it is better."""
+
+import argparse
+import json
+
+from keepgate.candidates.sets import Sets
+from keepgate.cli.options import add_config_argument
+from keepgate.cli.shadow import comparison_of
+
+EXIT_NOT_BETTER = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument("--force", action="store_true", help="promote it without the evidence")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(args: argparse.Namespace) -> int:
+    sets = Sets(args.config, args.cascade)
+    now = sets.read()
+    candidate = now.candidate()
+    if args.force:
+        result = {"set": candidate.set, "message": "Forced, without asking the labels."}
+    else:
+        result = comparison_of(now)
+    if promoted := args.force or result["state"] == "better":
+        sets.promote(result["message"], candidate)
+        text = f"Candidate {candidate.set} is now in force; `keepgate rollback` undoes that."
+    else:
+        text = f"Candidate {candidate.set} is not promoted, and {args.config} is unchanged."
+    shown = json.dumps({"promoted": promoted} | result, indent=2)
+    print(shown if args.json else f"{result['message']}\n{text}")
+    return 0 if promoted else EXIT_NOT_BETTER

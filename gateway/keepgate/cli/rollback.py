@@ -1,0 +1,20 @@
+"""`keepgate rollback`: return to the set that was in force before this one."""
+
+import argparse
+import json
+
+from keepgate.candidates.sets import Sets
+from keepgate.cli.options import add_config_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument("--reason", default="Asked for by hand.", help="for the history")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(args: argparse.Namespace) -> int:
+    name = Sets(args.config, args.cascade).rollback(args.reason)
+    text = f"Set {name} is in force again in {args.config}."
+    print(json.dumps({"in_force": name}) if args.json else text)
+    return 0
