@@ -15,6 +15,7 @@ from keepgate_calibrators.parametric import Beta, Identity, Platt, Temperature
 from keepgate_calibrators.plugin import Plugin
 from keepgate_calibrators.scores import Scores
 from keepgate_calibrators.sliced import Global, Sliced
+from keepgate_calibrators.token_quantiles import OUTPUT
 
 KINDS: dict[str, Callable[[Examples], Global]] = {
     "none": Identity.fit,
@@ -73,7 +74,8 @@ def choose(examples: Examples, kinds: Sequence[str], *, try_slices: bool) -> Cho
     """The kind with the least cross-validated log loss, corrected by slice if that is better."""
     if len(examples) < 2 * _FOLDS:
         return Choice(kinds[0], False, {})
-    slim = replace(examples, scores=replace(examples.scores, features=None, outputs={}))
+    read = {name: each for name, each in examples.scores.outputs.items() if name == OUTPUT}
+    slim = replace(examples, scores=replace(examples.scores, features=None, outputs=read))
     draws = repeatable_draws(examples.scores.confidence, examples.weight)
     sample = slim.take(np.argsort(draws)[:_MOST_ROWS_TO_CHOOSE])
     fold = np.arange(len(sample)) % _FOLDS

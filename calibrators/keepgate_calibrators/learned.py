@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 import numpy as np
 from msgspec import Meta
 
+from keepgate_calibrators import token_quantiles
+from keepgate_calibrators.checks import CalibrationError
 from keepgate_calibrators.examples import Examples
 from keepgate_calibrators.numerics import (
     Stored,
@@ -22,6 +24,7 @@ from keepgate_calibrators.scores import Floats, Scores
 
 _CONFIDENCE_FEATURES = ("log_confidence", "log_doubt")
 _FEATURES = (*_CONFIDENCE_FEATURES, "margin", "entropy", "magnitude")
+_TEXT_FEATURES = (*_CONFIDENCE_FEATURES, *token_quantiles.FEATURES)
 _WIDEST_MARGIN = 20.0
 _FEATURE_PENALTY = 1.0
 _CLASS_PENALTY = 4.0
@@ -31,7 +34,8 @@ _CLASS_PENALTY = 4.0
 class Learned(Stored, frozen=True, tag="learned"):
     """Logistic regression on confidence, margin, entropy, magnitude and the predicted class.
 
-    Without logits it has the confidence and the class.
+    Without logits it has the confidence and the class. For a language model's text, the quantiles
+    of its token probabilities take the class's place.
     """
 
     intercept: float
@@ -50,14 +54,19 @@ class Learned(Stored, frozen=True, tag="learned"):
         scores, logits = examples.scores, examples.scores.logits
         if logits is not None and (logits.shape[1] < 2 or not np.isfinite(logits.max(1)).all()):
             logits = None
-        features = _features(scores.confidence, logits)
+        features, named = _features(scores.confidence, logits), list(_FEATURES)
+        tokens = token_quantiles.token_features(scores) if logits is None else None
+        answers = _classes(scores, logits)
+        if tokens is not None and np.isfinite(tokens).all():
+            features, named = np.column_stack([features, tokens]), list(_TEXT_FEATURES)
+            answers = [""] * len(answers)
         if logits is not None and are_log_probabilities(logits):
             features[:, _FEATURES.index("magnitude")] = 0
         centre, spread = features.mean(axis=0), features.std(axis=0)
         spread[spread < 1e-9] = np.inf
         design = np.column_stack([np.ones(len(examples)), (features - centre) / spread])
         width = design.shape[1]
-        names, groups = np.unique(_classes(scores, logits), return_inverse=True)
+        names, groups = np.unique(answers, return_inverse=True)
         theta = fit_logistic(
             design,
             soft_targets(examples),
@@ -70,8 +79,8 @@ class Learned(Stored, frozen=True, tag="learned"):
         spans = zip(features.min(axis=0).tolist(), features.max(axis=0).tolist(), strict=True)
         return cls(
             intercept=float(theta[0] - slopes @ centre),
-            coefficients=dict(zip(_FEATURES, slopes.tolist(), strict=False)),
-            ranges=dict(zip(_FEATURES, spans, strict=False)),
+            coefficients=dict(zip(named, slopes.tolist(), strict=False)),
+            ranges=dict(zip(named, spans, strict=False)),
             class_offsets=dict(zip(names.tolist(), theta[width:].tolist(), strict=True)),
             classes=None if logits is None else logits.shape[1],
         )
@@ -81,18 +90,32 @@ class Learned(Stored, frozen=True, tag="learned"):
         if self.classes is not None:
             logits = require_logits(scores, "the learned calibrator", self.classes)
         slopes, lowest, highest = self._arrays
-        features = _features(scores.confidence, logits).clip(lowest, highest)
-        offsets = [self.class_offsets.get(name, 0.0) for name in _classes(scores, logits)]
+        features, answers = _features(scores.confidence, logits), _classes(scores, logits)
+        if self._names == _TEXT_FEATURES:
+            features, answers = np.column_stack([features, _require_tokens(scores)]), [""]
+        features = features.clip(lowest, highest)
+        offsets = [self.class_offsets.get(name, 0.0) for name in answers]
         # A matrix product could round a row differently in another batch.
         return sigmoid((features * slopes).sum(axis=1) + offsets + self.intercept)
 
     @property
     def _names(self) -> tuple[str, ...]:
-        return _CONFIDENCE_FEATURES if self.classes is None else _FEATURES
+        if self.classes is not None:
+            return _FEATURES
+        return _TEXT_FEATURES if _TEXT_FEATURES[-1] in self.ranges else _CONFIDENCE_FEATURES
 
     @cached_property
     def _arrays(self) -> Floats:
         return np.array([(self.coefficients[name], *self.ranges[name]) for name in self._names]).T
+
+
+def _require_tokens(scores: Scores) -> Floats:
+    if (tokens := token_quantiles.token_features(scores)) is None:
+        raise CalibrationError(
+            "the learned calibrator needs the quantiles of the token probabilities, and there are "
+            "none; use records that `keepgate score` wrote, or tune again on these"
+        )
+    return tokens
 
 
 def _features(confidence: Floats, logits: Floats | None) -> Floats:

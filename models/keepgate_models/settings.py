@@ -22,10 +22,10 @@ ScoreKind = Literal["logits", "probabilities"]
 
 
 def _task(name: str, info: ValidationInfo) -> str:
-    if name not in ("classification", "tools", "chat") and not re.match(FACTORY_NAME, name):
+    if name not in ("classification", "tools", "text", "chat") and not re.match(FACTORY_NAME, name):
         raise ValueError(
-            f"{name!r} is not a task; use 'classification', 'tools', 'chat', or your own kind "
-            "of answer as package.module:factory or file.py:factory"
+            f"{name!r} is not a task; use 'classification', 'tools', 'text', 'chat', or your "
+            "own kind of answer as package.module:factory or file.py:factory"
         )
     return beside_config(name, info)
 
@@ -103,7 +103,8 @@ class ModelSettings(_Settings):
     model: _File | None = None
     """An ONNX file. Without it (or `plugin`), each request carries its own engine's answer."""
     task: Annotated[str, AfterValidator(_task)] = "classification"
-    """An answer's kind: `classification`, `tools`, `chat`, or your own, named like `plugin`."""
+    """An answer's kind: `classification`, `tools`, `text`, `chat`, or your own, named like
+    `plugin`."""
     plugin: Annotated[str, Field(pattern=FACTORY_NAME), AfterValidator(beside_config)] | None = None
     """`package.module:factory` or `file.py:factory`: your own model, built from these settings."""
     scores: ScoreKind | None = None

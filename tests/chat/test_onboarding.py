@@ -57,6 +57,7 @@ def test_a_server_without_logprobs_is_named(server, tmp_path, refuses):
     server.behave(local_server(sure=None, refuses=refuses))
     said = succeed("init", server.base_url).out
     assert "logprobs        no" in said and ("tools           no" in said) == bool(refuses)
+    assert written(tmp_path).edge.chat.confidence == "agreement"
     assert "gives no logprobs" in succeed("check").out
     assert ("logprobs" in json.loads(server.calls[-1].body)) == (not refuses)
 

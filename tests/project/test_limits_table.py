@@ -15,7 +15,7 @@ from keepgate.core.oip.messages import MAX_RANK
 from keepgate.http import dispatcher, server
 from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
-from keepgate.kinds import catalog, classes, engines, values
+from keepgate.kinds import catalog, classes, engines, text_judges, values
 from keepgate.ledger import recorder
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings
@@ -52,6 +52,7 @@ CONSTANTS = {
     "`slice`": [messages.MAX_SLICE_LENGTH, messages.MAX_KEY_LENGTH],
     "an answer or a label": [values.MAX_ANSWER_BYTES],
     "a label that is a class": [classes.MAX_CLASS_LENGTH],
+    "a text whose word errors": [text_judges.MAX_ALIGNED_WORDS],
     "`edge.logits`": [engines.MAX_LOGITS],
     "`tools`": [catalog.MAX_REQUEST_TOOLS_BYTES],
     "time to check a tool call": [catalog._CPU_SECONDS],

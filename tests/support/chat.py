@@ -187,3 +187,12 @@ def run_langchain(code, gateway, given=None):
     ran = subprocess.run(command, capture_output=True, text=True, env=untraced)
     assert ran.returncode == 0, ran.stderr
     return json.loads(ran.stdout)
+
+
+def answering(respond):
+    """`respond` gets the request's body, and gives the reply's."""
+
+    async def behave(call, writer):
+        await reply(respond(json.loads(call.body)))(call, writer)
+
+    return behave

@@ -20,7 +20,7 @@ from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import check_nesting, input_of, to_json
 from keepgate.core.policy import Reason, decide
 from keepgate.kinds.engines import EdgeAnswer, read_edge_answer
-from keepgate_calibrators import CalibrationError, Scores
+from keepgate_calibrators import CalibrationError, Scores, token_quantiles
 from keepgate_models import InputError
 from keepgate_models.loaded_model import LoadedModel
 
@@ -161,11 +161,15 @@ async def _ask_server(setup: Setup, request: PredictRequest, via: tuple[str, ...
 
 
 def _weigh_one(setup: Setup, request: PredictRequest, answer: EdgeAnswer) -> Assessment:
+    outputs = {}
+    if setup.edge.server is not None:
+        outputs[token_quantiles.OUTPUT] = token_quantiles.summarise(answer.logprobs or ())[None]
     scores = Scores(
         np.array([np.nan if answer.confidence is None else answer.confidence]),
         None if answer.logits is None else np.array([answer.logits], dtype=np.float64),
         [answer.prediction],
         [request.slice_name],
+        outputs=outputs,
     )
     try:
         return _weigh(setup, scores, np.array([answer.flagged]))[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keepgate.cascade.text_confidence import Draft, method_of
+from keepgate.cascade.text_confidence import Draft, Method, methods
 from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.openai_body import chat_body, unpacked
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
@@ -16,6 +16,7 @@ from keepgate.core.parsing import to_body
 from keepgate.kinds.base import AnswerKind, Prompt
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
 from keepgate.kinds.engines import EdgeAnswer
+from keepgate.kinds.tokens import logprobs_of
 
 _FAILURES_IN_A_ROW, _COOLDOWN_SECONDS = 5, 5.0
 
@@ -25,6 +26,8 @@ class ServerAnswer:
     answer: EdgeAnswer
     reply: dict[str, Any] | None = None
     """The whole completion. None if the server gave none."""
+    draft: Draft | None = None
+    """None unless the answer passed the kind's checks."""
 
 
 class ChatServer:
@@ -37,7 +40,7 @@ class ChatServer:
         self.settings = settings
         self._asking = settings.asking
         self._prompt = Prompt(settings.prompt, {}, False)
-        self._confidence = method_of(settings)
+        self._confidence = methods(settings)[settings.confidence]
         # Only for a server that hangs: one that is down refuses at once.
         self._breaker = Breaker(_FAILURES_IN_A_ROW, _COOLDOWN_SECONDS)
         self._in_flight, self._closed = 0, False
@@ -50,9 +53,16 @@ class ChatServer:
     def identity(self) -> list[Any]:
         """All that changes its answers or their confidence, as far as the config shows."""
         settings = self.settings
-        return [settings.model, settings.prompt, sorted(settings.options.items())]
+        asked = [settings.model, settings.prompt, sorted(settings.options.items())]
+        return [
+            *asked,
+            settings.confidence,
+            settings.samples * (settings.confidence == "agreement"),
+        ]
 
-    async def answer(self, kind: AnswerKind, request: CloudRequest) -> ServerAnswer:
+    async def answer(
+        self, kind: AnswerKind, request: CloudRequest, method: Method | None = None
+    ) -> ServerAnswer:
         """A fault of the server's gives an answer without a prediction. Raises RequestError."""
         request = unpacked(request) if kind.converses else request
         kind = kind.with_tools(request.tools).with_options(request.options)
@@ -61,7 +71,7 @@ class ChatServer:
         try:
             probe = breaker.enter(time.monotonic(), request)
             async with asyncio.timeout(self.settings.deadline):
-                found = await self._answer(kind, request, body)
+                found = await self._answer(kind, request, body, method or self._confidence)
             breaker.succeeded()
             return found
         except TimeoutError:
@@ -96,7 +106,7 @@ class ChatServer:
         return body
 
     async def _answer(
-        self, kind: AnswerKind, request: CloudRequest, body: dict[str, Any]
+        self, kind: AnswerKind, request: CloudRequest, body: dict[str, Any], method: Method
     ) -> ServerAnswer:
         ask = partial(self._post, request)
         reply = await ask(body)
@@ -114,8 +124,11 @@ class ChatServer:
             problem = kind.problem(answer)
         if problem is not None:
             return ServerAnswer(EdgeAnswer(answer, by_tokens, problem), reply)
-        confidence = await self._confidence(Draft(kind, body, completion, answer, by_tokens, ask))
-        return ServerAnswer(EdgeAnswer(answer, confidence), reply)
+        draft = Draft(kind, body, answer, by_tokens, ask)
+        logprobs = logprobs_of(kind.telling_tokens(completion))
+        return ServerAnswer(
+            EdgeAnswer(answer, await method(draft), logprobs=logprobs), reply, draft
+        )
 
     async def _post(self, request: CloudRequest, body: dict[str, Any]) -> Any:
         content = to_body(body)

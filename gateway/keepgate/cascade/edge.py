@@ -110,7 +110,14 @@ def kind_of(
     """Without its model, the kind knows only the classes that the config itself names."""
     edge = config.edge
     classes = edge.labels if model is None else model.labels
-    return load_kind(edge, classes, edge.catalog, runs_model=model is not None, files=files)
+    return load_kind(
+        edge,
+        classes,
+        edge.catalog,
+        runs_model=model is not None,
+        files=files,
+        judge=config.judge.rule(config.cloud),
+    )
 
 
 def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None = None) -> Edge:

@@ -113,7 +113,7 @@ class RequestPath:
                 auditable = may_leave and self._link.configured
                 if auditable and self._draws.audit(decision, setup.config.audit.rate, review_rate):
                     question = self._question(decision, request, via)
-                    decision.audit_request = self._auditor.admit(question)
+                    decision.audit_request = self._auditor.admit(question, row.prediction)
             elif may_leave:
                 escalations.append((decision, self._question(decision, request, via)))
             else:
@@ -187,6 +187,9 @@ class RequestPath:
             decision.outcome, decision.cached = "escalated", remembered is not None
             if cache is not None and remembered is None:
                 cache.put(question, answer)
+            answers = decision.edge_prediction, decision.cloud_prediction
+            if setup.edge.kind.disputable(*answers):
+                decision.audit_request = self._auditor.admit(question, *answers)
             return
         if relay is not None and relay.started:
             # The caller has part of the cloud's answer, so it is too late for the edge's.

@@ -51,7 +51,12 @@ class RunningCascade:
             # The pace of reviews must be known before the first request.
             await self._follower.next_pass()
             self.link = CloudLink(
-                config.cloud, ledger, kind=loaded.edge.kind, scope=loaded.scope, backend=backend
+                config.cloud,
+                ledger,
+                kind=loaded.edge.kind,
+                scope=loaded.scope,
+                backend=backend,
+                judge=config.judge.address(config.cloud),
             )
             await self.link.start()
             opened.push_async_callback(self.link.aclose)
@@ -71,7 +76,8 @@ class RunningCascade:
     async def switch_to(self, loaded: Loaded) -> None:
         previous = self.setup
         setup = await asyncio.to_thread(attach, loaded, self._ledger, previous)
-        self.link.configure(loaded.config.cloud, kind=loaded.edge.kind)
+        cloud = loaded.config.cloud
+        self.link.configure(cloud, kind=loaded.edge.kind, judge=loaded.config.judge.address(cloud))
         self.auditor.configure(loaded.config.audit)
         self.setup = setup
         await _close_server(previous)

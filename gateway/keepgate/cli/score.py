@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,12 +22,17 @@ from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError, Unavailable
 from keepgate.offline.records.cells import truths
 from keepgate.offline.records.table import TRAINING_COLUMN
+from keepgate.offline.records.text_columns import JUDGE_AGREES, TRIAL_COLUMNS
 from keepgate.offline.records.used import MemoryFile, among, identities
 from keepgate.offline.records.write import format_of, refuse_overwrite, write_records
-from keepgate.offline.scoring.chat_model import runnable
+from keepgate.offline.report.confidences import compare_confidences
+from keepgate.offline.report.render import section_lines
+from keepgate.offline.report.text_sections import confidences
+from keepgate.offline.scoring.chat_model import ServerModel, runnable
 from keepgate.offline.scoring.cloud import ask_cloud
 from keepgate.offline.scoring.examples import Examples, read_examples
-from keepgate.offline.scoring.run import score
+from keepgate.offline.scoring.model_judge import rulings, trusting_the_judge
+from keepgate.offline.scoring.run import Columns, score
 from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.novelty import InputDistance
 
@@ -57,6 +63,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ask it about at most N examples, drawn at random (default 1000)",
     )
+    parser.add_argument(
+        "--compare",
+        type=int,
+        default=300,
+        metavar="N",
+        help="for edge.chat: try every way to a confidence on N random examples (default 300)",
+    )
+    parser.add_argument(
+        "--trust-judge",
+        action="store_true",
+        help="for the judge `llm`: let the model say whether an answer matches its label",
+    )
 
 
 def _vetoes_by_input(config: Config) -> bool:
@@ -79,6 +97,18 @@ def _training_rows(examples: Examples, used: set[int]) -> dict[str, list[int]]:
     return {TRAINING_COLUMN: trained.astype(int).tolist()} if trained.any() else {}
 
 
+def _print_comparison(columns: Columns) -> None:
+    if "correct" not in columns:
+        return
+    correct = np.array(columns["correct"], np.float64)
+    known = ~np.isnan(correct)
+    trials = {name: columns[name][known] for name in TRIAL_COLUMNS if name in columns}
+    weight = np.array(columns.get("weight", np.ones(len(known))))[known]
+    found = compare_confidences(trials, correct[known] == 1, np.nan_to_num(weight, nan=1))
+    if (section := confidences(found)) is not None:
+        print("\n".join(section_lines(section)), file=sys.stderr)
+
+
 def run(args: argparse.Namespace) -> int:
     wide = format_of(args.output) == "npz" or args.features
     refuse_overwrite(args.output, [args.data])
@@ -96,6 +126,10 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.cloud and config.cloud is None:
         raise ConfigError(f"{args.config} has no cloud section; add one, or leave out --cloud")
+    if args.trust_judge and config.judge.kind != "llm":
+        raise ConfigError(f"{args.config} has no `judge: {{kind: llm}}` for --trust-judge to trust")
+    if args.compare < 0:
+        raise RequestError(f"--compare is {args.compare}; give a number of examples, or 0 for none")
 
     examples = read_examples(args.data, dict(args.column), config.edge, edge.model, edge.kind)
     try:
@@ -104,8 +138,17 @@ def run(args: argparse.Namespace) -> int:
                 "label", "Name yours, as in --column label=truth, or use --cloud."
             )
         wide = wide or _vetoes_by_input(config)
+        server = edge.model if isinstance(edge.model, ServerModel) else None
+        if server is not None:
+            server.compare_on(args.compare, len(examples.table))
         columns = score(edge, examples, math.inf if wide else _FEW_FEATURES)
         columns |= _training_rows(examples, MemoryFile(args.config, config).used())
+        if server is not None:
+            columns |= server.comparison()
+            failures = Counter(server.failures).items()
+            examples.table.notes.extend(f"on {n:,} examples, {why}" for why, n in failures)
+        if args.trust_judge and examples.labels is not None:
+            columns = trusting_the_judge(examples, config, edge.kind, columns)
         if args.cloud and config.cloud is not None:
             columns |= ask_cloud(
                 examples,
@@ -115,6 +158,9 @@ def run(args: argparse.Namespace) -> int:
                 edge.kind,
                 config.scope(),
             )
+            if config.judge.kind == "llm":
+                answers = columns["prediction"], columns["cloud_prediction"]
+                columns[JUDGE_AGREES] = rulings(examples, config, edge.kind, *answers)
     finally:
         print_notes(examples.table.notes)
     write_records(args.output, [columns])
@@ -125,6 +171,7 @@ def run(args: argparse.Namespace) -> int:
         + (f"; {sum(judged):,} of {len(judged):,} labelled answers are right" if judged else ""),
         file=sys.stderr,
     )
+    _print_comparison(columns)
     if args.cloud and all(answer is None for answer in columns["cloud_prediction"]):
         raise Unavailable("the records have no cloud answer; check the config's cloud section")
     return 0

@@ -1,4 +1,7 @@
-"""Sends a share of kept answers to the cloud, from a durable queue in the ledger."""
+"""Sends a share of kept answers to the cloud, from a durable queue in the ledger.
+
+The queue also holds the escalations whose two answers a judging model is to compare.
+"""
 
 import asyncio
 import contextlib
@@ -13,15 +16,18 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from keepgate.cloud import reasons
+from keepgate.cloud.judge import comparison, patient_ruling
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.cloud.settings import AuditSettings
 from keepgate.core.decision import Decision
 from keepgate.core.errors import Unavailable
-from keepgate.kinds.judging import add_cloud_answer
+from keepgate.core.logs import Throttle
+from keepgate.kinds.judging import add_cloud_answer, add_ruling
 from keepgate.ledger.protocol import AuditQueue, QueuedAudit
 
 logger = logging.getLogger(__name__)
+_judge_logs = Throttle()
 
 QUEUE_FORMAT = 1
 
@@ -47,6 +53,10 @@ class _StoredRequest(msgspec.Struct, omit_defaults=True):
     tools: list[Any] | None = None
     via: tuple[str, ...] = ()
     options: dict[str, Any] | None = None
+    edge: Any = None
+    """The edge's answer, where a model judges."""
+    cloud: Any = None
+    """An escalation's answer, so that only the judge is left to ask."""
 
 
 class Auditor:
@@ -70,6 +80,7 @@ class Auditor:
         self._lone_failures: dict[str, tuple[int, int]] = {}
         self._unsaved: list[_Result] = []
         self._offered_tools: set[str] = set()
+        self._rulings: dict[str, bool] = {}
         self._answered = 0
         self._dropped = dict.fromkeys(_DROP_REASONS, 0)
         self.configure(settings)
@@ -79,9 +90,13 @@ class Auditor:
 
     def configure(self, settings: AuditSettings) -> None:
         self._settings = settings
-        self._link.reserve_for_audits(settings.rate > 0)
+        self._link.reserve_for_audits(self._working)
 
-    def admit(self, request: CloudRequest) -> bytes | None:
+    @property
+    def _working(self) -> bool:
+        return self._settings.rate > 0 or self._link.has_judge
+
+    def admit(self, request: CloudRequest, edge: Any = None, cloud: Any = None) -> bytes | None:
         """What to store with the decision, or None if the audit is dropped."""
         if self._link.switched_off:
             self._dropped["no_cloud"] += 1
@@ -94,6 +109,8 @@ class Auditor:
                 request.tools,
                 request.via,
                 request.options,
+                edge if self._link.has_judge else None,
+                cloud,
             )
         )
         if self._bytes + len(stored) > self._settings.max_queue:
@@ -123,7 +140,7 @@ class Auditor:
                 continue
             if self._backoff and sent:
                 await asyncio.sleep(self._backoff)
-            elif self._queued and self._settings.rate:
+            elif self._queued and self._working:
                 await asyncio.sleep(0 if sent and self._credit >= 1 else 2 * _PAUSE_SECONDS)
             else:
                 with contextlib.suppress(TimeoutError):
@@ -137,7 +154,7 @@ class Auditor:
         now, pace = time.monotonic(), self._settings.catch_up_per_second
         arrivals, self._arrivals = self._arrivals, 0
         elapsed, self._credited_at = now - self._credited_at, now
-        if not self._settings.rate or not self._link.can_audit():
+        if not self._working or not self._link.can_audit():
             self._credit = 1.0
             return 0
         trickle = min(elapsed * pace, max(max(pace, 1.0) - self._credit, 0.0))
@@ -187,7 +204,10 @@ class Auditor:
                 problem = kind.mismatch(prediction, decision.edge_prediction)
                 if problem and decision.id not in self._offered_tools:
                     raise ValueError(problem)
-                add_cloud_answer(kind, decision, prediction, confidence)
+                if decision.cloud_prediction is None:
+                    add_cloud_answer(kind, decision, prediction, confidence)
+                if decision.id in self._rulings:
+                    add_ruling(decision, self._rulings[decision.id])
             except Exception as error:
                 # A user's kind, or one that a reload swapped, must not hold up the other audits.
                 unanswered.add(decision.id)
@@ -197,7 +217,7 @@ class Auditor:
         await asyncio.to_thread(self._ledger.finish_audits, self._unsaved, judge)
         self._answered += len(self._unsaved) - len(unanswered)
         self._dropped["no_answer"] += len(unanswered)
-        self._unsaved, self._offered_tools = [], set()
+        self._unsaved, self._offered_tools, self._rulings = [], set(), {}
 
     async def _send(self, audit: QueuedAudit) -> _Result | None:
         """What to store for this audit, or None to leave it queued."""
@@ -215,6 +235,11 @@ class Auditor:
         request = CloudRequest(
             name, bytes(stored.input), stored.messages, stored.tools, stored.via, stored.options
         )
+        if stored.cloud is not None:
+            await self._rule(request, stored.edge, stored.cloud)
+            return name, stored.cloud, None
+        if not self._settings.rate:
+            return None
         try:
             answer = await self._link.audit(request)
         except CloudFailure as failure:
@@ -223,10 +248,24 @@ class Auditor:
             result: _Result = (name, None, None)
         else:
             result = (name, answer.prediction, answer.confidence)
+            await self._rule(request, stored.edge, answer.prediction)
             if request.tools:
                 self._offered_tools.add(name)
         self._lone_failures.pop(name, None)
         return result
+
+    async def _rule(self, request: CloudRequest, edge: Any, cloud: Any) -> None:
+        """The whole round waits: storing only the answers that match would flatter the edge."""
+        if not self._link.kind.disputable(edge, cloud):
+            return
+        same = await patient_ruling(self._link, comparison(request, edge, cloud))
+        if same is not None:
+            self._rulings[request.id] = same
+        elif _judge_logs.allows():
+            logger.warning(
+                "the judge gave no ruling, so two texts count as different; check judge.llm",
+                extra={"decision_id": request.id},
+            )
 
     def _should_give_up(self, name: str, failure: CloudFailure) -> bool:
         """An outage drops nothing. An audit that keeps failing while others succeed is dropped."""

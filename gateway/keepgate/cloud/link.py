@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -32,6 +32,7 @@ from keepgate.cloud.spend import Charge, SpendCap
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
 from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.ruling import Ruling
 from keepgate.ledger.protocol import StateStore
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,14 @@ _LONGEST_BACKOFF = 2.0
 _SYNC_SECONDS = 1.0
 _DEFAULTS = CloudSettings(kind="plugin")
 _FLAT = Scope("")
+
+
+class _Line(NamedTuple):
+    """One model to ask. The cloud's and the judge's share the budgets, and fail apart."""
+
+    backend: CheckedBackend
+    breaker: Breaker
+    deadline: float
 
 
 class CloudLink:
@@ -54,6 +63,7 @@ class CloudLink:
         kind: AnswerKind,
         scope: Scope = _FLAT,
         backend: CloudBackend | None = None,
+        judge: CloudSettings | None = None,
     ) -> None:
         """A `backend` object replaces the one that the settings name; their limits still apply."""
         self._given = backend
@@ -61,6 +71,7 @@ class CloudLink:
         self.settings = _DEFAULTS
         self.tally = Tally()
         self._backend: CheckedBackend | None = None
+        self._judge: _Line | None = None
         self._retired: list[tuple[float, CheckedBackend]] = []
         self._breaker = Breaker(_DEFAULTS.breaker_failures, _DEFAULTS.breaker_cooldown)
         self._limits = Limits(ledger, scope)
@@ -68,18 +79,28 @@ class CloudLink:
         self._slots = Slots(_DEFAULTS.max_in_flight)
         self._auditing = False
         self._background: asyncio.Task[None] | None = None
-        self.configure(settings, kind=kind)
+        self.configure(settings, kind=kind, judge=judge)
 
     @property
     def configured(self) -> bool:
         return self._backend is not None
 
     @property
+    def has_judge(self) -> bool:
+        return self._judge is not None
+
+    @property
     def switched_off(self) -> bool:
         """No call can ever go under this config."""
         return self._backend is None or zero_budget(self.settings) is not None
 
-    def configure(self, settings: CloudSettings | None, *, kind: AnswerKind) -> None:
+    def configure(
+        self,
+        settings: CloudSettings | None,
+        *,
+        kind: AnswerKind,
+        judge: CloudSettings | None = None,
+    ) -> None:
         """Raises ConfigError before changing anything. Keys and certificates are read again."""
         old, new = self.settings, settings or _DEFAULTS
         same_plugin = (old.plugin, old.options) == (new.plugin, new.options)
@@ -87,7 +108,14 @@ class CloudLink:
         if new.plugin and same_plugin and self._backend is not None:
             given = self._backend.backend
         backend = None if settings is None and given is None else open_backend(new, kind, given)
+        line = None
+        if judge is not None:
+            breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
+            line = _Line(open_backend(judge, Ruling()), breaker, judge.deadline)
 
+        if self._judge is not None:
+            self._retired.append((time.monotonic() + self._judge.deadline, self._judge.backend))
+        self._judge = line
         if self._backend is not None:
             # Calls in flight finish on the connections that they have.
             self._retired.append((time.monotonic() + old.deadline, self._backend))
@@ -127,6 +155,12 @@ class CloudLink:
         cost += tally.tokens["output"] * spend.per_million_output_tokens
         return spend.per_call + cost / 1e6 / tally.answered
 
+    async def judge(self, request: CloudRequest, background: bool = True) -> bool:
+        """Whether the judging model calls the two texts of a `comparison` the same."""
+        priority = Priority.AUDIT if background else Priority.NORMAL
+        assert self._judge is not None
+        return bool((await self._ask(request, priority, line=self._judge)).prediction)
+
     def can_audit(self) -> bool:
         """Whether an audit would be let through now."""
         if self.switched_off or self._slots.in_use >= self._slots.limit:
@@ -139,12 +173,12 @@ class CloudLink:
         return self._limits.spend is None or self._limits.spend.allows(Priority.AUDIT)
 
     async def _ask(
-        self, request: CloudRequest, priority: Priority, edge: Any = None
+        self, request: CloudRequest, priority: Priority, edge: Any = None, line: _Line | None = None
     ) -> CloudAnswer:
         started, kind = time.monotonic(), self.kind
         if self._backend is None:
             raise CloudFailure("cloud_not_configured", "the config has no cloud section")
-        backend, breaker, deadline = self._backend, self._breaker, self.settings.deadline
+        backend, breaker, deadline = line or (self._backend, self._breaker, self.settings.deadline)
         try:
             if refusal := zero_budget(self.settings):
                 raise refusal
@@ -313,7 +347,8 @@ class CloudLink:
         for task in filter(None, (self._background, self._breaker.control)):
             task.cancel()
             await asyncio.wait([task])
-        for backend in [self._backend, *(retired for _, retired in self._retired)]:
+        judge = None if self._judge is None else self._judge.backend
+        for backend in [self._backend, judge, *(retired for _, retired in self._retired)]:
             if backend is not None:
                 await backend.aclose()
         await self._limits.aclose()

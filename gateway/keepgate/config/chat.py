@@ -1,6 +1,6 @@
 """The config's `edge.chat` section."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, field_validator
 
@@ -13,6 +13,9 @@ CLOUD_DEFAULTS = {"deadline": 120.0, "max_in_flight": 1024}
 
 # Each token comes with its scores, which take a hundred times its own size.
 _LARGEST_REPLY = 16 * 2**20
+
+
+ConfidenceName = Literal["tokens", "verify", "agreement"]
 
 
 class ChatSettings(Section):
@@ -32,6 +35,10 @@ class ChatSettings(Section):
     """More fields for every request, such as `temperature`. They replace the caller's."""
     logprobs: bool = True
     """Ask for token probabilities. Turn it off for a server that refuses to be asked."""
+    confidence: ConfidenceName = "tokens"
+    """From token probabilities, from the model's check of its answer, or from further samples."""
+    samples: int = Field(default=4, ge=1, le=32, strict=True)
+    """For `agreement`: how many further answers are drawn."""
     deadline: PositiveDuration = 30.0
     """The most time for a whole answer. After it, the request escalates."""
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
 from keepgate.config.chat import CLOUD_DEFAULTS, ChatSettings
+from keepgate.config.judge import JudgeSettings
 from keepgate.config.learn import LearnSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core.decision import Scope
@@ -72,6 +73,7 @@ class CascadeSettings(Section):
     """A file written by `keepgate tune`. Without it, confidence passes through."""
     policy: Policy
     cloud: CloudSettings | None = None
+    judge: JudgeSettings = JudgeSettings()
     audit: AuditSettings = AuditSettings()
     review: ReviewSettings = ReviewSettings()
     monitor: MonitorSettings = MonitorSettings()
@@ -83,6 +85,13 @@ class CascadeSettings(Section):
         if self.learn is not None and not (self.learn.target or self.guard.limit):
             raise ValueError("learn has no error budget; add one, such as `learn: {target: 0.05}`")
         return self
+
+    @field_validator("judge")
+    @classmethod
+    def _check_judge(cls, judge: JudgeSettings, info: ValidationInfo) -> JudgeSettings:
+        if {"edge", "cloud"} <= info.data.keys():
+            judge.check_fit(info.data["edge"].task, info.data["cloud"])
+        return judge
 
     @field_validator("cloud")
     @classmethod

@@ -4,6 +4,11 @@ from enum import IntEnum
 
 import msgspec
 
+FEEDBACK = "feedback"
+"""The judge, where a person said right or wrong."""
+MODEL = "llm"
+"""The judge, where a language model compared the answer with the cloud's."""
+
 
 class Grade(IntEnum):
     """How an answer relates to its label. Most kinds use only RIGHT and WRONG."""

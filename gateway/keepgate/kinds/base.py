@@ -11,7 +11,7 @@ from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
 from keepgate.core.parsing import to_json
 from keepgate.kinds.completion import Completion, UnusableAnswer
-from keepgate.kinds.tokens import joint_probability
+from keepgate.kinds.tokens import Token, joint_probability
 from keepgate.kinds.values import parsed_value
 
 
@@ -82,6 +82,8 @@ class AnswerKind:
     """What the kind adds to the edge version."""
     classes: Sequence[Any] | None = None
     """Every answer that the model can give, if they are few."""
+    free_form = False
+    """Any text is an answer, spelt as it stands, and a label may have another form."""
     chosen_by_scores = False
     """Numbers from a model are scores for its classes, and not the answer itself."""
     converses = False
@@ -105,6 +107,19 @@ class AnswerKind:
     def detailed(self, answer: Any) -> bool:
         """Whether `judge` tells all five grades apart for this answer."""
         return False
+
+    def likeness(self, answer: Any, other: Any) -> float:
+        """From 0 to 1: how far another sample of the model bears the answer out."""
+        found = self.judge(answer, self.spelt_like(answer, other))
+        return float(found.correct if isinstance(found, Grade) else found)
+
+    def disputable(self, answer: Any, reference: Any) -> bool:
+        """Whether `judge` calls the answer wrong, and a judging model is to be asked too."""
+        return False
+
+    def telling_tokens(self, completion: Completion) -> list[Token]:
+        """Those whose probabilities say something of the answer."""
+        return completion.tokens
 
     def counts(self, answer: Any) -> Mapping[str, int]:
         """Numbers about the answer, which a report tests as causes of errors."""

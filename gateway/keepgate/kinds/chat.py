@@ -5,30 +5,29 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import msgspec
-
 from keepgate.core.errors import RequestError
 from keepgate.core.judgement import Grade
-from keepgate.kinds.base import AnswerKind, Prompt, Question
+from keepgate.kinds.base import Prompt, Question
 from keepgate.kinds.catalog import Catalog
 from keepgate.kinds.completion import Completion, UnparsedCall
 from keepgate.kinds.demands import Demands
 from keepgate.kinds.markup import holds_call
-from keepgate.kinds.normalised import words
-from keepgate.kinds.tokens import call_tokens, weakest_probability, without_punctuation
+from keepgate.kinds.text import NORMALISED, Text
+from keepgate.kinds.text_judges import TextJudge, json_in
+from keepgate.kinds.tokens import Token, call_tokens, weakest_probability, without_punctuation
 from keepgate.kinds.tool_calls import ToolCalls
-from keepgate.kinds.values import check_json, is_blank, parsed_value
+from keepgate.kinds.values import is_blank
 
 _CALLS = ToolCalls()
 
 
-class Chat(AnswerKind):
-    name = identity = "chat"
+class Chat(Text):
+    name = "chat"
     form = 'a string, or a list of calls such as [{"name": "set_alarm", "arguments": {}}]'
-    example = "Paris"
     converses = True
 
-    def __init__(self) -> None:
+    def __init__(self, judge: TextJudge = NORMALISED) -> None:
+        super().__init__(judge)
         self._demands = Demands()
         self._vetoes = True
 
@@ -42,17 +41,10 @@ class Chat(AnswerKind):
 
     def judge(self, answer: Any, label: Any) -> bool | Grade:
         if isinstance(answer, str) and isinstance(label, str):
-            return self.same_text(answer, label)
+            return self._judge.same(answer, label)
         if isinstance(label, str):
             return Grade.WRONG
         return _CALLS.judge([] if isinstance(answer, str) else answer, label)
-
-    def same_text(self, answer: str, label: str) -> bool:
-        """JSON is compared by value, since its punctuation has meaning."""
-        values = _json_in(answer), _json_in(label)
-        if values != (None, None):
-            return parsed_value(values[0]) == parsed_value(values[1])
-        return words(answer) == words(label)
 
     def names(self, answer: Any) -> Sequence[str]:
         return _CALLS.names(answer) if isinstance(answer, list) else ()
@@ -61,7 +53,7 @@ class Chat(AnswerKind):
         return self._demands.problem(answer) if self._vetoes else None
 
     def describe(self, answer: Any) -> str:
-        return answer if isinstance(answer, str) else super().describe(answer)
+        return answer if isinstance(answer, str) else _CALLS.describe(answer)
 
     def detailed(self, answer: Any) -> bool:
         return isinstance(answer, list)
@@ -71,7 +63,7 @@ class Chat(AnswerKind):
 
     def from_text(self, text: str) -> Any:
         """Other JSON is text that the model wrote."""
-        value = _json_in(text)
+        value = json_in(text)
         calls = value if isinstance(value, list) else []
         if calls and all(
             isinstance(c, dict) and c.keys() & {"arguments", "function"} for c in calls
@@ -104,21 +96,14 @@ class Chat(AnswerKind):
         return Question(prompt.text, {"tools": tools} if tools else {})
 
     def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
-        text, tokens, demands = completion.text, completion.tokens, self._demands
+        text, demands = completion.text, self._demands
         if self._vetoes and demands.tools and not demands.wants_json and holds_call(text):
             raise UnparsedCall
         answer = self.read_from_model(completion.calls or text)
-        if completion.calls:
-            tokens = call_tokens(tokens, text, answer[0]["name"])
-        if completion.calls or text.startswith(("{", "[")):
-            tokens = without_punctuation(tokens)
-        return answer, weakest_probability(tokens)
+        return answer, weakest_probability(self.telling_tokens(completion))
 
-
-def _json_in(text: str) -> Any:
-    """The object or list that the whole text spells, or None."""
-    if text.startswith(("{", "[")):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError, RequestError):
-            check_json(value := msgspec.json.decode(text), "the text")
-            return value
-    return None
+    def telling_tokens(self, completion: Completion) -> list[Token]:
+        if not completion.calls:
+            return super().telling_tokens(completion)
+        name = self.read_from_model(completion.calls)[0]["name"]
+        return without_punctuation(call_tokens(completion.tokens, completion.text, name))

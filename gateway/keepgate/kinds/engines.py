@@ -24,6 +24,8 @@ class EdgeAnswer:
     warning: str | None = None
     """Why the answer must not be kept, or why there is none."""
     logits: list[float] | None = None
+    logprobs: list[float] | None = None
+    """Of the tokens that tell, where the edge's chat server gave the answer."""
 
     @property
     def flagged(self) -> bool:

@@ -5,12 +5,9 @@ from typing import Any
 from msgspec import structs
 
 from keepgate.core.decision import Decision, Label
-from keepgate.core.judgement import Grade, Judgement
+from keepgate.core.judgement import FEEDBACK, MODEL, Grade, Judgement
 from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.values import check_answer_size
-
-FEEDBACK = "feedback"
-"""The judge, where a person said right or wrong."""
 
 
 def grade(kind: AnswerKind, answer: Any, label: Any) -> Grade:
@@ -56,6 +53,13 @@ def add_cloud_answer(
         of_cloud = _implied(kind, prediction, edge, said, agreement)
     decision.cloud_prediction, decision.cloud_confidence = prediction, confidence
     decision.agreement, decision.cloud_judgement = agreement, of_cloud
+
+
+def add_ruling(decision: Decision, same: bool) -> None:
+    """A judging model's word on the two answers. It never reaches a judgement of the truth."""
+    if decision.agreement is not None:
+        grade = Grade.RIGHT if same else Grade.WRONG
+        decision.agreement = structs.replace(decision.agreement, grade=grade, judge=MODEL)
 
 
 def add_feedback(kind: AnswerKind, decision: Decision, feedback: Label, now: float) -> None:
@@ -115,7 +119,8 @@ def _implied(
         return judge(kind, answer, other)
     if answer is None:
         return Judgement(Grade.WRONG, FEEDBACK, of_other.detailed, None)
-    return of_other if agreement is not None and agreement.grade.correct else None
+    alike = agreement is not None and agreement.grade.correct and agreement.judge != MODEL
+    return of_other if alike else None
 
 
 def _adds_nothing(decision: Decision, *implied: Judgement | None) -> bool:

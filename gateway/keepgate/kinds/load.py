@@ -10,6 +10,8 @@ from keepgate.kinds.catalog import load_catalog
 from keepgate.kinds.chat import Chat
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.kinds.classes import Classes
+from keepgate.kinds.text import NORMALISED, Text
+from keepgate.kinds.text_judges import TextJudge
 from keepgate.kinds.tool_calls import ToolCalls
 from keepgate.kinds.user_kind import UserKind
 from keepgate_models import ModelError, ModelSettings
@@ -24,6 +26,7 @@ def load_kind(
     *,
     runs_model: bool = False,
     files: ModelFiles | None = None,
+    judge: TextJudge = NORMALISED,
 ) -> AnswerKind:
     """Raises ConfigError. `files` is told of the user's file, if the kind comes from one."""
     task = settings.task
@@ -40,7 +43,14 @@ def load_kind(
                 "a chat request brings its own tools, and its answer is no class; remove "
                 "edge.catalog and edge.labels, or set edge.task to tools or classification"
             )
-        return Chat()
+        return Chat(judge)
+    if task == "text":
+        if catalog or classes:
+            raise ConfigError(
+                "a text is no class and no call; remove edge.catalog and edge.labels, "
+                "or set edge.task to classification or tools"
+            )
+        return Text(judge)
     try:
         factory = load_factory(task, "edge.task", files or ModelFiles())
     except ModelError as error:

@@ -11,9 +11,13 @@ _SIGNIFICANT = "%#"
 _APOSTROPHES = str.maketrans({"'": None, "’": None, "−": "-"})
 
 
-def words(text: str) -> list[str]:
+def every_word(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKC", text).casefold().translate(_APOSTROPHES)
-    found = _PIECE.sub(_respell, plain).split() or plain.split()
+    return _PIECE.sub(_respell, plain).split() or plain.split()
+
+
+def words(text: str) -> list[str]:
+    found = every_word(text)
     return found[1:] if len(found) > 1 and found[0] in _ARTICLES else found
 
 

@@ -1,12 +1,16 @@
 """A chat completion's scored tokens, and the confidence that they give."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 # Rounding can push a certain token just over zero. More than that is a logit.
 _LARGEST_LOGPROB = 1e-3
 _WEAKEST_ONE_IN = 20
+_JSON_OPENING = re.compile(r"(?:```(?:json)?\s*)?[{[]")
+# A string, with the colon that makes it a key; or a number or a constant.
+_JSON_PIECE = re.compile(rb'"((?:[^"\\]|\\.)*+)"?(\s*+:)?|([-+.\w]++)', re.DOTALL)
 _JSON_PUNCTUATION = b'{}[]:," \t\r\n'
 
 
@@ -95,11 +99,35 @@ def weakest_probability(tokens: list[Token]) -> float | None:
 
     A product falls with every token, however sure, and a mean of all would hide a doubtful one.
     """
-    if joint_probability(tokens) is None:
+    if not (logprobs := sorted(logprobs_of(tokens))):
         return None
-    logprobs = sorted(min(max(token.logprob, -9999), 0) for token in tokens)
     weakest = logprobs[: math.ceil(len(logprobs) / _WEAKEST_ONE_IN)]
     return math.exp(sum(weakest) / len(weakest))
+
+
+def content_tokens(tokens: list[Token], text: str) -> list[Token]:
+    """Of JSON, the values alone. A schema may force keys that the model finds most unlikely."""
+    if not _JSON_OPENING.match(text):
+        return tokens
+    spelt = spelling(tokens)
+    in_value = bytearray(len(spelt))
+    for piece in _JSON_PIECE.finditer(spelt.replace(b"```json", b"`" * 7, 1)):
+        if piece[2] is None:
+            start, end = piece.span(1 if piece[3] is None else 3)
+            in_value[start:end] = b"\1" * (end - start)
+    found, start = [], 0
+    for token in tokens:
+        if any(in_value[start : start + len(token.text)]):
+            found.append(token)
+        start += len(token.text)
+    return found or tokens
+
+
+def logprobs_of(tokens: list[Token]) -> list[float]:
+    """Empty unless every one is sound."""
+    if joint_probability(tokens) is None:
+        return []
+    return [min(max(token.logprob, -9999), 0) for token in tokens]
 
 
 def without_punctuation(tokens: list[Token]) -> list[Token]:

@@ -262,7 +262,7 @@ class SqlLedger(SqlState, SqlShadows):
             for id, prediction, confidence in answers:
                 decision = by_id[id].decision if id in by_id and prediction is not None else None
                 # After a lease ran out, two replicas may answer; the first one stands.
-                if decision is not None and decision.cloud_prediction is None:
+                if decision is not None and decision.cloud_prediction in (None, prediction):
                     apply(decision, prediction, confidence)
             reviser.store_changes(by_id.values(), self._clock())
         self._needs_scrub = True

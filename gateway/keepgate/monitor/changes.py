@@ -8,6 +8,7 @@ import numpy as np
 from keepgate.core.decision import Decision
 from keepgate.core.judgement import Grade, Judgement
 from keepgate.monitor.bursts import NEIGHBOURS
+from keepgate.monitor.model_judge import CELLS, cell_of
 from keepgate.monitor.rows import THRESHOLDS, Entry, Indexes, Rows
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.sources import (
@@ -104,6 +105,9 @@ class TallyChanges:
                 reviewed and each.judgement is not None and each.episode is not None
             ):
                 tied.append(entry)
+        if ruled := [entry for entry in entries if cell_of(entry[0]) is not None]:
+            cells = np.array([cell_of(entry[0]) for entry in ruled])
+            self._rows(ruled).add("judge", [1], cells, CELLS, False)
         if tied:
             self._ties(self._rows(tied))
         if truth:

@@ -9,6 +9,7 @@ from keepgate.core.decision import OUTCOMES
 from keepgate.monitor.caveats import caveats
 from keepgate.monitor.figures import Population
 from keepgate.monitor.missing import PATIENCE, Frontier, kept_draws, missing_labels
+from keepgate.monitor.model_judge import CELLS, judge_check
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.monitor.tallies import (
     BUCKETS,
@@ -52,8 +53,11 @@ class Snapshot:
     @cached_property
     def summary(self) -> dict[str, Any]:
         names = {name for table, name, _ in self._total if table == "traffic"}
+        cells = (self.population.block("judge", outcome, CELLS, 1) for outcome in OUTCOMES)
+        judge = judge_check(np.sum(list(cells), axis=(0, 2)).tolist())
         return {
             **self.population.summary(self._level),
+            **({"judge": judge} if judge else {}),
             "reasons": self.population.by_name("reason"),
             "cloud_failures": self.population.by_name("cloud_failure"),
             "slices": {name: self._slice(name) for name in sorted(filter(None, names))},

@@ -42,8 +42,8 @@ _FEATURES: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 
 NO_LOGPROBS = (
-    "the server gives no logprobs, so its answers have no token confidence and none is kept by "
-    "it; use a newer server, or turn off speculative decoding"
+    "the server gives no logprobs, so it needs `confidence: agreement` in edge.chat, which draws "
+    "further answers; to save those, use a newer server, or turn off speculative decoding"
 )
 
 
@@ -90,6 +90,8 @@ async def _discover(settings: ChatSettings, unnamed: bool, hint: str | None) -> 
             raise
         await _ask(settings, _GREETING, {}, LOADING_SECONDS)
         settings, logprobs = settings.model_copy(update={"logprobs": False}), False
+    if not logprobs:
+        settings = settings.model_copy(update={"confidence": "agreement"})
     takes = {}
     for name, (content, fields) in _FEATURES.items():
         try:

@@ -220,6 +220,9 @@ def answers(
             return None
         if (text := unescape(cell)) != cell:
             return kind.read(text)
+        if kind.free_form and not re.fullmatch(SPREADSHEET_ERROR, cell):
+            no_tool = cell == "[]" and kind.detailed([])
+            return kind.read([] if no_tool else kind.from_text(cell))
         value = _parse_answer(cell)
         if isinstance(value, int):
             # To a kind whose answers are text, 3 is text.

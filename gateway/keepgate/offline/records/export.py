@@ -13,7 +13,9 @@ import msgspec
 import numpy as np
 
 from keepgate.core.decision import Decision
+from keepgate.core.judgement import MODEL
 from keepgate.offline.records.table import KIND_COLUMN, TRAINING_COLUMN
+from keepgate.offline.records.text_columns import JUDGE_AGREES
 from keepgate.offline.records.used import Identity, input_checksum
 from keepgate.offline.records.write import Block, write_records
 
@@ -25,7 +27,7 @@ ABOUT_THE_REQUEST = (
 ABOUT_THE_MODEL = (
     *("prediction", "confidence", "calibrated_confidence", "correct", "correct_tool", "flagged"),
     *("outcome", "reason", "margin", "novelty", "edge_version", "model_hash", "logits"),
-    KIND_COLUMN,
+    *(KIND_COLUMN, JUDGE_AGREES),
 )
 COLUMNS = (*ABOUT_THE_REQUEST, *ABOUT_THE_MODEL, "input")
 _PROVENANCE = ("cascade", "origin")
@@ -111,6 +113,7 @@ class Export:
         self.counts["inputs"] += decision.input is not None
         self.counts["detailed"] += decision.judgement is not None and decision.judgement.detailed
         self.counts["episodes"] += decision.episode is not None
+        self.counts["rulings"] += _ruling(decision) is not None
         self.counts["logits"] += decision.logits is not None
         return True
 
@@ -124,6 +127,7 @@ class Export:
         unused = {
             "correct_tool": not self.counts["detailed"],
             KIND_COLUMN: not self.kind,
+            JUDGE_AGREES: not self.counts["rulings"],
             "logits": not self.counts["logits"],
             "episode": not self.counts["episodes"],
             "input": not self.inputs,
@@ -181,6 +185,7 @@ class Export:
             "logits": None if logits is None else np.frombuffer(logits, "<f8").tolist(),
             "input": None if stored is None else msgspec.json.decode(stored),
             KIND_COLUMN: self.kind,
+            JUDGE_AGREES: _ruling(decision) if answered else None,
             "cascade": self.cascade or None,
             "origin": decision.origin or None,
         }
@@ -218,6 +223,11 @@ class Export:
 def has_feedback(decision: Decision) -> bool:
     said = (decision.label, decision.judgement, decision.cloud_judgement)
     return any(each is not None for each in said)
+
+
+def _ruling(decision: Decision) -> int | None:
+    agreement = decision.agreement
+    return int(agreement.grade.correct) if agreement and agreement.judge == MODEL else None
 
 
 def true_answer(decision: Decision) -> Any:

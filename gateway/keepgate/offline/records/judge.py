@@ -16,6 +16,7 @@ from keepgate.kinds.judging import grade
 from keepgate.offline.records.cells import Coded, numbers, truths
 from keepgate.offline.records.records import Bools
 from keepgate.offline.records.table import FORMAT_COLUMN, Table
+from keepgate.offline.records.text_columns import JUDGE_AGREES, JUDGED_BY
 
 UNKNOWN = -1
 _RIGHT = [each for each in Grade if each.correct]
@@ -56,6 +57,8 @@ def detailed(kind: AnswerKind, answers: Coded) -> Bools:
 
 
 def require_fit(table: Table, kind: AnswerKind, predictions: Coded, labels: Coded) -> None:
+    if kind.free_form:
+        return
     mixed = detailed(kind, predictions) != detailed(kind, labels)
     if (mixed := mixed & predictions.given & labels.given).any():
         row = int(mixed.argmax())
@@ -91,6 +94,16 @@ def _note_near_misses(
     )
 
 
+def _follow_rulings(
+    table: Table, kind: AnswerKind, predictions: Coded, cloud: Coded, results: NDArray[np.int8]
+) -> None:
+    """Where a model called the two answers the same, and the config has a model judge."""
+    agrees, given = truths(table, JUDGE_AGREES)
+    for row in np.flatnonzero(agrees & given).tolist():
+        if kind.disputable(*(each.values[each.codes[row]] for each in (predictions, cloud))):
+            results[row] = Grade.RIGHT
+
+
 def judge(
     table: Table, kind: AnswerKind, predictions: Coded | None, labels: Coded | None, stated: bool
 ) -> Verdicts:
@@ -100,6 +113,8 @@ def judge(
     if predictions is not None and labels is not None:
         require_fit(table, kind, predictions, labels)
         results = compare_rows(table, kind, predictions, labels)
+        if not stated and JUDGE_AGREES in table:
+            _follow_rulings(table, kind, predictions, labels, results)
         known, correct = results != UNKNOWN, is_right(results)
         _note_near_misses(table, kind, predictions, labels, known & ~correct)
         if detailed(kind, labels).any():
@@ -110,6 +125,8 @@ def judge(
     # In keepgate's own files `correct` was computed, and goes stale when a label is edited.
     overridden = known if FORMAT_COLUMN in table else np.zeros(len(table), bool)
     said, given = truths(table, "correct")
+    if JUDGED_BY in table:
+        table.notes.append("`correct` is a language model's judgement here, and not a person's")
     given &= ~overridden
     differs = given & known & (said != correct)
     table.note(differs, "follow `correct`, though their label and prediction say otherwise")

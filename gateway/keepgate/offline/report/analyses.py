@@ -3,7 +3,7 @@
 import math
 
 from keepgate.monitor.estimator import MIN_COVERAGE
-from keepgate.offline.report import sections
+from keepgate.offline.report import sections, text_sections
 from keepgate.offline.report.build import Report
 from keepgate.offline.report.sections import Grid, Section, cell, p_cell, span
 from keepgate.offline.report.verdict import WORDS, clipped, describe_cause, describe_dip, safe_point
@@ -166,6 +166,8 @@ def _transfer(report: Report) -> Section | None:
 def all_sections(report: Report) -> list[Section]:
     found = [
         None if math.isnan(report.accuracy) else sections.summary(report),
+        text_sections.confidences(report.confidences),
+        text_sections.model_judge(report.judge),
         sections.results(report),
         sections.reliability(report),
         sections.scan(report),

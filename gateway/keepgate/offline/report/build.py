@@ -8,16 +8,20 @@ import numpy as np
 
 from keepgate.core.judgement import Grade
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
-from keepgate.offline.records.cells import Coded
+from keepgate.monitor.model_judge import CELLS, judge_check
+from keepgate.offline.records.cells import Coded, numbers, truths
 from keepgate.offline.records.episodes import with_episodes
 from keepgate.offline.records.judge import detailed
 from keepgate.offline.records.missing import missing_labels
 from keepgate.offline.records.read import covered_rows
 from keepgate.offline.records.records import Correctness, Records, Source
+from keepgate.offline.records.text_columns import JUDGE_AGREES, JUDGED_BY, TRIAL_COLUMNS
+from keepgate.offline.report.confidences import LUCK, Confidences, compare_confidences
 from keepgate.offline.report.figures import Answers, Figures, figures_of, kept_sums, step_of
 from keepgate.offline.report.groups import OTHER, candidate_columns, distinct_values, largest_groups
 from keepgate_calibrators.band import BandComparison, compare_band
 from keepgate_calibrators.causes import Cause, find_causes
+from keepgate_calibrators.ranking import rank_skill
 from keepgate_calibrators.transfer import Transfer, transfer_matrix
 
 FORMAT = 1
@@ -70,6 +74,12 @@ class Report(Figures):
     band: BandComparison | None
     transfer: Transfer | None
     causes: list[Cause]
+    beats_chance: bool | None
+    """Whether the confidence ranks answers better than luck would. None if the rows are too few."""
+    confidences: Confidences | None
+    """For a chat server's answers, where `score` compared the ways to a confidence."""
+    judge: dict[str, Any] | None
+    """How a judging model's rulings compare with the labels."""
 
 
 def _results(records: Records, answers: Answers) -> dict[str, ResultClass] | None:
@@ -135,6 +145,13 @@ def _without_whole_traffic(figures: Figures, everything: Records) -> Figures:
     return replace(figures, scan=scan, modes=None, **_unknown(*scalars))
 
 
+def _judge(records: Records) -> dict[str, Any] | None:
+    if records.source != "truth" or JUDGED_BY in records.table or JUDGE_AGREES not in records.table:
+        return None
+    passed, ruled = truths(records.table, JUDGE_AGREES)
+    return judge_check(np.bincount((passed + 2 * records.correct)[ruled], minlength=CELLS).tolist())
+
+
 def _unknown(*names: str) -> dict[str, Any]:
     return dict.fromkeys(names, math.nan)
 
@@ -161,9 +178,15 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
         for name, grouping in (candidate_columns(records, names) if scored.any() else {}).items()
     }
     slices_apart = {name: rows.independent()[1] for name, rows in slices.items() if name != OTHER}
+    luck = rank_skill(apart.confidence, apart.correct, apart.weight).p_value
+    table = records.table
+    trials = {name: numbers(table, name)[chosen] for name in TRIAL_COLUMNS if name in table}
     return Report(
         **vars(_without_whole_traffic(figures, everything) if partial else figures),
         format=FORMAT,
+        beats_chance=None if partial or math.isnan(luck) else luck < LUCK,
+        confidences=compare_confidences(trials, apart.correct, apart.weight),
+        judge=_judge(records),
         name=records.table.name,
         bins=bins,
         target=target,

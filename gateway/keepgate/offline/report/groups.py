@@ -14,6 +14,7 @@ from keepgate.offline.records.export import COLUMNS as EXPORTED
 from keepgate.offline.records.read import COLUMNS
 from keepgate.offline.records.records import Records
 from keepgate.offline.records.table import FORMAT_COLUMN, OUTPUT_PREFIX, Table
+from keepgate.offline.records.text_columns import TEXT_COLUMNS
 from keepgate_calibrators.causes import Grouping
 from keepgate_calibrators.scores import Floats
 
@@ -82,7 +83,12 @@ def _answer_name(kind: AnswerKind, answer: Any) -> str | None:
 def candidate_columns(records: Records, slices: Coded | None) -> dict[str, Grouping]:
     """The file's other columns, and what the answers themselves show."""
     table = records.table
-    reserved = {*COLUMNS, "model_hash", *(EXPORTED if FORMAT_COLUMN in table else ())}
+    reserved = {
+        *COLUMNS,
+        *TEXT_COLUMNS,
+        "model_hash",
+        *(EXPORTED if FORMAT_COLUMN in table else ()),
+    }
     names = [n for n in table.columns if n not in reserved and not n.startswith(OUTPUT_PREFIX)]
     found = {name: _grouping(table, name) for name in names}
     if slices is not None:

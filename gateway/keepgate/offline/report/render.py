@@ -40,16 +40,18 @@ def _wrapped(sentences: list[str]) -> list[str]:
     return [line for text in sentences for line in textwrap.wrap(printable(text), _WIDTH)]
 
 
+def section_lines(section: Section) -> list[str]:
+    lines = ["", section.title, "-" * len(section.title), *_wrapped(section.text)]
+    if section.grid is not None:
+        lines += ["", *grid_lines(section.grid)]
+    if section.config is not None:
+        lines += ["", section.config]
+    return lines
+
+
 def as_text(report: Report) -> str:
-    lines = _wrapped(verdict(report))
-    for section in all_sections(report):
-        lines += ["", section.title, "-" * len(section.title)]
-        lines += _wrapped(section.text)
-        if section.grid is not None:
-            lines += ["", *grid_lines(section.grid)]
-        if section.config is not None:
-            lines += ["", section.config]
-    return "\n".join(lines)
+    sections = (line for section in all_sections(report) for line in section_lines(section))
+    return "\n".join([*_wrapped(verdict(report)), *sections])
 
 
 def _document(report: Report) -> dict[str, Any]:

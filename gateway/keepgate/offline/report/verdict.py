@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.offline.report.build import Report
+from keepgate.offline.report.confidences import finding
 from keepgate.offline.report.figures import ScanPoint
 from keepgate.offline.report.groups import OTHER
 from keepgate_calibrators.causes import Cause
@@ -76,7 +77,10 @@ def _ranking(report: Report) -> list[str]:
         return []
     grades = ((0.85, "well"), (0.7, "moderately well"), (0.6, "poorly"), (0.4, "hardly at all"))
     grade = next((word for least, word in grades if report.auroc >= least), "backwards")
-    return [f"It ranks the answers {grade} (AUROC {report.auroc:.3f}; 0.5 is chance)."]
+    sentences = [f"It ranks the answers {grade} (AUROC {report.auroc:.3f}; 0.5 is chance)."]
+    if report.beats_chance is False:
+        sentences.append("On these rows it does not beat chance.")
+    return sentences if report.confidences is None else [*sentences, finding(report.confidences)]
 
 
 def safe_point(report: Report) -> ScanPoint | None:

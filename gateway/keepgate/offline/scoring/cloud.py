@@ -4,7 +4,8 @@ import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,32 @@ from keepgate.offline.scoring.run import Columns
 _IN_FLIGHT = 4
 
 
-async def _ask_all(
-    link: CloudLink, examples: Examples, rows: list[int], per_second: float | None
-) -> tuple[list[Any], Counter[str]]:
-    answers: list[Any] = [None] * len(examples.table)
+@contextmanager
+def batch_link(
+    cloud: CloudSettings,
+    ledger: LedgerSettings,
+    kind: AnswerKind,
+    scope: Scope,
+    judge: CloudSettings | None = None,
+) -> Iterator[CloudLink]:
+    # There is no traffic to take a share of, and a batch can wait for its turn.
+    unhurried = cloud.model_copy(
+        update={"max_share": None, "max_per_second": 0 if cloud.max_per_second == 0 else None}
+    )
+    accounts = ledger if cloud.spend else LedgerSettings(url="sqlite:///:memory:")
+    with visit_states(accounts) as opened:
+        yield CloudLink(unhurried, opened, kind=kind, scope=scope, judge=judge)
+
+
+async def ask_all(
+    link: CloudLink,
+    ask: Callable[[CloudLink, int], Awaitable[Any]],
+    whom: str,
+    rows: list[int],
+    per_second: float | None,
+) -> tuple[dict[int, Any], Counter[str]]:
+    """The answers by row, and the failures by reason."""
+    answers: dict[int, Any] = {}
     failures: Counter[str] = Counter()
     next_turn = time.monotonic()
 
@@ -40,15 +63,14 @@ async def _ask_all(
                 next_turn = turn + 1 / per_second
                 await asyncio.sleep(turn - time.monotonic())
             try:
-                request = CloudRequest(uuid.uuid4().hex, to_json(examples.input(row)))
-                answers[row] = (await link.ask(request, urgent=False)).prediction
+                answers[row] = await ask(link, row)
             except CloudFailure as failure:
                 failures[failure.reason] += 1
             progress.update()
 
     await link.start()
     try:
-        with tqdm(total=len(rows), desc="cloud", unit=" examples", disable=None) as progress:
+        with tqdm(total=len(rows), desc=whom, unit=" examples", disable=None) as progress:
             queue, workers = iter(rows), min(_IN_FLIGHT, link.settings.max_in_flight)
             await asyncio.gather(*(work(queue, progress) for _ in range(workers)))
     finally:
@@ -74,14 +96,13 @@ def ask_cloud(
     if len(rows) < allowed.sum():
         table.notes.append(f"the cloud is asked about {limit:,} random rows; see --cloud-limit")
 
-    # There is no traffic to take a share of, and a batch can wait for its turn.
-    unhurried = cloud.model_copy(
-        update={"max_share": None, "max_per_second": 0 if cloud.max_per_second == 0 else None}
-    )
-    accounts = ledger if cloud.spend else LedgerSettings(url="sqlite:///:memory:")
-    with visit_states(accounts) as opened:
-        link = CloudLink(unhurried, opened, kind=kind, scope=scope)
-        answers, failures = asyncio.run(_ask_all(link, examples, rows, cloud.max_per_second))
+    async def ask(link: CloudLink, row: int) -> Any:
+        request = CloudRequest(uuid.uuid4().hex, to_json(examples.input(row)))
+        return (await link.ask(request, urgent=False)).prediction
+
+    with batch_link(cloud, ledger, kind, scope) as link:
+        found, failures = asyncio.run(ask_all(link, ask, "cloud", rows, cloud.max_per_second))
+    answers = [found.get(row) for row in range(len(table))]
     table.notes.extend(f"{n:,} cloud calls failed: {reason}" for reason, n in failures.items())
 
     answered = np.array([answer is not None for answer in answers])

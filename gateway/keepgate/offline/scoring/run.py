@@ -17,6 +17,7 @@ from keepgate.offline.records.export import ABOUT_THE_MODEL
 from keepgate.offline.records.judge import UNKNOWN, compare_rows, detailed, is_right, require_fit
 from keepgate.offline.records.read import read_weight
 from keepgate.offline.records.table import FORMAT_COLUMN, KIND_COLUMN, OUTPUT_PREFIX, Table, is_text
+from keepgate.offline.records.text_columns import TEXT_COLUMNS
 from keepgate.offline.scoring.examples import Examples
 from keepgate_models import InputError, Model, ModelOutput
 
@@ -26,7 +27,14 @@ _BATCH = 64
 _WIDEST_OUTPUT = 4096
 _NUMBERS = ("weight", "cloud_weight", "review_chance")
 _ANSWERS = ("cloud_prediction", "unweighted_label", "complaint_label")
-_WRITTEN_HERE = (*ABOUT_THE_MODEL, FORMAT_COLUMN, "label", "features", "probabilities")
+_WRITTEN_HERE = (
+    *ABOUT_THE_MODEL,
+    FORMAT_COLUMN,
+    "label",
+    "features",
+    "probabilities",
+    *TEXT_COLUMNS,
+)
 
 
 def _prepared(model: Model, examples: Examples, row: int) -> Any:

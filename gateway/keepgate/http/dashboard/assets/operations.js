@@ -81,9 +81,20 @@ function latencyTable({ bounds, counts }) {
   return [table(["", "Median", "99th percentile"], rows), note("From request to recorded answer, in this process since it started.")];
 }
 
+function modelJudge({ answers, agreement, passed_wrong, failed_right }) {
+  return [
+    h("h3", "The judging model"),
+    h("p", `It agrees with people on ${percent(agreement)} of the ${count(answers)} answers that both judged.`),
+    table(null, [
+      ["Wrong answers that it passed", count(passed_wrong)],
+      ["Right answers that it failed", count(failed_right)],
+    ]),
+  ];
+}
+
 export function showOperations(overview) {
   const { stats, cloud, audits, latency, time } = overview;
   fill("outcomes", outcomes(stats));
-  fill("cloud", cloudHealth(cloud, audits, time, cloudTrouble(overview)));
+  fill("cloud", [cloudHealth(cloud, audits, time, cloudTrouble(overview)), stats.judge && modelJudge(stats.judge)]);
   fill("latency", latencyTable(latency));
 }

@@ -7,6 +7,7 @@
 import { h } from "./dom.js";
 import { callForm } from "./review-calls.js";
 import { edgeAnswer, jsonField, keyButton, saveButton, saveOnEnter, stated, suggesting } from "./review-controls.js";
+import { textForm } from "./review-text.js";
 
 const CLASS_KEYS = "1234567890";
 
@@ -45,6 +46,6 @@ function jsonForm({ answer, text }, submit) {
   ];
 }
 
-const FORMS = { class: classForm, calls: callForm, json: jsonForm };
+const FORMS = { class: classForm, calls: callForm, json: jsonForm, text: textForm };
 
 export const reviewForm = (item, submit) => FORMS[item.form](item, submit);
