@@ -146,6 +146,20 @@ def test_a_rare_class_escalates_until_it_is_learned(make_site):
     assert site.send([[0.05, -3.05]], ["other"])[0].prediction == "refund"
 
 
+def test_a_flawless_head_still_escalates_a_new_class_and_a_borderline_input(site):
+    site.send(*site.traffic(500, spread=0.3))
+    assert site.learn("--write")["kept_disagreement"] == 0
+    replies = site.send([[3, 0], [0, -3], [40, 40], [1.5, 1.5]], ["other"] * 4)
+    assert [reply.outcome for reply in replies] == ["kept"] + ["escalated"] * 3
+
+
+def test_traffic_that_has_only_just_changed_cannot_be_certified_yet(site):
+    site.send(*site.traffic(300))
+    points, truth = site.traffic(168)
+    site.send([[x, y + 900] for x, y in points], truth)
+    assert site.learn()["cause"] == "unfamiliar"
+
+
 def test_labels_that_reviewers_skipped_count_as_wrong(site):
     points, truth = site.traffic(900, spread=0.5)
     site.send(points, truth, labels=[label if row % 2 else None for row, label in enumerate(truth)])

@@ -63,7 +63,7 @@ def test_a_head_answers_and_doubts_what_is_far_from_all_it_has_seen(headed):
     model = headed()
     output = answer(model, *CENTRES[:3].tolist(), [40, 40], [1e30, 0])
     assert output.predictions[:3] == NAMES[:3]
-    assert output.confidence[:3].min() > 0.95 > 0.05 > output.confidence[3:].max()
+    assert output.confidence[:3].min() > 0.95 and np.isnan(output.confidence[3:]).all()
     assert answer(model, [3, 0]).confidence[0] == pytest.approx(output.confidence[0], abs=1e-5)
 
 
@@ -138,4 +138,4 @@ def test_a_class_that_is_not_learned_is_doubted():
     points, labels = blobs(300, spread=0.5)
     target = np.array([{"billing": 0, "login": 1, "shipping": -1}[each] for each in labels])
     _, confidence = fitted(np.float32(points), target, 2).answer(CENTRES[:3])
-    assert confidence[:2].min() > 0.95 > 0.05 > confidence[2]
+    assert confidence[:2].min() > 0.95 and np.isnan(confidence[2])

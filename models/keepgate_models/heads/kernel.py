@@ -61,10 +61,13 @@ class Kernel:
     sharpness: float
 
     def answer(self, features: Array) -> tuple[Array, Array]:
-        """Each row's likeliest class, and its chance against the strongest rival."""
+        """Each row's likeliest class, and its chance against the strongest rival.
+
+        Where "none of these" is likelier still, there is no chance that a threshold could pass.
+        """
         shares = with_none_of_these(self.space.likeness(features) @ self.weights)
         rows, best = np.arange(len(shares)), shares[:, :-1].argmax(axis=1)
         top = shares[rows, best]
         shares[rows, best] = -np.inf
         lead = self.sharpness * (top - shares.max(axis=1))
-        return best, np.exp(-np.logaddexp(0, -lead))
+        return best, np.where(top < shares[:, -1], np.nan, np.exp(-np.logaddexp(0, -lead)))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.errors import ConfigError
 from keepgate.offline.learning.exam import Exam, rows_to_run, sit_exam
 from keepgate.offline.learning.learner import Learner
 from keepgate.offline.learning.lessons import Lessons
@@ -32,12 +32,15 @@ Obstacle = Literal[
     "too_few_rows",
     "too_few_classes",
     "unseen_traffic",
+    "unfamiliar",
     "bad_teacher",
     "not_certified",
     "not_better",
 ]
 LEAST_GAIN = 0.01
 """The share of the traffic that a new head must keep beyond the set in force."""
+_FEWEST_ERRORS_TO_RESCALE = 10
+"""With fewer, a fitted scale is nearly flat, and would call a doubtful answer certain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +112,7 @@ def learn(
     model, veto = HeadedModel(learner.base, head), learner.veto_share
     exam = sit_exam(run, model, learner.in_force, split, rows, source, kind, veto is not None)
     if np.isnan(exam.records.confidence[exam.records.known]).all():
-        raise RequestError(f"the model cannot read the newest inputs: {[*run.refused, ''][0]}")
+        return replace(found, obstacle="unfamiliar", warnings=_passed_over(run))
     number = _count_try(learner, run, trained, syllabus, exam.records)
     tuning = _certify(learner, exam, goal, number, missing_at_random)
     before, within_goal = exam.standing(goal, missing_at_random)
@@ -192,7 +195,8 @@ def _count_try(
 def _certify(learner: Learner, exam: Exam, goal: Goal, number: int, at_random: bool) -> Tuning:
     strict = replace(goal, level=1 - (1 - goal.level) * share_of_risk(number))
     # The head has calibrated itself on other rows. This only rescales, and keeps its order.
-    recipe = Recipe("beta")
+    errors = (exam.records.known & ~exam.records.correct).sum()
+    recipe = Recipe("beta" if errors >= _FEWEST_ERRORS_TO_RESCALE else "none")
     if learner.veto_share is not None and exam.records.scores.features is not None:
         recipe = replace(recipe, novelty="input", novelty_share=learner.veto_share)
     served = learner.configured.config.policy

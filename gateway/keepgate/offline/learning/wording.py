@@ -76,6 +76,11 @@ def _obstacle(found: Learning) -> str:
                 f"No {answers} speak for {found.unseen:.0%} of the newest traffic, so no head can "
                 f"be certified for it. {remedy}"
             )
+        case "unfamiliar":
+            return (
+                f"The held-out inputs are unlike all that the head learned from. Wait for more "
+                f"{answers} on such inputs."
+            )
         case "bad_teacher":
             assert found.teacher is not None
             return (
