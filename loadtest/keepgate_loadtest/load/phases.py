@@ -19,7 +19,8 @@ from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.drift import SCENARIOS
 from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
 from keepgate_loadtest.load.generator import Phase
-from keepgate_models import Model, ModelSettings
+from keepgate_models import ModelSettings
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
 from keepgate_models.text import decode_text
 
@@ -33,7 +34,7 @@ Example = tuple[dict[str, Any], Any]
 
 
 def scored_examples(
-    data: Path, settings: ModelSettings, model: Model, kind: AnswerKind
+    data: Path, settings: ModelSettings, model: LoadedModel, kind: AnswerKind
 ) -> list[Example]:
     """Examples as `score` reads them."""
     examples = read_examples(data, {}, settings, model, kind)
