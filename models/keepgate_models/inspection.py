@@ -131,7 +131,8 @@ class Inspection:
         if sum(size != 1 for size in self._shape(info.name)) > 1:
             raise ModelError(
                 f"output {info.name!r} has shape {list(self._shape(info.name))} for one example, "
-                "not one score for each class; export a model with a classification head"
+                "not one score for each class; export a model with a classification head, or set "
+                "edge.task: boxes if it is a detector"
                 ", or, if it gives features, set edge.embedding (`keepgate init --embedding`)"
             )
         origin = self._graph.origin(info.name)

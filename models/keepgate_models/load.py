@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.embedder import Embedder
 from keepgate_models.files import ModelFiles
 from keepgate_models.heads.features import INNER
@@ -40,6 +41,8 @@ def _build(settings: ModelSettings, inner: bool) -> LoadedModel:
         return load_plugin(settings.plugin, settings)
     if settings.model is None:
         raise ModelError("there is no model to load; set edge.model or edge.plugin")
+    if settings.task == "boxes":
+        return OnnxDetector(settings.model, settings)
     if settings.task == "tools":
         from keepgate_models import toolcaller
 

@@ -13,7 +13,10 @@ from keepgate_models.signature import TensorInfo
 _SHAPES_SCORES: dict[str, Any] = {
     "confidence_output": True,
     "features": True,
-    "image": {"size", "resize", "interpolation", "divide_by", "mean", "std", "channels", "layout"},
+    "image": {
+        *("size", "resize", "longest", "letterbox", "interpolation"),
+        *("divide_by", "mean", "std", "channels", "layout"),
+    },
     "text": {"max_length"},
 }
 

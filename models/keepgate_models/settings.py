@@ -19,12 +19,14 @@ from pydantic import (
 from keepgate_models.loader import FACTORY_NAME, beside_config, path_beside_config
 
 ScoreKind = Literal["logits", "probabilities"]
+BoxFormat = Literal["yolo", "yolov5", "suppressed", "detr", "detr_sigmoid"]
+_TASKS = ("classification", "tools", "text", "chat", "boxes")
 
 
 def _task(name: str, info: ValidationInfo) -> str:
-    if name not in ("classification", "tools", "text", "chat") and not re.match(FACTORY_NAME, name):
+    if name not in _TASKS and not re.match(FACTORY_NAME, name):
         raise ValueError(
-            f"{name!r} is not a task; use 'classification', 'tools', 'text', 'chat', or your "
+            f"{name!r} is not a task; use {', '.join(map(repr, _TASKS))}, or your "
             "own kind of answer as package.module:factory or file.py:factory"
         )
     return beside_config(name, info)
@@ -63,6 +65,10 @@ class ImageSettings(_Settings):
     """The side, or [height, width], that the model sees. Default: the model's own."""
     resize: _Count | None = None
     """Scale the shorter side to this, then crop the centre. Default: stretch to `size`."""
+    longest: _Count | None = None
+    """With `resize`: crop nothing, and scale less if the longer side would pass this."""
+    letterbox: bool | None = None
+    """Scale the whole picture to fit `size`, and pad it with grey. Default: for YOLO only."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     """How pixels are resampled."""
     divide_by: float = Field(255, gt=0)
@@ -77,6 +83,39 @@ class ImageSettings(_Settings):
     """Channels first or last. Default: read from the model's input shape."""
     max_pixels: _Count = 25_000_000
     """A larger image is refused before it is decoded."""
+
+    @model_validator(mode="after")
+    def _one_framing(self) -> Self:
+        if self.letterbox and self.resize:
+            raise ValueError("letterbox and resize exclude each other; keep one")
+        if self.longest and (self.size or not self.resize):
+            raise ValueError("longest goes with resize, and without size")
+        return self
+
+
+class BoxSettings(_Settings):
+    """For `task: boxes`: what must be right, and how a detector's output is read."""
+
+    question: Literal["presence", "count", "frame"] = "presence"
+    """For each class: whether there is one, how many there are, or where each is."""
+    classes: Annotated[list[_Label], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """The classes that the question is about. Default: all."""
+    min_score: float = Field(0.25, gt=0, lt=1)
+    """The answer is the boxes from this score up. Weaker ones only shape the confidence."""
+    tolerance: int = Field(0, ge=0, strict=True)
+    """For `count`: by how many a right count may be off."""
+    iou: float = Field(0.5, gt=0, le=1)
+    """For `frame`: the least intersection over union at which two boxes match."""
+    format: BoxFormat | None = None
+    """The layout of the model's outputs. Default: settled at start, from their shapes."""
+    nms_iou: float | None = Field(None, gt=0, le=1)
+    """A box that overlaps a stronger one by more is dropped. Default: 0.7; 0.45 for yolov5."""
+
+    @model_validator(mode="after")
+    def _fits_the_question(self) -> Self:
+        if self.tolerance and self.question != "count":
+            raise ValueError("tolerance is for question: count; remove it, or ask that")
+        return self
 
 
 class TextSettings(_Settings):
@@ -103,8 +142,8 @@ class ModelSettings(_Settings):
     model: _File | None = None
     """An ONNX file. Without it (or `plugin`), each request carries its own engine's answer."""
     task: Annotated[str, AfterValidator(_task)] = "classification"
-    """An answer's kind: `classification`, `tools`, `text`, `chat`, or your own, named like
-    `plugin`."""
+    """An answer's kind: `classification`, `tools`, `text`, `chat`, `boxes`, or your own, named
+    like `plugin`."""
     plugin: Annotated[str, Field(pattern=FACTORY_NAME), AfterValidator(beside_config)] | None = None
     """`package.module:factory` or `file.py:factory`: your own model, built from these settings."""
     scores: ScoreKind | None = None
@@ -125,6 +164,8 @@ class ModelSettings(_Settings):
     """How an image file becomes the model's input."""
     text: TextSettings | None = None
     """How text becomes the model's input."""
+    boxes: BoxSettings | None = None
+    """What a detector's boxes must get right."""
     embedding: EmbeddingSettings | None = None
     """Says that the model gives features for a head."""
     head: _File | None = None
@@ -136,8 +177,18 @@ class ModelSettings(_Settings):
     threads: int = Field(1, ge=0, le=1024, strict=True)
     """Threads for one inference; 0 means one for each core."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_detector_takes_images(cls, keys: Any) -> Any:
+        runs_one = isinstance(keys, dict) and keys.get("task") == "boxes" and keys.get("model")
+        if runs_one and not any(map(keys.get, ("plugin", "image"))):
+            return {**keys, "image": {}}
+        return keys
+
     @model_validator(mode="after")
     def _no_rival_keys(self) -> Self:
+        if self.boxes and self.task != "boxes":
+            raise ValueError("boxes needs `task: boxes`; add that, or remove it")
         for rivals in (("features", "image", "text"), ("labels", "labels_file")):
             given = [key for key in rivals if getattr(self, key) is not None]
             if len(given) > 1:

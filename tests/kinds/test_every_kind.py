@@ -15,6 +15,7 @@ from keepgate.kinds.judging import judge
 from keepgate.offline.records.read import read_records
 from support.clouds import FaultyCloud, reply
 from support.commands import answer, succeed, write_rows
+from support.detectors import box
 from support.gateway import own, write_config
 from support.pages import files_on
 from support.toolcalls import call
@@ -47,6 +48,14 @@ KINDS = {
         [],
         "dim",
         [{"arguments": {}}],
+    ),
+    "boxes": Case(
+        "boxes",
+        [box(0.9)],
+        [box(0.1, "dog"), box(corners=(0, 0, 9, 9))],
+        [],
+        "person",
+        [box(corners=(9, 9, 0, 0))],
     ),
     "spans": Case(
         "spans.py:load",

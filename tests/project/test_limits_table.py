@@ -16,6 +16,7 @@ from keepgate.http import dispatcher, server
 from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
 from keepgate.kinds import catalog, classes, engines, text_judges, values
+from keepgate.kinds.boxes.reading import MAX_BOXES
 from keepgate.ledger import recorder
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings
@@ -53,6 +54,7 @@ CONSTANTS = {
     "an answer or a label": [values.MAX_ANSWER_BYTES],
     "a label that is a class": [classes.MAX_CLASS_LENGTH],
     "a text whose word errors": [text_judges.MAX_ALIGNED_WORDS],
+    "boxes in": [MAX_BOXES],
     "`edge.logits`": [engines.MAX_LOGITS],
     "`tools`": [catalog.MAX_REQUEST_TOOLS_BYTES],
     "time to check a tool call": [catalog._CPU_SECONDS],

@@ -66,7 +66,8 @@ def load(
 
 def _check_class_names(loaded: Loaded) -> None:
     """A misspelt name would silently protect nothing."""
-    known = [class_name(label) for label in loaded.edge.labels or ()]
+    known = [class_name(label) for label in loaded.edge.labels or loaded.edge.kind.known_names]
+    among = "labels" if loaded.edge.labels else "classes that are judged"
     policy = loaded.config.policy
     named: dict[str, Iterable[str]] = {
         "policy.always_escalate": policy.always_escalate,
@@ -77,7 +78,7 @@ def _check_class_names(loaded: Loaded) -> None:
         if known and (strangers := sorted(set(names) - set(known))):
             close = difflib.get_close_matches(strangers[0], known, cutoff=0) or known[:3]
             raise ConfigError(
-                f"{key} names {strangers[0]!r}, which is not one of the labels; "
+                f"{key} names {strangers[0]!r}, which is not one of the {among}; "
                 f"the nearest are {', '.join(map(repr, close))}"
             )
 

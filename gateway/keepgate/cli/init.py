@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ruamel.yaml import YAML
 
@@ -18,11 +18,14 @@ from keepgate.config.rewrite import edit_config
 from keepgate.core.errors import ConfigError
 from keepgate.core.files import write_atomically
 from keepgate.offline.onboarding import embedding
+from keepgate.offline.onboarding.detector import discover_detector
 from keepgate.offline.onboarding.discover import Discovery, discover
 from keepgate.offline.onboarding.template import config_text
+from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.onnx_model import OnnxModel
+from keepgate_models.settings import BoxFormat
 
-_KEYS = ("scores", "output", "confidence_output", "labels", "labels_file", "features")
+_KEYS = ("scores", "output", "confidence_output", "labels", "labels_file", "features", "format")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--confidence-output", metavar="NAME", help="the model's own confidence, from 0 to 1"
     )
+    parser.add_argument("--format", choices=get_args(BoxFormat), help="a detector's output layout")
     labels = parser.add_mutually_exclusive_group()
     labels.add_argument("--labels", type=_names, metavar="A,B", help="classes, in output order")
     labels.add_argument("--labels-file", type=Path, metavar="FILE", help="one class to a line")
@@ -60,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     what = config if name is None else f"{name} to {config}"
     file = f"-c {shlex.quote(str(config))}"
     option = file if name is None else f"{file} --model {name}"
+    if args.format:
+        given["boxes"] = {"format": given.pop("format")}
     url = args.model and init_chat.url_in(args.model)
     if url or args.model is None:
         _refuse_flags(args, (*_KEYS, "embedding"), "a model; name its file")
@@ -76,7 +82,9 @@ def run(args: argparse.Namespace) -> int:
             _write(config, existing, name, embedding.config_text(found, config.parent, shared))
             print(f"Wrote {what}.", *embedding.next_steps(found, file, option, shared), sep="\n")
             return 0
-        found = discover(path, given, _ask) if path else None
+        found = None
+        if path:
+            found = discover_detector(path, given, _ask) or discover(path, given, _ask)
         _write(config, existing, name, config_text(found, config.parent))
         if found:
             _describe(found)
@@ -150,6 +158,9 @@ def _ask(key: str, question: str, choices: Sequence[str]) -> str:
 
 
 def _describe(found: Discovery) -> None:
+    if isinstance(found.model, OnnxDetector):
+        print(*found.notes, sep="\n")
+        return
     if not isinstance(model := found.model, OnnxModel):
         print("A tool-calling model: it takes text and answers with calls.")
         return

@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         type=Path,
         metavar="DATA",
-        help="a CSV, JSON Lines or NPZ file with input and label, or a folder for each class",
+        help="a CSV, JSON Lines or NPZ file with input and label, or a folder for each class; "
+        "for a detector, also COCO JSON or a folder of photos with YOLO text files",
     )
     add_output_argument(parser)
     add_column_argument(parser, "input=pixels")

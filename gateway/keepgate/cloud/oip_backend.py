@@ -21,6 +21,7 @@ from keepgate.core.oip.tensors import read_tensors, split_body, write_tensor
 from keepgate.kinds.base import AnswerKind
 from keepgate_models import InputError, ModelError
 from keepgate_models.files import ModelFiles
+from keepgate_models.inputs.framing import Placement
 
 # A smaller input is converted in less time than handing it to a thread takes.
 _LARGEST_INLINE = 64 * 1024
@@ -50,9 +51,9 @@ class OipBackend:
                 or self._settings.text
                 or len(request.input_json) > _LARGEST_INLINE
             ):
-                body, headers = await asyncio.to_thread(self._body, converter, request)
+                body, headers, placement = await asyncio.to_thread(self._body, converter, request)
             else:
-                body, headers = self._body(converter, request)
+                body, headers, placement = self._body(converter, request)
             response = await self._endpoint.send("POST", self._endpoint.url, request, body, headers)
         except CloudFailure as failure:
             if failure.reason in ("cloud_rejected", "cloud_wrong_url"):
@@ -64,7 +65,9 @@ class OipBackend:
             outputs = read_tensors(_outputs(head).outputs, binary)
         except RequestError as error:
             raise CloudFailure("cloud_bad_reply", f"in the reply, {error}") from None
-        return self._answers.read(outputs)
+        if len(response.content) > _LARGEST_INLINE:
+            return await asyncio.to_thread(self._answers.read, outputs, placement)
+        return self._answers.read(outputs, placement)
 
     async def _get_converter(self, request: CloudRequest) -> InputConverter:
         async with self._fetching:
@@ -99,10 +102,10 @@ class OipBackend:
 
     def _body(
         self, converter: InputConverter, request: CloudRequest
-    ) -> tuple[bytes, dict[str, str]]:
+    ) -> tuple[bytes, dict[str, str], Placement | None]:
         settings = self._settings
         try:
-            arrays = converter.tensors(msgspec.json.decode(request.input_json))
+            arrays, placement = converter.tensors(msgspec.json.decode(request.input_json))
         except InputError as error:
             raise CloudFailure("cloud_rejected", in_cloud_terms(error)) from None
         binary: list[bytes] | None = [] if settings.binary else None
@@ -116,9 +119,9 @@ class OipBackend:
             )
         )
         if binary is None:
-            return head, {}
+            return head, {}, placement
         headers = {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(head))}
-        return b"".join([head, *binary]), headers
+        return b"".join([head, *binary]), headers, placement
 
 
 def _outputs(head: bytes) -> InferResponse:

@@ -11,6 +11,7 @@ from keepgate.core.oip.tensors import DTYPES, Array
 from keepgate_models import InputError, ModelError, ModelSettings
 from keepgate_models.files import ModelFiles
 from keepgate_models.inputs.choose import choose_input
+from keepgate_models.inputs.framing import Placement
 from keepgate_models.tensors import FREE, TensorReader
 
 
@@ -43,14 +44,15 @@ class InputConverter:
             )
             self._reader = choose_input(readers, steps, ModelFiles())
 
-    def tensors(self, example: Any) -> dict[str, Array]:
+    def tensors(self, example: Any) -> tuple[dict[str, Array], Placement | None]:
+        """Also where the picture lies in them, if one was framed here."""
         if self._send_file:
-            return self._file(example)
+            return self._file(example), None
         if self._reader is None:
             named = example if isinstance(example, dict) else {"input": example}
-            return {name: _in_its_own_shape(name, value) for name, value in named.items()}
-        feed = self._reader.read(example)
-        return {name: rows[0] if name in self._unbatched else rows for name, rows in feed.items()}
+            return {name: _in_its_own_shape(name, value) for name, value in named.items()}, None
+        feed, placement = self._reader.read_placed(example)
+        return {n: rows[0] if n in self._unbatched else rows for n, rows in feed.items()}, placement
 
     def _file(self, example: Any) -> dict[str, Array]:
         try:

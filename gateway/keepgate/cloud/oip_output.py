@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from keepgate.cloud.oip_input import in_cloud_terms
 from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure
 from keepgate.core.names import class_name
 from keepgate.core.oip.tensors import Array
 from keepgate.kinds.base import AnswerKind
-from keepgate_models import ModelSettings
+from keepgate_models import ModelError, ModelSettings
 from keepgate_models.files import ModelFiles, read_labels
+from keepgate_models.inputs.framing import Placement
 from keepgate_models.scoring import Head
 
 # Another keepgate's answer comes first: its model's own scores know nothing of its cloud.
@@ -32,7 +34,12 @@ class AnswerReader:
         self._by_position = bool(own) or any(isinstance(name, str) for name in edge_labels or ())
         self._scored = kind.chosen_by_scores or bool(own or settings.scores)
 
-    def read(self, outputs: Mapping[str, Array]) -> CloudAnswer:
+    def read(self, outputs: Mapping[str, Array], placement: Placement | None = None) -> CloudAnswer:
+        try:
+            if (whole := self._kind.from_tensors(outputs, self._labels, placement)) is not None:
+                return CloudAnswer(whole)
+        except ModelError as error:
+            raise _misread(in_cloud_terms(error)) from None
         name = self._choose(outputs)
         values = outputs[name]
         if self._scored and (values.size != 1 or values.dtype.kind == "f"):

@@ -41,4 +41,4 @@ class Judgement(msgspec.Struct, array_like=True, frozen=True, gc=False):
     names: tuple[str, ...] | None = ()
     """The names in the label. None if the answer was called wrong, and no label was given."""
     given_names: tuple[str, ...] = ()
-    """The names in the answer."""
+    """The names in the answer, less any of which it may have missed a case."""

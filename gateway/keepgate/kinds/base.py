@@ -13,6 +13,8 @@ from keepgate.core.parsing import to_json
 from keepgate.kinds.completion import Completion, UnusableAnswer
 from keepgate.kinds.tokens import Token, joint_probability
 from keepgate.kinds.values import parsed_value
+from keepgate_models.inputs.framing import Placement
+from keepgate_models.tensors import Array
 
 
 class Prompt(NamedTuple):
@@ -84,6 +86,12 @@ class AnswerKind:
     """Every answer that the model can give, if they are few."""
     free_form = False
     """Any text is an answer, spelt as it stands, and a label may have another form."""
+    known_names: Sequence[str] = ()
+    """Every name that `names` can give, where that is known and they are not `classes`."""
+    derives_confidence = False
+    """Its own settings shape the confidence, so none carries over to another `identity`."""
+    annotates_photos = False
+    """Its labels may come as COCO JSON or YOLO text files."""
     chosen_by_scores = False
     """Numbers from a model are scores for its classes, and not the answer itself."""
     converses = False
@@ -103,6 +111,23 @@ class AnswerKind:
             self.read(value := msgspec.json.decode(text))
             return value
         return text
+
+    def from_tensors(
+        self,
+        outputs: Mapping[str, Array],
+        labels: Sequence[Any] | None,
+        placement: Placement | None,
+    ) -> Any:
+        """The value that a cloud model's outputs hold together, or None. Raises ModelError."""
+        return None
+
+    def rescaled(self, answer: Any, x: float, y: float) -> Any:
+        """The answer for the same picture, `x` times as wide and `y` times as high."""
+        return answer
+
+    def found_names(self, answer: Any, label: Any) -> Sequence[str]:
+        """The names of which the answer missed nothing. With no label, it was called wrong."""
+        return self.names(answer)
 
     def detailed(self, answer: Any) -> bool:
         """Whether `judge` tells all five grades apart for this answer."""

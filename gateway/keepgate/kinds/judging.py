@@ -23,7 +23,7 @@ def judge(kind: AnswerKind, answer: Any, label: Any) -> Judgement:
         f"{kind.name}/{kind.version}",
         kind.detailed(label),
         tuple(kind.names(kind.spelt_like(answer, label))),
-        () if answer is None else tuple(kind.names(answer)),
+        () if answer is None else tuple(kind.found_names(answer, label)),
     )
 
 
@@ -37,7 +37,8 @@ def _as_stated(kind: AnswerKind, answer: Any, correct: bool, correct_tool: bool)
         return structs.replace(own, grade=Grade.MISSED_CALL, names=None)
     if correct_tool and own.detailed:
         return structs.replace(own, grade=Grade.WRONG_ARGUMENTS)
-    return structs.replace(own, grade=Grade.WRONG, names=None)
+    found = tuple(kind.found_names(answer, None))
+    return structs.replace(own, grade=Grade.WRONG, names=None, given_names=found)
 
 
 def add_cloud_answer(

@@ -6,6 +6,7 @@ from typing import Any
 
 from keepgate.core.errors import ConfigError
 from keepgate.kinds.base import AnswerKind
+from keepgate.kinds.boxes.kind import Boxes
 from keepgate.kinds.catalog import load_catalog
 from keepgate.kinds.chat import Chat
 from keepgate.kinds.class_or_calls import ClassOrCalls
@@ -17,6 +18,7 @@ from keepgate.kinds.user_kind import UserKind
 from keepgate_models import ModelError, ModelSettings
 from keepgate_models.files import ModelFiles
 from keepgate_models.loader import load_factory
+from keepgate_models.settings import BoxSettings
 
 
 def load_kind(
@@ -51,6 +53,8 @@ def load_kind(
                 "or set edge.task to classification or tools"
             )
         return Text(judge)
+    if task == "boxes":
+        return Boxes(settings.boxes or BoxSettings(), classes)
     try:
         factory = load_factory(task, "edge.task", files or ModelFiles())
     except ModelError as error:

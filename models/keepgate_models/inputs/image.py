@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
+from keepgate_models.inputs.framing import Placement, place, sample_bilinear
 from keepgate_models.inputs.numeric import Feed, NumericInput, unwrap
 from keepgate_models.protocol import InputError, ModelError
 from keepgate_models.settings import ImageSettings
@@ -21,6 +22,8 @@ _DECODERS: dict[bytes, Any] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
 }
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+_PADDING = 114
+"""The grey that YOLO models are trained with."""
 _LARGE_PIXELS = 4_000_000
 _ONE_LARGE_IMAGE = threading.Lock()
 """Decoded, a large photo takes 100 MB or more, so the models of one process take turns."""
@@ -67,6 +70,10 @@ class ImageInput(NumericInput):
         else:
             own = (1, *shape) if len(shape) == 2 else (FREE, FREE, FREE)
         size = (settings.size,) * 2 if isinstance(settings.size, int) else settings.size
+        if settings.longest and settings.resize:
+            if own[1:] != (FREE, FREE):
+                raise ModelError(f"shape {list(shape)} has one size; remove edge.image.longest")
+            size = (settings.resize, settings.resize)
         height, width = size or own[1:]
         if FREE in (height, width):
             raise ModelError(f"set edge.image.size: shape {list(shape)} does not show it")
@@ -82,11 +89,17 @@ class ImageInput(NumericInput):
         return first, channels, height, width
 
     def read(self, example: Any) -> Feed:
+        return self.read_placed(example)[0]
+
+    def read_placed(self, example: Any) -> tuple[Feed, Placement]:
         file = unwrap(example)
         if not isinstance(file, str | bytes):
-            return super().read(example)
-        image = self._decode(_from_base64(file) if file[:3] not in _DECODERS else file)
-        return self._feed(np.atleast_3d(np.asarray(image)))
+            feed, size = super().read(example), (self._width, self._height)
+            if (tensor := feed[self._name]).ndim == 4:
+                size = tensor.shape[3:1:-1] if self._channels_first else tensor.shape[2:0:-1]
+            return feed, Placement(size, size, size)
+        image, placement = self._decode(_from_base64(file) if file[:3] not in _DECODERS else file)
+        return self._feed(np.atleast_3d(np.asarray(image))), placement
 
     def samples(self) -> list[Feed]:
         shape = (self._height, self._width, len(self._mode))
@@ -104,7 +117,7 @@ class ImageInput(NumericInput):
             pixels = (pixels / np.float32(self._settings.divide_by) - self._mean) / self._std
         return {self._name: self._reader.read(_arrange(pixels, self._channels_first))}
 
-    def _decode(self, file: Any) -> Image.Image:
+    def _decode(self, file: Any) -> tuple[Image.Image, Placement]:
         if file[:3] not in _DECODERS:
             raise InputError("input is not a PNG or JPEG image; send such a file, as base64")
         try:
@@ -120,21 +133,27 @@ class ImageInput(NumericInput):
                     image = image.convert("RGBA")
                 if image.mode != self._mode:
                     image = image.convert(self._mode)
-                return self._frame(image)
+                placement = place(image.size, (self._width, self._height), self._settings)
+                return self._frame(image, placement), placement
         except InputError:
             raise
         except Exception as error:  # Pillow has no one class for a damaged file.
             raise InputError(f"the image is damaged ({error}); send the whole file") from error
 
-    def _frame(self, image: Image.Image) -> Image.Image:
-        resampling = Image.Resampling[self._settings.interpolation.upper()]
-        if self._settings.resize is None:
-            return image.resize((self._width, self._height), resampling)
-        width, height = (self._settings.resize * side // min(image.size) for side in image.size)
-        self._check_size(width, height, "the image is so narrow that resizing it would make")
-        left, top = round((width - self._width) / 2), round((height - self._height) / 2)
-        image = image.resize((width, height), resampling)
-        return image.crop((left, top, left + self._width, top + self._height))
+    def _frame(self, image: Image.Image, placement: Placement) -> Image.Image:
+        settings, (width, height) = self._settings, placement.scaled
+        if settings.resize:
+            self._check_size(width, height, "the image is so narrow that resizing it would make")
+        if settings.letterbox and settings.interpolation == "bilinear":
+            pixels = sample_bilinear(np.atleast_3d(np.asarray(image)), placement.scaled)
+            image = Image.frombytes(self._mode, placement.scaled, pixels.tobytes())
+        else:
+            image = image.resize(placement.scaled, Image.Resampling[settings.interpolation.upper()])
+        if placement.scaled == placement.frame:
+            return image
+        frame = Image.new(self._mode, placement.frame, (_PADDING,) * len(self._mode))
+        frame.paste(image, placement.offset)
+        return frame
 
     def _check_size(self, width: int, height: int, what: str) -> None:
         if width * height > self._settings.max_pixels:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keepgate_models.inputs.framing import Placement
 from keepgate_models.protocol import InputError, ModelError
 from keepgate_models.tensors import FREE, Array, TensorReader
 
@@ -51,6 +52,10 @@ class NumericInput:
         if self._only and self._columns and example.keys() != {self._only}:
             return {self._only: np.hstack(list(self._by_name(self._columns, example).values()))}
         return self._by_name(self.tensors, example)
+
+    def read_placed(self, example: Any) -> tuple[Feed, Placement | None]:
+        """Also where the picture lies in the tensor, if the example is one."""
+        return self.read(example), None
 
     def _by_name(self, readers: Mapping[str, TensorReader], example: dict[Any, Any]) -> Feed:
         if not example.keys() >= readers.keys():

@@ -1,6 +1,5 @@
 """Work out a model's `edge` keys from the model and the files that its exporter left beside it."""
 
-import ast
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,8 @@ from pydantic import ValidationError
 
 from keepgate.core.errors import ConfigError
 from keepgate_models import Model, ModelError, ModelSettings, load_model
+from keepgate_models.class_names import NAME_KEYS, class_names
+from keepgate_models.detection.outputs import UnknownFormat
 from keepgate_models.inspection import UnknownOutput, UnknownScores
 from keepgate_models.onnx_model import OnnxModel, ToolCallerModel
 from keepgate_models.text import decode_text
@@ -18,7 +19,6 @@ from keepgate_models.text import decode_text
 Ask = Callable[[str, str, Sequence[str]], str]
 """Given a key, a question and the choices, returns the user's choice."""
 
-_LABEL_KEYS = ("labels", "id2label", "names", "classes", "class_names", "label_names")
 _WIDE = 128
 
 
@@ -56,6 +56,9 @@ def load_checked(edge: dict[str, Any], ask: Ask) -> Model:
             edge["task"] = "tools"
         except UnknownOutput as error:
             edge["output"] = ask("output", "Which output holds the class scores?", error.choices)
+        except UnknownFormat as error:
+            question = "The detector does not show the layout of its output."
+            edge["boxes"] = {"format": ask("format", question, error.choices)}
         except UnknownScores:
             question = "The model does not show whether it gives logits or probabilities."
             edge["scores"] = ask("scores", question, ["logits", "probabilities"])
@@ -100,8 +103,8 @@ def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
     config = beside(path, "config.json")
     sources = [("its metadata", model.metadata), (str(config), read_json(config))]
     for source, values in sources:
-        for key in _LABEL_KEYS:
-            names = _class_names(values.get(key))
+        for key in NAME_KEYS:
+            names = class_names(values.get(key))
             if names and len(names) == len(own) == len(set(map(str, names))):
                 found.edge["labels"] = names
                 found.notes.append(f"The class names come from {source}.")
@@ -113,17 +116,3 @@ def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
     found.notes.append("Its classes have no names, so answers are ids; see edge.labels.")
     if len(own) >= _WIDE:
         found.notes.append(f"If these are {len(own)} features, run this again with --embedding.")
-
-
-def _class_names(value: Any) -> list[Any] | None:
-    """From a list or an {id: name} mapping, itself perhaps written as JSON or as Python."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            value = parse(value) if isinstance(value, str) else value
-        except (ValueError, SyntaxError, TypeError, RecursionError):
-            continue
-    if isinstance(value, dict):
-        by_id = {str(key): name for key, name in value.items()}
-        value = [by_id.get(str(index)) for index in range(len(by_id))]
-    named = isinstance(value, list) and all(isinstance(name, str | int) for name in value)
-    return value if named else None

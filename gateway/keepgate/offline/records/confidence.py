@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.names import class_name
-from keepgate.offline.records.cells import Coded, numbers, vectors
+from keepgate.kinds.base import AnswerKind
+from keepgate.offline.records.cells import Coded, answers, numbers, vectors
 from keepgate.offline.records.table import Table, column_name
 from keepgate_calibrators.scores import Floats
 from keepgate_models.scoring import RANGE_SLACK, SMALLEST_PROBABILITY, SUM_SLACK
@@ -82,7 +83,17 @@ def _from_logits(table: Table) -> tuple[Floats, Floats]:
         return 1 / np.exp(odds, out=odds).sum(axis=1), logits
 
 
-def read_confidence(table: Table) -> tuple[Floats, Floats | None]:
+class _ConfidenceOf(AnswerKind):
+    """Reads a cell as the confidence that the kind derives from it."""
+
+    def __init__(self, kind: AnswerKind) -> None:
+        self._kind = kind
+
+    def read(self, value: Any) -> float | None:
+        return self._kind.confidence(value)
+
+
+def read_confidence(table: Table, kind: AnswerKind) -> tuple[Floats, Floats | None]:
     """The raw confidence (NaN where there is none), and the logits if the file has them."""
     implied = logits = None
     if "logits" in table:
@@ -95,9 +106,13 @@ def read_confidence(table: Table) -> tuple[Floats, Floats | None]:
         confidence = _fractions(table, "confidence", numbers(table, "confidence"))
     elif implied is not None:
         confidence = implied
+    elif kind.derives_confidence and "prediction" in table:
+        confidence = np.array(answers(table, "prediction", _ConfidenceOf(kind)).tolist(), float)
     else:
         raise table.missing(
-            "confidence, logits or probabilities", "Name yours, as in --column confidence=score."
+            "confidence, logits or probabilities",
+            "Name yours, as in --column confidence=score. For a detector's boxes, add -c with "
+            "its config.",
         )
     if implied is not None and implied is not confidence:
         confidence = np.where(np.isnan(confidence), implied, confidence)

@@ -96,6 +96,26 @@ def _kind_without_config(table: Table, source: Source) -> AnswerKind:
     return AsWritten()
 
 
+def _require_same_question(table: Table, kind: AnswerKind) -> None:
+    """The weak boxes behind a stored confidence are gone, so it cannot be derived anew."""
+    names = cells.texts(table, KIND_COLUMN).values if KIND_COLUMN in table else []
+    if kind.derives_confidence and (others := set(filter(None, names)) - {kind.identity}):
+        raise RequestError(
+            f"{table.name} has confidences for {min(others)}, but the config asks "
+            f"{kind.identity}; run `keepgate score` again, or undo the change to edge.{kind.name}"
+        )
+
+
+def _note_unseen_names(records: Records) -> None:
+    if not records.kind.known_names:
+        return
+    if not any(records.answer_names()) and not any(records.true_names()):
+        records.notes.append(
+            f"no answer and no label has {' or '.join(records.kind.known_names):.200}, so every "
+            "row counts as right; check the spelling of the classes"
+        )
+
+
 def read_weight(table: Table, name: str, needed: Bools) -> Floats | None:
     if name not in table:
         return None
@@ -170,7 +190,7 @@ def _records(
     correctness: Correctness,
     classes: Sequence[Any] | None,
 ) -> Records:
-    confidence, logits = read_confidence(table)
+    confidence, logits = read_confidence(table, kind)
     predictions, labels, cloud = read_answers(table, kind, confidence, logits, classes)
     confidence, logits = of_the_prediction(table, confidence, logits, predictions, classes)
     if isinstance(kind, AsWritten):
@@ -268,7 +288,9 @@ def read_records(
         refuse_overlap(table)
     table = _without_training_rows(one_cascade(table, cascade))
     kind = kind or _kind_without_config(table, source)
+    _require_same_question(table, kind)
     records = _records(table, kind, source, correctness, classes or kind.classes)
+    _note_unseen_names(records)
     if dedupe_by:
         renamed = {column_name(own): name for name, own in own_names.items()}
         names = [renamed.get(column_name(name), name) for name in dedupe_by]

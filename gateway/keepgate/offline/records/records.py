@@ -89,6 +89,15 @@ class Records:
         answers = self.predictions or [None] * len(self)
         return [() if each is None else tuple(self.kind.names(each)) for each in answers]
 
+    def found_names(self) -> list[Sequence[str]]:
+        """Of those, the names of which it surely missed no case."""
+        absent, right = [None] * len(self), (self.known & self.correct_call).tolist()
+        rows = zip(self.predictions or absent, self.labels or absent, right, strict=True)
+        return [
+            () if answer is None else self.kind.found_names(answer, answer if good else label)
+            for answer, label, good in rows
+        ]
+
     def true_names(self) -> list[tuple[str, ...] | None]:
         """The names in each label, or in an answer that was called right. None where unknown."""
         right = self.known & (self.correct_call if self.correct_tool is None else self.correct_tool)

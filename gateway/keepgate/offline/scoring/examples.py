@@ -13,6 +13,7 @@ import numpy as np
 
 from keepgate.core.errors import RequestError
 from keepgate.core.names import class_name
+from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import name_classes
@@ -34,6 +35,7 @@ from keepgate.offline.records.table import (
     column_name,
     is_text,
 )
+from keepgate.offline.scoring.annotated import PHOTOS, Annotated, read_annotated
 from keepgate_models import ModelSettings
 from keepgate_models.inputs.numeric import match_names
 from keepgate_models.loaded_model import LoadedModel
@@ -44,9 +46,8 @@ _OTHER_NAMES = {
     "input": ("inputs", "images", "image", "text", "x"),
     "label": ("labels", "y", "target", "class"),
 }
-_IMAGES = (".png", ".jpg", ".jpeg")
 _READERS: dict[str, Callable[[Path], Any]] = {
-    **dict.fromkeys(_IMAGES, Path.read_bytes),
+    **dict.fromkeys(PHOTOS, Path.read_bytes),
     ".txt": lambda path: decode_text(path.read_bytes()).strip(),
     ".json": lambda path: parse_json(decode_text(path.read_bytes())),
     ".npy": lambda path: np.load(path, allow_pickle=False),
@@ -92,6 +93,18 @@ def _from_folder(folder: Path) -> Examples:
     return Examples(table, lambda row: _read_file(folder / paths[row]))
 
 
+def _from_annotated(path: Path, found: Annotated) -> Examples:
+    texts = {"key": list(map(escape, found.keys))}
+    if found.labels is not None:
+        texts["label"] = [to_json(label).decode() for label in found.labels]
+    if found.episodes is not None:
+        texts["episode"] = ["" if each is None else escape(str(each)) for each in found.episodes]
+    columns = {name: np.array(column, dtype=TEXT) for name, column in texts.items()}
+    table = Table(((str(path), "file"),), columns, columns["key"])
+    table.notes.extend(found.notes)
+    return Examples(table, lambda row: _read_file(found.photos[row]))
+
+
 def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
     column = as_text(table.columns["input"]) if takes_text else table.columns["input"]
     blank_is_text = takes_text and FORMAT_COLUMN not in table
@@ -116,7 +129,7 @@ def _from_one_column(table: Table, folder: Path, takes_text: bool) -> Examples:
                 if isinstance(value := parse_json(cell), list | dict) or not takes_text:
                     return value
         if not takes_text and FORMAT_COLUMN not in table:
-            if text.lower().endswith(_IMAGES):
+            if text.lower().endswith(PHOTOS):
                 return _read_file(folder / text)
             with suppress(ValueError):
                 return parse_vector(text)
@@ -243,7 +256,12 @@ def read_examples(
 ) -> Examples:
     """With `new_classes`, a label need not be one that the model can predict."""
     check_column_names(own_names, COLUMNS)
-    examples = _from_folder(path) if path.is_dir() else _from_file(path, own_names, settings, model)
+    if kind.annotates_photos and (found := read_annotated(path, model.labels)):
+        examples = _from_annotated(path, found)
+    elif path.is_dir():
+        examples = _from_folder(path)
+    else:
+        examples = _from_file(path, own_names, settings, model)
     if settings.image is None and settings.plugin is None:
         examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:

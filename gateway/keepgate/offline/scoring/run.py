@@ -24,6 +24,8 @@ from keepgate_models import InputError, Model, ModelOutput
 Columns = dict[str, Any]
 
 _BATCH = 64
+_PHOTO_BATCH = 4
+"""A detector's input can take 12 MB."""
 _WIDEST_OUTPUT = 4096
 _NUMBERS = ("weight", "cloud_weight", "review_chance")
 _ANSWERS = ("cloud_prediction", "unweighted_label", "complaint_label")
@@ -63,9 +65,10 @@ def _run(
     confidence, fault = np.empty(count), None
     arrays: dict[str, NDArray[Any]] = {}
     ragged = set()
+    batch = _PHOTO_BATCH if edge.kind.annotates_photos else _BATCH
     with tqdm(total=count, desc="scoring", unit=" examples", disable=None) as progress:
-        for start in range(0, count, _BATCH):
-            rows = range(start, min(start + _BATCH, count))
+        for start in range(0, count, batch):
+            rows = range(start, min(start + batch, count))
             output = edge.read_output(model.run([_prepared(model, examples, row) for row in rows]))
             predictions += output.predictions
             confidence[rows.start : rows.stop] = output.confidence

@@ -27,7 +27,7 @@ class Rows:
     cases: dict[str, Bools]
     """For each class with a miss goal: the rows that truly are of it."""
     misses: dict[str, Bools]
-    """Of those, the rows whose answer does not name it.
+    """Of those, the rows whose answer does not name it, or names too few of it.
 
     A wrong answer with no label may hide any class that it does not name. It is a miss of each and
     a case of none, which is the worst that it could be wherever the thresholds fall.
@@ -45,7 +45,7 @@ class Rows:
     ) -> "Rows":
         reasons = decide(vetoes.model_copy(update={"low": 0.0, "high": 0.0}), evidence)
         cases, misses = {}, {}
-        true, said = (records.true_names(), records.answer_names()) if watched else ([], [])
+        true, said = (records.true_names(), records.found_names()) if watched else ([], [])
         unknown = np.array([names is None for names in true], dtype=bool)
         for name in watched:
             cases[name] = np.array([name in (names or ()) for names in true], dtype=bool)

@@ -5,6 +5,7 @@
 // /v1/feedback request, each as JSON text. Saving, asking, going back and double clicks are the queue's.
 
 import { h } from "./dom.js";
+import { boxesForm } from "./review-boxes.js";
 import { callForm } from "./review-calls.js";
 import { edgeAnswer, jsonField, keyButton, saveButton, saveOnEnter, stated, suggesting } from "./review-controls.js";
 import { textForm } from "./review-text.js";
@@ -46,6 +47,6 @@ function jsonForm({ answer, text }, submit) {
   ];
 }
 
-const FORMS = { class: classForm, calls: callForm, json: jsonForm, text: textForm };
+const FORMS = { boxes: boxesForm, class: classForm, calls: callForm, json: jsonForm, text: textForm };
 
 export const reviewForm = (item, submit) => FORMS[item.form](item, submit);

@@ -2,6 +2,7 @@
 
 import { empty, h, note } from "./dom.js";
 import { clock, count } from "./format.js";
+import { withBoxes } from "./review-boxes.js";
 
 function picture({ width, height, rgb }) {
   const canvas = h("canvas", { width, height, role: "img", ariaLabel: "The input, drawn as an image" });
@@ -37,12 +38,12 @@ function absent(storesInputs) {
   return empty(`${why} Find this one in your own records by its key or id.`);
 }
 
-export function reviewInput({ input, conversation, stores_inputs, id, key, slice, time }) {
+export function reviewInput({ input, boxes, conversation, stores_inputs, id, key, slice, time }) {
   const facts = Object.entries({ key, slice, id }).filter(([, value]) => value !== null);
   return h(
     "div",
     conversation && turns(conversation),
-    input && [conversation && h("p.eyebrow", "The edge model's input"), content(input)],
+    input && [conversation && h("p.eyebrow", "The edge model's input"), boxes && input.file ? withBoxes(content(input), boxes) : content(input)],
     !input && !conversation && absent(stores_inputs),
     note(clock(time), facts.map(([name, value]) => [` · ${name} `, h("bdi", value)])),
   );

@@ -1,0 +1,185 @@
+"""The task `boxes`."""
+
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.names import class_name
+from keepgate.core.parsing import to_json
+from keepgate.kinds.base import AnswerKind, Prompt, Question
+from keepgate.kinds.boxes.chat import read_counts, word_question
+from keepgate.kinds.boxes.questions import QUESTIONS
+from keepgate.kinds.boxes.reading import Box, BoxReader
+from keepgate.kinds.completion import Completion
+from keepgate.kinds.tokens import joint_probability
+from keepgate_models.detection.outputs import detect, has_lists, recognise
+from keepgate_models.inputs.framing import Placement
+from keepgate_models.settings import BoxSettings
+from keepgate_models.tensors import Array
+
+
+class Boxes(AnswerKind):
+    name = "boxes"
+    form = 'a list such as [{"label": "person", "box": [x1, y1, x2, y2]}], or [] for none'
+    derives_confidence = True
+    annotates_photos = True
+
+    def __init__(self, settings: BoxSettings, labels: Sequence[Any] | None = None) -> None:
+        """`labels`: every class that the detector has, if that is known."""
+        self._settings, self._labels = settings, list(labels or ())
+        self._asked = dict.fromkeys(map(class_name, settings.classes or ()))
+        own = list(map(class_name, self._labels))
+        if own and (strangers := [name for name in self._asked if name not in own]):
+            raise ConfigError(
+                f"edge.boxes.classes names {strangers[0]!r}, which the detector never finds; use "
+                f"its classes ({', '.join(own):.200}), or name them in edge.labels"
+            )
+        self._question = QUESTIONS[settings.question](settings)
+        self._reader = BoxReader([*self._asked], self._labels, settings.question == "frame")
+        self.known_names = [*self._asked] or own
+        self.example = [{"label": (self.known_names or ["person"])[0], "box": [48, 20, 195, 371]}]
+        rules = [sorted(self._asked), settings.min_score, settings.tolerance, settings.iou]
+        digest = hashlib.sha256(to_json(rules)).hexdigest()[:8]
+        self.identity = f"boxes/{self.version}/{settings.question}-{digest}"
+
+    def _every_box(self, value: Any) -> list[Box]:
+        if not isinstance(value, list | dict):
+            raise self.not_an_answer(value)
+        counting = self._settings.question == "count"
+        if counting and isinstance(value, dict) and any(each is True for each in value.values()):
+            raise RequestError("a yes does not say how many; give a number")
+        return self._reader.read(value)
+
+    def read(self, value: Any) -> list[Box]:
+        cut = self._settings.min_score
+        return [box for box in self._every_box(value) if box.get("score", 1) >= cut]
+
+    def _by_class(self, boxes: Sequence[Box]) -> defaultdict[str, list[Box]]:
+        """Only those that the question is about."""
+        groups = defaultdict(list)
+        for box in boxes:
+            if not self._asked or box["label"] in self._asked:
+                groups[box["label"]].append(box)
+        return groups
+
+    def _faults(self, answer: list[Box], label: list[Box]) -> Iterator[tuple[str, bool, bool]]:
+        given, true = self._by_class(answer), self._by_class(label)
+        for name in sorted(given.keys() | true.keys()):
+            yield name, *self._question.faults(given[name], true[name])
+
+    def judge(self, answer: Any, label: Any) -> bool:
+        # Feedback can reach a decision from before the config had this task.
+        if not (_are_boxes(answer) and _are_boxes(label)):
+            return False
+        return not any(short or over for _, short, over in self._faults(answer, label))
+
+    def names(self, answer: Any) -> Sequence[str]:
+        return sorted(self._by_class(answer)) if _are_boxes(answer) else ()
+
+    def found_names(self, answer: Any, label: Any) -> Sequence[str]:
+        if label is None:
+            return self.names(answer) if self._settings.question == "presence" else ()
+        if not (_are_boxes(answer) and _are_boxes(label)):
+            return ()
+        said = self.names(answer)
+        return [
+            name for name, short, _ in self._faults(answer, label) if name in said and not short
+        ]
+
+    def confidence(self, value: Any) -> float | None:
+        groups = self._by_class(self._every_box(value)).values()
+        if any("score" not in box for boxes in groups for box in boxes):
+            return None
+        scores = (np.array([box["score"] for box in boxes], np.float64) for boxes in groups)
+        return math.prod(map(self._question.confidence, scores), start=1.0)
+
+    def describe(self, answer: Any) -> str:
+        if not _are_boxes(answer):
+            return super().describe(answer)
+        counts = Counter({name: len(boxes) for name, boxes in self._by_class(answer).items()})
+        if self._settings.question == "presence":
+            said = [f"{name}: {'yes' if counts[name] else 'no'}" for name in self._asked or counts]
+        else:
+            said = [f"{name}: {counts[name]}" for name in self._asked or counts]
+        return ", ".join(said) or "nothing"
+
+    def counts(self, answer: Any) -> Mapping[str, int]:
+        return {"boxes": sum(map(len, self._by_class(answer).values()))}
+
+    def check_label(self, label: Any, answer: Any, current: bool) -> str | None:
+        if answer is not None and not _are_boxes(answer):
+            raise RequestError('this decision has no boxes; send "correct": true or false')
+        if (
+            self._settings.question == "frame"
+            and _reach(label) <= 1 < _reach(answer or ()) < np.inf
+        ):
+            return "the label's corners are fractions, and the answer's are pixels; send pixels"
+        return None
+
+    def rescaled(self, answer: Any, x: float, y: float) -> Any:
+        def scaled(corners: list[float]) -> list[float]:
+            return [round(at * by, 2) for at, by in zip(corners, (x, y, x, y), strict=True)]
+
+        return [box | {"box": box["box"] and scaled(box["box"])} for box in answer]
+
+    def from_tensors(
+        self,
+        outputs: Mapping[str, Array],
+        labels: Sequence[Any] | None,
+        placement: Placement | None,
+    ) -> Any:
+        if any(each.dtype.kind == "O" for each in outputs.values()) and not has_lists(outputs):
+            return None
+        labels = labels or self._labels or None
+        layout = recognise(outputs, labels)
+        return detect(layout, outputs, labels, placement, self._settings.min_score)
+
+    def question(self, prompt: Prompt) -> Question:
+        if self._settings.question == "frame":
+            raise ConfigError(
+                "a chat cloud gives no corners, so it cannot answer edge.boxes.question: frame; "
+                "ask presence or count, or use a json or oip cloud that runs a detector"
+            )
+        if not self._asked:
+            raise ConfigError("a chat cloud must be told what to look for; set edge.boxes.classes")
+        return word_question(prompt, [*self._asked], self._settings.question == "count")
+
+    def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
+        if completion.text.removeprefix("```json").lstrip("` \r\n").startswith("["):
+            boxes, sure = super().from_completion(completion)
+            # Chat models each have their own idea of coordinates.
+            return self.read_from_model([box | {"box": None} for box in boxes]), sure
+        counts = read_counts(completion.text, [*self._asked])
+        return self.read_from_model(counts), joint_probability(completion.tokens)
+
+    def review(self, answer: Any) -> dict[str, Any]:
+        if answer is not None and not _are_boxes(answer):
+            return AnswerKind().review(answer)
+        groups = self._by_class(answer or ())
+        return super().review(answer) | {
+            "form": "boxes",
+            "question": self._settings.question,
+            "classes": [*self._asked],
+            "tolerance": self._settings.tolerance,
+            # Scores would sway the label.
+            "boxes": [
+                {"label": name, "box": box["box"]}
+                for name, boxes in groups.items()
+                for box in boxes
+                if box["box"]
+            ],
+        }
+
+
+def _are_boxes(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(b, dict) and "box" in b for b in value)
+
+
+def _reach(boxes: Sequence[Box]) -> float:
+    """The largest coordinate, or infinity if there is none."""
+    return max((max(box["box"]) for box in boxes if box["box"]), default=math.inf)

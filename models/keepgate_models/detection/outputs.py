@@ -1,0 +1,196 @@
+"""The layouts in which detectors give their outputs, and the boxes in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepgate_models.detection.geometry import from_centres, suppress
+from keepgate_models.inputs.framing import Placement
+from keepgate_models.protocol import ModelError
+from keepgate_models.settings import BoxFormat
+from keepgate_models.tensors import Array
+
+MOST_BOXES = 300
+"""As Ultralytics keeps."""
+_MOST_CANDIDATES = 30_000
+_MOST_SUPPRESSED_ROWS = 1000
+_WEAKEST = 0.05
+_USUAL_IOU = {"yolo": 0.7, "yolov5": 0.45}
+_LISTS = (
+    ("boxes", "bboxes", "det_boxes"),
+    ("scores", "det_scores"),
+    ("labels", "classes", "det_classes"),
+)
+
+
+class UnknownFormat(ModelError):
+    """The outputs fit several layouts."""
+
+    def __init__(self, choices: Sequence[str]) -> None:
+        super().__init__(
+            f"its outputs could be {' or '.join(choices)}; name its classes in edge.labels, or "
+            "set edge.boxes.format"
+        )
+        self.choices = choices
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    format: BoxFormat
+    outputs: tuple[str, ...]
+    """The one matrix; or scores and boxes; or boxes, scores and classes."""
+    classes: int | None = None
+    """How many it scores, where the shapes show that."""
+    transposed: bool = False
+
+
+def recognise(
+    outputs: Mapping[str, Array], labels: Sequence[Any] | None, stated: BoxFormat | None = None
+) -> Layout:
+    """From one picture's outputs. Raises ModelError unless exactly one layout fits."""
+    layouts = [each for each in _layouts(outputs) if stated in (None, each.format)]
+    fitting = [each for each in layouts if not labels or each.classes in (None, len(labels))]
+    if len(fitting) > 1 and fitting[0].format == "suppressed":
+        return fitting[0]
+    if len(fitting) > 1:
+        raise UnknownFormat([each.format for each in fitting])
+    if fitting:
+        return fitting[0]
+    if layouts and labels:
+        raise ModelError(
+            f"edge.labels names {len(labels)} classes, but as a {layouts[0].format} detector it "
+            f"scores {layouts[0].classes}; name each class once, in output order"
+        )
+    shapes = ", ".join(f"{name} {list(values.shape)}" for name, values in outputs.items())
+    raise ModelError(
+        f"its outputs ({shapes:.300}) are not those of a {stated or 'YOLO or DETR'} detector; "
+        "export one of those, or decode its boxes in edge.plugin"
+    )
+
+
+def has_lists(outputs: Mapping[str, Array]) -> bool:
+    """Whether boxes, scores and classes are each an output."""
+    return all(outputs.keys() & set(names) for names in _LISTS)
+
+
+def _layouts(outputs: Mapping[str, Array]) -> list[Layout]:
+    if has_lists(outputs):
+        lists = (next(name for name in names if name in outputs) for names in _LISTS)
+        return [Layout("suppressed", tuple(lists))]
+    matrices = {name: m for name, values in outputs.items() if (m := _matrix(values)).ndim == 2}
+    logits = next((name for name in matrices if "logits" in name), None)
+    if logits and "pred_boxes" in matrices:
+        names, width = (logits, "pred_boxes"), matrices[logits].shape[1]
+        return [Layout("detr", names, width - 1), Layout("detr_sigmoid", names, width)]
+    if len(matrices) != 1:
+        return []
+    [(name, matrix)] = matrices.items()
+    rows, columns = matrix.shape
+    found = []
+    if columns in (6, 7) and rows <= _MOST_SUPPRESSED_ROWS and not (matrix[:, 5] % 1).any():
+        found.append(Layout("suppressed", (name,)))
+    # A grid has a column for each place if it is wide, and a row for each if it is tall.
+    if 4 < rows < columns:
+        found.append(Layout("yolo", (name,), rows - 4, transposed=True))
+    if 5 < columns <= rows:
+        found.append(Layout("yolov5", (name,), columns - 5))
+    if 4 < columns <= rows:
+        found.append(Layout("yolo", (name,), columns - 4))
+    return found
+
+
+def _matrix(values: Array) -> Array:
+    """Without the batch of one."""
+    return values[0] if values.ndim == 3 and len(values) == 1 else values
+
+
+def detect(
+    layout: Layout,
+    outputs: Mapping[str, Array],
+    labels: Sequence[Any] | None,
+    placement: Placement | None,
+    min_score: float,
+    nms_iou: float | None = None,
+) -> list[dict[str, Any]]:
+    """One picture's boxes, strongest first, down to well below `min_score`. Raises ModelError.
+
+    With no `placement`, the outputs must be finished boxes, in the picture's own pixels.
+    """
+    if layout.format == "suppressed":
+        boxes, scores, classes = _finished(layout, outputs)
+    elif placement is None:
+        raise ModelError(f"a {layout.format} detector's raw output needs edge.image to be read")
+    else:
+        arrays = [_matrix(outputs[name]).astype(np.float64) for name in layout.outputs]
+        read = _grid if layout.format in _USUAL_IOU else _queries
+        boxes, scores, classes = read(layout, arrays, placement)
+    if not (np.isfinite(boxes).all() and ((scores >= 0) & (scores <= 1.001)).all()):
+        raise ModelError("it gave a box that is not finite, or a score outside 0 to 1")
+    order = np.flatnonzero(scores > min(_WEAKEST, min_score / 5))
+    order = order[np.argsort(-scores[order], kind="stable")][:_MOST_CANDIDATES]
+    if layout.format in _USUAL_IOU:
+        iou = nms_iou or _USUAL_IOU[layout.format]
+        order = order[suppress(boxes[order], classes[order], iou, MOST_BOXES)]
+    boxes, scores, classes = (each[order[:MOST_BOXES]] for each in (boxes, scores, classes))
+    if placement is not None:
+        if layout.format == "suppressed" and len(boxes) and 0 < boxes.max() < 1.5:
+            raise ModelError("its boxes are fractions, not pixels; decode them in edge.plugin")
+        boxes = placement.in_picture(boxes)
+    rows = zip(classes.tolist(), scores.clip(0, 1).round(6), boxes.round(2).tolist(), strict=True)
+    return [
+        {"label": _name(each, labels), "score": float(score), "box": box}
+        for each, score, box in rows
+    ]
+
+
+def _name(value: Any, labels: Sequence[Any] | None) -> Any:
+    if isinstance(value, bytes | str):
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+    if not 0 <= value < (len(labels) if labels else np.inf) or value % 1:
+        raise ModelError(f"it found class {value:g}, which has no name; list all in edge.labels")
+    return labels[int(value)] if labels else int(value)
+
+
+def _finished(layout: Layout, outputs: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    if len(layout.outputs) == 1:
+        rows = _matrix(outputs[layout.outputs[0]]).astype(np.float64)
+        if rows.shape[1] == 7:
+            # YOLOv7's order: the picture's place in the batch, corners, class, score.
+            return rows[:, 1:5], rows[:, 6], rows[:, 5]
+        return rows[:, :4], rows[:, 4], rows[:, 5]
+    boxes, scores, classes = (outputs[name].ravel() for name in layout.outputs)
+    if not len(boxes) == 4 * len(scores) == 4 * len(classes):
+        raise ModelError(f"{', '.join(layout.outputs)} must each have one entry for each box")
+    count = int(outputs["num_dets"].flat[0]) if "num_dets" in outputs else len(scores)
+    corners, scores = boxes.reshape(-1, 4).astype(np.float64), scores.astype(np.float64)
+    # Unused places are filled with -1 by some exporters.
+    return corners[:count], np.where(scores == -1, 0, scores)[:count], classes[:count]
+
+
+def _grid(layout: Layout, arrays: list[Array], placement: Placement) -> tuple[Array, Array, Array]:
+    rows = arrays[0].T if layout.transposed else arrays[0]
+    # Every grid has places on the far side, whatever the picture shows.
+    if rows[:, 0].max() < placement.frame[0] / 4:
+        raise ModelError(
+            "its boxes are not in the input's pixels; export it with its decoding step "
+            "(YOLOX: --decode_in_inference), or decode them in edge.plugin"
+        )
+    scores = rows[:, 4:] if layout.format == "yolo" else rows[:, 5:] * rows[:, 4:5]
+    return from_centres(rows), scores.max(1), scores.argmax(1)
+
+
+def _queries(
+    layout: Layout, arrays: list[Array], placement: Placement
+) -> tuple[Array, Array, Array]:
+    logits, boxes = arrays[0], from_centres(arrays[1]) * np.tile(placement.frame, 2)
+    if layout.format == "detr":
+        # The last class is "no object".
+        scores = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))[:, :-1]
+        return boxes, scores.max(1), scores.argmax(1)
+    # Each class has its own sigmoid, so one query may give several boxes.
+    chances = np.exp(-np.logaddexp(0, -logits)).ravel()
+    best = np.argsort(np.where(np.isnan(chances), -np.inf, -chances))[: len(logits)]
+    queries, classes = np.divmod(best, logits.shape[1])
+    return boxes[queries], chances[best], classes

@@ -1,0 +1,118 @@
+"""Hand-built detectors of each layout, from `init` to boxes in the caller's pixels."""
+
+import json
+
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+
+from keepgate import Cascade
+from keepgate_models import ModelError
+from support.commands import refusal, succeed
+from support.detectors import DETR, FOUND, LAYOUTS, NAMES, box, fixed_model, photo
+from support.onnx_models import answer, load
+
+ANY_SIZE = (1, 3, "height", "width")
+
+
+def detector(folder, outputs, shape=(1, 3, 64, 64), metadata=None, **keys):
+    path = fixed_model(folder / "model.onnx", outputs, shape, metadata)
+    return load(path, **{"task": "boxes", "labels": NAMES, **keys})
+
+
+@pytest.mark.parametrize("outputs", [*LAYOUTS.values(), DETR], ids=[*LAYOUTS, "detr"])
+def test_every_layout_gives_the_same_boxes_in_the_upright_photo(tmp_path, outputs):
+    found = answer(detector(tmp_path, outputs), photo(), photo(128, 256, orientation=6))
+    assert found.predictions == [FOUND, FOUND]
+
+
+def test_padding_is_undone_on_either_side_and_boxes_stay_in_the_photo(tmp_path):
+    model = detector(tmp_path, LAYOUTS["yolo"])
+    tall, finished = answer(model, photo(128, 256), np.zeros((3, 64, 64))).predictions
+    assert (tall[0]["box"], finished[0]["box"]) == ([0, 96, 32, 160], [8, 24, 24, 40])
+    pixels = model.prepare(photo()).feed["images"][0, 0, :, 0] * 255
+    assert pixels.round().tolist() == [114] * 16 + [255] * 32 + [114] * 16
+    stretched = detector(tmp_path, LAYOUTS["yolo"], image={"letterbox": False})
+    assert answer(stretched, photo()).predictions[0][0]["box"] == [32, 48, 96, 80]
+    assert stretched.fingerprint != model.fingerprint
+
+
+def test_a_free_size_is_filled_as_each_family_does(tmp_path):
+    def shape(model, width, height):
+        return model.prepare(photo(width, height)).feed["images"].shape[2:]
+
+    detr = detector(tmp_path, DETR, ANY_SIZE)
+    assert [shape(detr, 640, 480), shape(detr, 100, 300)] == [(800, 1066), (1333, 444)]
+    yolo = detector(tmp_path, LAYOUTS["yolo"], ANY_SIZE, {"imgsz": "[64, 96]"})
+    assert shape(yolo, 640, 480) == (64, 96)
+
+
+def test_one_sigmoid_for_each_class_lets_a_query_give_two_boxes(tmp_path):
+    chances = np.array([[[0.9, 0.2], [0.01, 0.01], [0.01, 0.01]]])
+    outputs = DETR | {"logits": np.log(chances / (1 - chances))}
+    with pytest.raises(ModelError, match=r"set edge\.image"):
+        detector(tmp_path, outputs)
+    assert answer(detector(tmp_path, outputs, image={"size": 64}), photo()).predictions == [FOUND]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "keys", "cause"),
+    [
+        (LAYOUTS["yolo"], {"labels": ["person"]}, "names 1 classes, but as a yolo detector"),
+        (LAYOUTS["yolov5"], {"labels": None}, "could be yolov5 or yolo"),
+        (LAYOUTS["yolo"], {"boxes": {"format": "detr"}}, "not those of a detr detector"),
+        (LAYOUTS["yolo"], {"metadata": {"task": "pose"}}, "the task pose"),
+        ({"output0": LAYOUTS["yolo"]["output0"] / 64}, {}, "not in the input's pixels"),
+        ({"output0": LAYOUTS["yolo"]["output0"] * 2}, {}, "outside 0 to 1"),
+        ({"output0": [[[0.1, 0.1, 0.5, 0.5, 0.9, 0]]]}, {}, "fractions"),
+        ({"output0": [[[1, 1, 5, 5, 0.9, 2]]]}, {}, "class 2, which has no name"),
+        ({"logits": [[0.1, 0.9]]}, {}, "not those of a YOLO or DETR detector"),
+    ],
+)
+def test_what_would_be_misread_is_refused_at_start(tmp_path, outputs, keys, cause):
+    with pytest.raises(ModelError, match=cause):
+        detector(tmp_path, outputs, **keys)
+
+
+def init(folder, *flags):
+    config = folder / "keepgate.yaml"
+    said = succeed("init", folder / "model.onnx", "-c", config, *flags).out
+    with Cascade(config) as cascade:
+        assert cascade.predict(photo()).edge.prediction == [box(0.9, corners=(32, 32, 96, 96))]
+    return YAML(typ="safe").load(config)["edge"], said
+
+
+@pytest.mark.parametrize("layout", ["yolo", "yolov5", "suppressed", "lists"])
+def test_init_knows_a_yolo_export(tmp_path, layout):
+    fixed_model(
+        tmp_path / "model.onnx", LAYOUTS[layout], metadata={"names": str(dict(enumerate(NAMES)))}
+    )
+    edge, said = init(tmp_path)
+    assert edge["boxes"] == {"question": "presence", "classes": ["person"], "min_score": 0.25}
+    assert (edge["task"], edge["image"]) == ("boxes", {"letterbox": True})
+    assert "presence of person" in said
+
+
+def test_init_reads_the_files_beside_a_transformers_export(tmp_path):
+    logits = np.log([[[0.01, 0.9, 0.01, 0.08]] + [[0.01, 0.01, 0.01, 0.97]] * 2])
+    fixed_model(tmp_path / "model.onnx", DETR | {"logits": logits}, ANY_SIZE)
+    assert "--format detr or --format detr_sigmoid" in refusal(
+        "init", tmp_path / "model.onnx", "-c", tmp_path / "keepgate.yaml"
+    )
+    names = {"id2label": {"0": "N/A", "2": "N/A", "1": "person"}}
+    (tmp_path / "config.json").write_text(json.dumps(names))
+    steps = {
+        "size": {"shortest_edge": 48, "longest_edge": 80},
+        "image_mean": [0.5],
+        "image_std": [2],
+    }
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(steps))
+    edge, _ = init(tmp_path)
+    assert edge["labels"] == ["N/A", "person", "N/A (2)"]
+    assert edge["image"] == {"resize": 48, "longest": 80, "mean": [0.5], "std": [2]}
+
+
+def test_init_takes_the_layout_and_the_names_as_flags(tmp_path):
+    fixed_model(tmp_path / "model.onnx", LAYOUTS["yolov7"])
+    edge, _ = init(tmp_path, "--format", "suppressed", "--labels", "person,dog")
+    assert edge["boxes"]["format"] == "suppressed"

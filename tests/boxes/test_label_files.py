@@ -1,0 +1,111 @@
+"""`score` on COCO JSON and on YOLO text files."""
+
+import base64
+import json
+
+import pytest
+
+from support.commands import refusal, succeed
+from support.detectors import LAYOUTS, NAMES, box, fixed_model, photo
+from support.gateway import write_config
+
+PERSON = [box(corners=(32, 32, 96, 96))]
+LINE = "0 0.25 0.5 0.25 0.5\n"
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content=None, **shape):
+        path = tmp_path / "set" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = base64.b64decode(photo(**shape)) if content is None else content
+        content = json.dumps(content) if isinstance(content, dict) else content
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def command(tmp_path):
+    model = fixed_model(tmp_path / "model.onnx", LAYOUTS["yolo"])
+    edge = {"task": "boxes", "model": model, "labels": NAMES, "boxes": {"question": "frame"}}
+    config = write_config(tmp_path / "keepgate.yaml", {"edge": edge, "policy": {"high": 1}})
+    return "score", "-c", config, "-o", tmp_path / "records.jsonl"
+
+
+def scored(command, data):
+    notes = succeed(*command, data).err
+    return list(map(json.loads, command[-1].read_text().splitlines())), notes
+
+
+def coco(**image):
+    return {
+        "images": [{"id": 7, "file_name": "a.jpg", **image}, {"id": 8, "file_name": "b.jpg"}],
+        "annotations": [{"image_id": 7, "category_id": 5, "bbox": [32, 32, 64, 64], "iscrowd": 0}],
+        "categories": [{"id": 5, "name": "person"}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("file", "photos"),
+    [
+        ("_annotations.coco.json", "."),
+        ("result.json", "images"),
+        ("annotations/instances_val2017.json", "val2017"),
+        ("annotations/instances_default.json", "images/default"),
+    ],
+)
+def test_coco_as_each_tool_lays_it_out(save, command, tmp_path, file, photos):
+    save(f"{photos}/a.jpg"), save(f"{photos}/b.jpg")
+    path = save(file, json.dumps(coco(width=256, height=128, video_id=3)).encode("utf-8-sig"))
+    for data in (path, tmp_path / "set"):
+        rows, _ = scored(command, data)
+        found = [(row["key"], row["label"], row["correct"]) for row in rows]
+        assert found == [("a.jpg", PERSON, 1), ("b.jpg", [], 0)]
+        assert str(rows[0]["episode"]) == "3"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (coco(width=128, height=256), "upright it is 256 x 128"),
+        (coco() | {"categories": []}, "does not list both"),
+        (coco(file_name="gone.jpg"), "gone.jpg, which is not there"),
+        (coco(id=8), "an id of its own"),
+        (coco() | {"annotations": [{"image_id": 7, "caption": "a cat"}]}, "not COCO detection"),
+    ],
+)
+def test_a_coco_file_that_does_not_fit_is_refused(save, command, content, cause):
+    save("a.jpg"), save("b.jpg")
+    assert cause in refusal(*command, save("labels.json", content))
+
+
+def test_yolo_files_under_labels_with_the_data_sets_own_names(save, command):
+    save("data.yaml", "names: {0: dog, 1: person}\n")
+    save("images/val/turned.jpg", width=128, height=256, orientation=6)
+    save("labels/val/turned.txt", "1 0.25 0.5 0.25 0.5\r\n\r\n".encode("utf-8-sig"))
+    save("images/val/outline.jpg")
+    save("labels/val/outline.txt", "1 0.125 0.25 0.375 0.5 0.2 0.75")
+    folder = save("images/val/street.JPG").parent
+    rows, notes = scored(command, folder)
+    assert [row["label"] for row in rows] == [PERSON, [], PERSON]
+    assert "1 photos have no text file" in notes and "data.yaml" in notes
+    save("images/train/seen.jpg")
+    assert "training photos" in refusal(*command, folder.parents[1])
+
+
+def test_yolo_files_beside_the_photos_use_the_models_names(save, command):
+    folder = save("a.jpg").parent
+    assert "label" in refusal(*command, folder)
+    save("a.txt", LINE)
+    rows, notes = scored(command, folder)
+    assert rows[0]["label"] == PERSON and "named by the model" in notes
+
+
+@pytest.mark.parametrize(
+    "line", ["0 64 64 64 64", "2 .5 .5 .1 .1", "0 .5 .5 .1 .1 0.9", "person .5 .5 .1 .1", "0 0,5"]
+)
+def test_a_bad_yolo_line_is_named(save, command, line):
+    save("a.txt", LINE + line)
+    assert "a.txt, line 2" in refusal(*command, save("a.jpg").parent)
