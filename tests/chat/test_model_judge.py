@@ -146,3 +146,25 @@ def test_score_trusts_it_with_labels_only_when_told_to(configure, cloud, tmp_pat
     assert any("a language model's judgement" in note for note in report["notes"])
     write_config(config, json.loads(config.read_text()) | {"judge": {}})
     assert "--trust-judge" in refusal(*score, "--trust-judge")
+
+
+def test_a_judge_elsewhere_has_its_own_key_and_price(configure, cloud, monkeypatch):
+    spend = {"limit": 1000, "head_start": 1, "per_million_input_tokens": 1000}
+    config = configure(api_key_env="CLOUD_KEY", spend=spend)
+    monkeypatch.setenv("CLOUD_KEY", "for-the-cloud")
+    with ChatMock(
+        answering(lambda body: whole("same") | {"usage": {"prompt_tokens": 900}})
+    ) as own_judge:
+        llm = {"url": own_judge.base_url, "model": "judge", "api_key_env": "JUDGE_KEY"}
+        write_config(
+            config, json.loads(config.read_text()) | {"judge": {"kind": "llm", "llm": llm}}
+        )
+        assert "judge.llm.api_key_env" in refusal("check", "-c", config)
+        monkeypatch.setenv("JUDGE_KEY", "for-the-judge")
+        assert f"judge, at {own_judge.base_url}" in succeed("check", "-c", config).out
+        with Cascade(config) as cascade:
+            cascade.predict(**own("It is Paris", 0.9))
+            eventually(lambda: against_cloud(cascade)[:2] == (1, 0))
+            assert cascade.stats()["savings"]["price_per_call"] == pytest.approx(0.011)
+    keys = [mock.calls[0].headers["authorization"] for mock in (cloud, own_judge)]
+    assert keys == ["Bearer for-the-cloud", "Bearer for-the-judge"]

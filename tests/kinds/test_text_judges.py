@@ -12,7 +12,7 @@ from keepgate.cascade.edge import kind_of
 from keepgate.config.load import load_config
 from keepgate.kinds.text_judges import MAX_ALIGNED_WORDS, TextJudge, overlap, word_error_rate
 from keepgate.offline.records.read import read_records
-from support.commands import write_rows
+from support.commands import answer, write_rows
 from support.gateway import own, write_config
 
 WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps"]
@@ -28,8 +28,8 @@ def random_pairs(count, longest):
 
 
 def test_word_error_rate_is_jiwers():
-    for answer, reference in [*random_pairs(300, 8), *random_pairs(30, 300), ("", "the cat")]:
-        assert word_error_rate(answer, reference) == pytest.approx(jiwer.wer(reference, answer))
+    for said, reference in [*random_pairs(300, 8), *random_pairs(30, 300), ("", "the cat")]:
+        assert word_error_rate(said, reference) == pytest.approx(jiwer.wer(reference, said))
 
 
 def test_overlap_is_scikit_learns_f1_over_each_use_of_a_word():
@@ -40,7 +40,7 @@ def test_overlap_is_scikit_learns_f1_over_each_use_of_a_word():
 
 
 @pytest.mark.parametrize(
-    ("judge", "answer", "reference", "same"),
+    ("judge", "said", "reference", "same"),
     [
         (TextJudge("exact"), "Paris", "paris", False),
         (TextJudge("exact"), "cafe\u0301", "café", True),
@@ -60,8 +60,8 @@ def test_overlap_is_scikit_learns_f1_over_each_use_of_a_word():
         (WORD_ERRORS, "thank you", "", False),
     ],
 )
-def test_each_judge(judge, answer, reference, same):
-    assert judge.same(answer, reference) is same
+def test_each_judge(judge, said, reference, same):
+    assert judge.same(said, reference) is same
 
 
 def test_a_text_too_long_to_align_is_refused():
@@ -124,3 +124,9 @@ def test_a_chat_answer_in_words_is_wrong_where_a_call_was_due(tmp_path):
     kind = kind_of(load_config(configure(tmp_path, {}, "chat")))
     found = read_records(write_rows(tmp_path / "records.jsonl", rows), kind=kind)
     assert found.correct.tolist() == [False, False, True, True]
+
+
+def test_an_empty_transcript_in_a_file_is_an_answer_that_can_be_kept(tmp_path):
+    (records := tmp_path / "r.csv").write_text("prediction,label,confidence\n,hi,0.9\nhi,hi,0.8\n")
+    replayed = answer("replay", records, "-c", configure(tmp_path, {}))
+    assert (replayed["kept"], replayed["kept_error"]) == (1, 0.5)

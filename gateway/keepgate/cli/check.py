@@ -7,7 +7,7 @@ import msgspec
 
 from keepgate.cascade.setup import Loaded, example_input, load
 from keepgate.cli.options import add_config_argument
-from keepgate.cloud.backends import open_backend
+from keepgate.cloud.backends import open_backend, open_judge
 from keepgate.cloud.protocol import CloudFailure
 from keepgate.cloud.trial import try_cloud
 from keepgate.config.load import parse_file, read_config
@@ -60,9 +60,14 @@ def _check(config: Config, ledger: str, args: argparse.Namespace) -> None:
     cloud = "none, so unsure answers fall back or abstain"
     if config.cloud and backend:
         cloud = f"{config.cloud.kind}, {backend.endpoint.url if backend.endpoint else 'a plug-in'}"
+    judge = {}
+    if address := config.judge.address(config.cloud):
+        endpoint = open_judge(address).endpoint
+        assert address.openai is not None and endpoint is not None
+        judge["judge"] = f"{address.openai.model}, at {endpoint.url}"
     what = f"{config.name} in {args.config}" if config.stored_as else args.config
     print(f"{what} is valid (config_version {loaded.config_version})")
-    for name, text in (_describe(loaded) | {"cloud": cloud, "ledger": ledger}).items():
+    for name, text in (_describe(loaded) | {"cloud": cloud, **judge, "ledger": ledger}).items():
         print(f"{name:<11} {text}")
     for line in try_server(loaded.edge.server.settings) if loaded.edge.server else ():
         print(f"{'server':<11} {line}")

@@ -20,6 +20,7 @@ from keepgate.cloud.protocol import (
 from keepgate.cloud.settings import CloudSettings
 from keepgate.core.errors import ConfigError, KeepgateError
 from keepgate.kinds.base import AnswerKind, Prompt
+from keepgate.kinds.ruling import Ruling
 from keepgate.kinds.values import is_blank
 from keepgate_models import ModelError
 from keepgate_models.files import ModelFiles
@@ -116,6 +117,14 @@ def open_backend(
     else:
         backend = JsonBackend(endpoint)
     return CheckedBackend(backend, kind, endpoint)
+
+
+def open_judge(settings: CloudSettings) -> CheckedBackend:
+    """Call it once the cloud itself has opened, so that any fault is in the judge's own keys."""
+    try:
+        return open_backend(settings, Ruling())
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("cloud.", "judge.llm.")) from None
 
 
 def lacks_choices(settings: CloudSettings, kind: AnswerKind) -> bool:

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from keepgate.cloud import reasons
-from keepgate.cloud.backends import CheckedBackend, open_backend
+from keepgate.cloud.backends import CheckedBackend, open_backend, open_judge
 from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.budgets import Priority, RetryBudget, Slots
 from keepgate.cloud.cache import AnswerCache
@@ -32,7 +33,6 @@ from keepgate.cloud.spend import Charge, SpendCap
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
 from keepgate.kinds.base import AnswerKind
-from keepgate.kinds.ruling import Ruling
 from keepgate.ledger.protocol import StateStore
 
 logger = logging.getLogger(__name__)
@@ -72,6 +72,8 @@ class CloudLink:
         self.tally = Tally()
         self._backend: CheckedBackend | None = None
         self._judge: _Line | None = None
+        self._judged: Counter[str] = Counter()
+        """The judge's part of the tally."""
         self._retired: list[tuple[float, CheckedBackend]] = []
         self._breaker = Breaker(_DEFAULTS.breaker_failures, _DEFAULTS.breaker_cooldown)
         self._limits = Limits(ledger, scope)
@@ -111,7 +113,7 @@ class CloudLink:
         line = None
         if judge is not None:
             breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
-            line = _Line(open_backend(judge, Ruling()), breaker, judge.deadline)
+            line = _Line(open_judge(judge), breaker, judge.deadline)
 
         if self._judge is not None:
             self._retired.append((time.monotonic() + self._judge.deadline, self._judge.backend))
@@ -149,17 +151,20 @@ class CloudLink:
         spend, tally = self.settings.spend, self.tally
         if spend is None or not spend.by_token:
             return spend.per_call if spend and spend.per_call else None
-        if not tally.answered or not any(tally.tokens.values()):
+        used = Counter({**tally.tokens, "calls": tally.answered}) - self._judged
+        if not used["calls"] or not (used["input"] or used["output"]):
             return None
-        cost = tally.tokens["input"] * spend.per_million_input_tokens
-        cost += tally.tokens["output"] * spend.per_million_output_tokens
-        return spend.per_call + cost / 1e6 / tally.answered
+        cost = used["input"] * spend.per_million_input_tokens
+        cost += used["output"] * spend.per_million_output_tokens
+        return spend.per_call + cost / 1e6 / used["calls"]
 
     async def judge(self, request: CloudRequest, background: bool = True) -> bool:
         """Whether the judging model calls the two texts of a `comparison` the same."""
         priority = Priority.AUDIT if background else Priority.NORMAL
         assert self._judge is not None
-        return bool((await self._ask(request, priority, line=self._judge)).prediction)
+        ruling = await self._ask(request, priority, line=self._judge)
+        self._judged.update(calls=1, input=ruling.input_tokens, output=ruling.output_tokens)
+        return bool(ruling.prediction)
 
     def can_audit(self) -> bool:
         """Whether an audit would be let through now."""

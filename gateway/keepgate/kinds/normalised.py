@@ -5,7 +5,7 @@ import unicodedata
 
 _ARTICLES = ("a", "an", "the")
 # A number keeps its sign and its point, so that -1.5 is not 15.
-_PIECE = re.compile(r"(?<!\w)-?\d++(?:[.,/:]\d++)*+|(?<![\w.])-?\.\d++|\S")
+_PIECE = re.compile(r"(?<!\w)-?\d++(?:[.,/:]\d++)*+|(?<![\w.])-?\.\d++|[^\w\s]|_")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})++(?:\.\d++)?")
 _SIGNIFICANT = "%#"
 _APOSTROPHES = str.maketrans({"'": None, "’": None, "−": "-"})

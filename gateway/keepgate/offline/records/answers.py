@@ -68,6 +68,15 @@ def _without_markers(predictions: Coded, confidence: Floats) -> Coded:
     return Coded(values, predictions.codes)
 
 
+def _with_silence(predictions: Coded, confidence: Floats) -> Coded:
+    """An empty text with a confidence was an answer, which a gateway could keep."""
+    silent = ~predictions.given & ~np.isnan(confidence)
+    if not silent.any():
+        return predictions
+    codes = np.where(silent, len(predictions.values), predictions.codes)
+    return Coded([*predictions.values, ""], codes)
+
+
 def read_answers(
     table: Table,
     kind: AnswerKind,
@@ -84,6 +93,8 @@ def read_answers(
     predictions, implied, from_ids = None, None, True
     if "prediction" in table:
         as_written = _without_markers(cells.answers(table, "prediction", kind), confidence)
+        if kind.free_form or isinstance(kind, AsWritten):
+            as_written = _with_silence(as_written, confidence)
         predictions = name_classes(as_written, classes)
         from_ids = predictions is not as_written
     elif logits is not None:
