@@ -1,6 +1,7 @@
 """Candidates on live traffic, by hand and under `learn:`. All traffic is synthetic."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,6 +174,30 @@ def test_the_gateway_promotes_by_itself_and_rolls_back_on_an_alarm(tmp_path):
         steps = eventually(lambda: cascade.stats()["sets"]["history"][2:])
     assert [(step["event"], step["automatic"]) for step in steps] == [("rolled_back", True)]
     assert "alarm" in steps[0]["reason"]
+
+
+def test_an_earlier_set_that_is_gone_is_named_and_holds_nothing_up(tmp_path):
+    model = tmp_path / "old.py"
+    model.write_bytes(Path(PLUGIN.rpartition(":")[0]).read_bytes())
+    sections = {"edge": {"plugin": "old.py:EchoModel"}, "learn": {"answers": 10**6}}
+    sets = Sets(write_config(tmp_path / "keepgate.yaml", CONFIG | sections))
+    sets.put_in_shadow(Bundle({"edge.plugin": PLUGIN}))
+    sets.promote("forced")
+    sets.put_in_shadow(Bundle({"edge.plugin": "old.py:EchoModel"}))
+    model.unlink()
+    with Cascade(sets.path) as cascade:
+        send(cascade, wrong_under=1)
+        eventually(lambda: events(sets.path)[-2:] == ["dropped", "not_rolled_back"])
+        eventually(lambda: (cascade.stats()["sets"]["learning"] or {}).get("answers") == 200)
+
+
+def test_a_model_in_shadow_sees_a_frame_as_it_was_sent(tmp_path):
+    frame = np.array([0.8, 0.2])
+    with Cascade(shadowing(tmp_path, 0.7)) as cascade:
+        trial(cascade)
+        cascade.predict(frame)
+        frame[:] = 0.5
+        assert trial(cascade, requests=1)["candidate"]["kept_share"] == 1
 
 
 def test_rounds_run_at_the_lowest_priority_and_grow_rare_while_they_find_nothing(

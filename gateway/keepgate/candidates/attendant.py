@@ -16,7 +16,7 @@ from keepgate.cascade.background import cancel
 from keepgate.cascade.running import RunningCascade
 from keepgate.cascade.setup import attach, load
 from keepgate.config.files import Signature, signature
-from keepgate.core.errors import KeepgateError
+from keepgate.core.errors import ConfigError, KeepgateError
 from keepgate.ledger.protocol import Ledger
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Attendant:
             if str(error) != self._problem:
                 unexpected = not isinstance(error, KeepgateError)
                 log.error("attending to the candidate failed: %s", error, exc_info=unexpected)
-            self._problem, self._seen = str(error), None
+            self._problem = str(error)
             return _RETRY_SECONDS
         self._problem = None
         return PACE_SECONDS
@@ -93,7 +93,7 @@ class Attendant:
             self._standing = standing = await asyncio.to_thread(self._sets.read)
             candidate = standing.history.candidate
             if candidate is not None and candidate.rival != standing.in_force:
-                reason = "the set in force was edited"
+                reason = "The set in force was edited."
                 await asyncio.to_thread(self._sets.drop, reason, candidate)
                 return
         ended = self._shadow[0].trial if self._shadow and candidate != self._candidate else None
@@ -102,7 +102,12 @@ class Attendant:
             if ended is not None:
                 await asyncio.to_thread(self._ledger.forget_shadow_answers, ended)
             if candidate is not None:
-                shadow = await asyncio.to_thread(self._load, candidate)
+                try:
+                    shadow = await asyncio.to_thread(self._load, candidate)
+                except ConfigError as error:
+                    reason = f"It could not be loaded: {error}"
+                    await asyncio.to_thread(self._sets.drop, reason, candidate)
+                    return
                 self._shadow = shadow, asyncio.create_task(shadow.run())
                 self._cascade.path.shadow = shadow.offer
         self._candidate, self._seen = candidate, seen

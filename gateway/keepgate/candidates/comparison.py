@@ -77,6 +77,7 @@ def _judged(
     if at_random:
         used = [row for row in used if _has_label(row[0], source)]
     decisions = [decision for decision, _ in used]
+    by_model = source == "cloud" and config.judge.kind == "llm"
 
     def side(kept: list[bool], answers: list[Any]) -> Side:
         wrong = np.full(len(used), np.nan)
@@ -84,6 +85,9 @@ def _judged(
             with suppress(RequestError):
                 grade = grade_of_another(kind, decision, answer, by_cloud=source == "cloud")
                 wrong[index] = _wrong(grade, config.guard.correctness)
+            # A judging model might overrule that, but it is asked only about answers given.
+            if by_model and wrong[index] and answer != decision.edge_prediction:
+                wrong[index] = np.nan
         return Side(np.array(kept, dtype=bool), wrong)
 
     new = side([answer.kept for _, answer in used], [answer.prediction for _, answer in used])

@@ -13,7 +13,9 @@ MOST_STEPS, MOST_EARLIER = 200, 5
 
 Values = dict[str, Any]
 """Config values by dotted key, such as `policy.high`. None stands for a key that is absent."""
-Event = Literal["applied", "shadowed", "promoted", "dropped", "rolled_back", "not_learned"]
+Event = Literal[
+    "applied", "shadowed", "promoted", "dropped", "rolled_back", "not_rolled_back", "not_learned"
+]
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -15,7 +15,9 @@ from keepgate.candidates.sets import AUTOMATIC, Sets, Standing
 from keepgate.cascade.background import cancel
 from keepgate.cascade.running import RunningCascade
 from keepgate.config.learn import LearnSettings
+from keepgate.config.load import read_config
 from keepgate.core import clock
+from keepgate.core.errors import ConfigError
 from keepgate.ledger.protocol import StateStore
 
 log = logging.getLogger(__name__)
@@ -55,19 +57,28 @@ class Learner:
         if settings is None:
             self.status = None
             await self.aclose()
+        elif reason := self._reason_to_roll_back(now):
+            await self.aclose()
+            await asyncio.to_thread(self._roll_back, now, reason)
         elif self._round is not None:
             if self._round.done():
                 await self.aclose()
-        elif reason := self._reason_to_roll_back(now):
-            await asyncio.to_thread(self._sets.rollback, reason, now.content)
         elif await asyncio.to_thread(self._advance, now, settings, comparison):
             self._round = asyncio.create_task(self._learn(now, settings))
-        if self._round is not None and (reason := self._reason_to_roll_back(now)):
-            await self.aclose()
+
+    def _roll_back(self, now: Standing, reason: str) -> None:
+        try:
+            self._sets.rollback(reason, now.content)
+        except ConfigError as error:
+            if read_config(now.path) == now.content:
+                log.error("the alarm fired, but the earlier set cannot return: %s", error)
+                self._sets.note(
+                    "not_rolled_back", f"{reason} The earlier set cannot return: {error}"
+                )
 
     def _reason_to_roll_back(self, now: Standing) -> str | None:
         """One step only: a set further back is no likelier to suit today's traffic."""
-        last = _last(now, "applied", "promoted", "rolled_back")
+        last = _last(now, "applied", "promoted", "rolled_back", "not_rolled_back")
         alarm = self._cascade.setup.guard.status()["alarms"]["kept_error"]
         promoted = last is not None and last.event == "promoted" and last.set == now.in_force
         if last and promoted and alarm["since"] is not None and alarm["since"] >= last.time:

@@ -17,7 +17,6 @@ from keepgate.cloud.relay import Relay
 from keepgate.core.decision import Decision
 from keepgate.core.errors import KeepgateError
 from keepgate.core.messages import PredictRequest
-from keepgate.core.parsing import to_json
 from keepgate.core.policy import Reason
 from keepgate.ledger.protocol import ShadowAnswer, ShadowStore
 from keepgate.monitor.sources import CHANCE_FIELD, was_drawn
@@ -30,6 +29,7 @@ _BATCH = 32
 _REST = 2.0
 """The pause after each batch, as a multiple of the processor time that it took."""
 _IDLE_SECONDS = 0.1
+_OBJECT_BYTES = 32
 
 
 class Shadow:
@@ -125,17 +125,25 @@ class Shadow:
 
 
 def _detached(request: PredictRequest) -> tuple[PredictRequest, int]:
-    """A copy that holds on to no buffer of the caller's, and its size."""
-    value: Any = request.input
-    others = [part for part in (request.messages, request.tools, request.edge) if part]
-    size = len(to_json(others)) if others else 0
-    if isinstance(value, np.ndarray | msgspec.Raw):
-        value = value.copy()
-        size += value.nbytes if isinstance(value, np.ndarray) else len(value)
-    else:
-        value = msgspec.Raw(to_json(value)) if value is not None else None
-        size += len(value or b"")
-    copy = msgspec.structs.replace(request, input=value)
+    """A copy that holds on to no buffer of the caller's, and about its size."""
+    copy = msgspec.structs.replace(request, input=_copied(request.input))
     if isinstance(copy, ChatRequest):
         copy.relay, copy.edge_reply = Relay(), None
-    return copy, size
+    return copy, sum(map(_size, (copy.input, copy.messages, copy.tools, copy.edge)))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _copied(part) for name, part in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | msgspec.Raw) else value
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple) and value:
+        alike = not isinstance(value[0], dict | str)
+        return len(value) * _size(value[0]) if alike else sum(map(_size, value))
+    if isinstance(value, str | bytes | msgspec.Raw):
+        return len(value)
+    return int(getattr(value, "nbytes", _OBJECT_BYTES))

@@ -13,7 +13,10 @@ import numpy as np
 import keepgate
 from keepgate.app.service import Service
 from keepgate.client import AsyncClient
+from keepgate.config.load import read_config
+from keepgate.config.rewrite import edit_config
 from keepgate.core.errors import KeepgateError
+from keepgate.core.files import write_atomically
 from keepgate.http.router import ADMIN, Route
 from keepgate.http.server import run_loop
 from keepgate.http.wire.calls import Answer, Call, Refusal, json_answer
@@ -30,6 +33,14 @@ CAMERAS = ("camera-1", "camera-2", "camera-3")
 LEFT_FOR_REVIEW = 0.03
 """The share of drawn decisions, chosen by chance, that wait for a person on the dashboard."""
 PRINT_SECONDS = 3
+LEARNS_FROM, LEARNS_AFTER = "rotated", 4000
+"""Learning waits for this many of those images, so that the guard is first seen alone."""
+LEARN = {"answers": 1500, "every": "10s"}
+TEACHER = (
+    "The teacher is the data set's own true labels, not the cloud: rotation misleads the cloud's "
+    "model too, and agreeing with it would prove nothing. The demo repeats 5,000 images, so the "
+    "head keeps more than it would of new ones."
+)
 
 
 def _edge(name: str) -> dict[str, Any]:
@@ -59,7 +70,10 @@ def write_gateway_config(folder: Path, cloud_url: str | None) -> Path:
 class Traffic:
     """Sends images drawn at random from the bundled sample, and labels for those drawn."""
 
-    def __init__(self, url: str, cloud: ChildGateway, seconds: float) -> None:
+    def __init__(self, url: str, cloud: ChildGateway, seconds: float, config: Path) -> None:
+        self._config = config
+        self._drifted = 0
+        self._drift_began = self._told = 0.0
         self._url = url
         self._cloud = cloud
         self._seconds = seconds
@@ -72,6 +86,11 @@ class Traffic:
             {"name": name, "description": scenario.description, "synthetic": scenario.synthetic}
             for name, scenario in SCENARIOS.items()
         ]
+        learned = choices[list(SCENARIOS).index(LEARNS_FROM)]
+        learned["description"] = (
+            f"{learned['description']}. After {LEARNS_AFTER:,} of these, the gateway begins to "
+            f"learn a new head. {TEACHER}"
+        )
         outage = "Clean images, with the cloud's process stopped"
         choices.append({"name": CLOUD_DOWN, "description": outage, "synthetic": False})
 
@@ -99,14 +118,33 @@ class Traffic:
                 await asyncio.to_thread(self._cloud.set_running, self._scenario != CLOUD_DOWN)
                 try:
                     await self._send(client)
+                    self._learn_when_due()
                 except KeepgateError as error:
                     print(f"A request failed: {error}", flush=True)
                     await asyncio.sleep(PRINT_SECONDS)
                 if now - printed >= PRINT_SECONDS:
                     printed = now
-                    print(stage.figures_line(await service.stats()), flush=True)
+                    self._tell(await service.stats())
                 await asyncio.sleep(now + TICK_SECONDS - time.monotonic())
-        print(stage.figures_line(await service.stats()), flush=True)
+        self._tell(await service.stats())
+
+    def _tell(self, stats: dict[str, Any]) -> None:
+        for step in stats["sets"]["history"]:
+            if step["time"] > self._told:
+                self._told = step["time"]
+                print(f"{step['event'].replace('_', ' ').upper()}: {step['reason']}")
+        print(stage.figures_line(stats), flush=True)
+
+    def _learn_when_due(self) -> None:
+        if not (before := self._drifted):
+            self._drift_began = time.monotonic()
+        self._drifted += IMAGES_PER_TICK * (self._scenario == LEARNS_FROM)
+        if before < LEARNS_AFTER <= self._drifted:
+            # The clean images before the drift would crowd out the rotated ones.
+            learn = LEARN | {"since": f"{1.5 * (time.monotonic() - self._drift_began):.0f}s"}
+            edited = edit_config(read_config(self._config), self._config, {("learn",): learn})
+            write_atomically(self._config, edited)
+            print(f"The config now has a `learn` section. {TEACHER}", flush=True)
 
     async def _send(self, client: AsyncClient) -> None:
         scenario = SCENARIOS.get(self._scenario, SCENARIOS["clean"])
@@ -149,7 +187,7 @@ def run(port: int | None, seconds: float) -> None:
             stage.write_config(config, watching)
             request = folder / "request.json"
             request.write_text(json.dumps({"input": fashion_input(fashion_test_sample()[0][0])}))
-            traffic = Traffic(url, cloud, seconds)
+            traffic = Traffic(url, cloud, seconds, config)
 
             async def begin(service: Service) -> None:
                 stage.print_welcome(url, stage.second_gateway(cloud.url), config, request)

@@ -71,6 +71,8 @@ def print_welcome(
 
 def figures_line(stats: Mapping[str, Any]) -> str:
     decisions, truth = stats["decisions"], stats["sources"]["truth"]
+    if None in decisions.values():
+        return "the figures are being rebuilt"
     total = sum(decisions.values())
     parts = [f"{total} decisions"]
     parts += [f"{name} {count / total:.0%}" for name, count in decisions.items() if count]

@@ -10,7 +10,7 @@ import numpy as np
 from keepgate_calibrators.rivals import Sample, Side, rule
 
 LIMIT = 0.05
-RUNS, LOOKS = 400, 40
+RUNS, LOOKS = 200, 20
 
 
 @dataclass(frozen=True, slots=True)
