@@ -24,7 +24,9 @@ def test_the_page_takes_spans_from_one_small_file_to_the_review_queue(tmp_path, 
         succeed(*arguments) if program == "keepgate" else runpy.run_path(*arguments)
 
     quito = (tmp_path / "examples.jsonl").read_text().count("Quito")
-    assert answer("report", "records.csv", "-c", "keepgate.yaml")["accuracy"] == (2000 - quito) / 2000
+    assert (
+        answer("report", "records.csv", "-c", "keepgate.yaml")["accuracy"] == (2000 - quito) / 2000
+    )
     assert answer("report", "records.csv")["accuracy"] == (2000 - quito) / 2000
     misses = ("tune", "records.csv", "--target", 0.05, "--max-miss", "PLACE=0.05")
     assert "add -c" in refusal(*misses)

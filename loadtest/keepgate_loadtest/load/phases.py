@@ -20,8 +20,8 @@ from keepgate_loadtest.drift import SCENARIOS
 from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
 from keepgate_loadtest.load.generator import Phase
 from keepgate_models import ModelSettings
-from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.text import decode_text
 
 OUTAGE = "outage"
