@@ -1,10 +1,12 @@
+import io
 import re
 
+import httpx
 import openai
 import pytest
 
 from keepgate_loadtest.demo import chat, sums
-from support.chat import ChatMock, local_server, says
+from support.chat import HELLO, ChatMock, local_server, says
 from support.commands import refusal
 from support.demo import running_demo
 
@@ -19,6 +21,16 @@ def test_the_questions_are_distinct_and_have_answers():
 def test_the_server_must_be_named():
     assert "--server" in refusal("demo", "--task", "chat")
     assert "--task chat" in refusal("demo", "--server", "http://127.0.0.1:1")
+
+
+async def test_a_typed_question_shows_its_answer_or_why_there_is_none(rig):
+    rig.edge.behave(says("a poor guess", 0.1))
+    async with httpx.AsyncClient(base_url=rig.gateway.url, timeout=None, trust_env=False) as http:
+        for local_only, words in (False, "from the cloud"), (True, "keepgate has no answer"):
+            await chat.ask(
+                http, {"messages": HELLO, "local_only": local_only}, screen := io.StringIO()
+            )
+            assert screen.getvalue().startswith(words)
 
 
 def adds_but_cannot_multiply(body):

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from keepgate import Cascade
 from keepgate.config.load import load_config
-from support.chat import ChatMock, local_server
+from support.chat import ChatMock, local_server, whole
+from support.clouds import reply
 from support.commands import refusal, succeed
 
 
@@ -60,6 +62,20 @@ def test_a_server_without_logprobs_is_named(server, tmp_path, refuses):
     assert written(tmp_path).edge.chat.confidence == "agreement"
     assert "gives no logprobs" in succeed("check").out
     assert ("logprobs" in json.loads(server.calls[-1].body)) == (not refuses)
+
+
+@pytest.mark.parametrize(("image_tokens", "sees"), [(5, False), (64, True)])
+def test_an_image_never_goes_to_a_model_that_would_ignore_it(server, tmp_path, image_tokens, sees):
+    def answer(body):
+        tokens = 11 + image_tokens * ("image_url" in json.dumps(body))
+        return reply(whole("A cat", 0.99) | {"usage": {"prompt_tokens": tokens}})
+
+    server.behave(local_server(answer))
+    assert ("images          yes" in succeed("init", server.base_url).out) == sees
+    with Cascade(tmp_path / "keepgate.yaml") as cascade:
+        assert cascade.predict("Hello").edge.prediction == "A cat"
+        seen = cascade.predict("data:image/png;base64,iVBORw0KGgo=").edge.prediction
+    assert seen == ("A cat" if sees else None)
 
 
 def test_a_server_that_is_down(server, tmp_path):

@@ -133,5 +133,6 @@ def test_init_and_check(model_server, tmp_path):
     config = tmp_path / "keepgate.yaml"
     said = succeed("init", model_server.url.removesuffix("/v1"), "-c", config).out
     assert "logprobs        yes" in said and "tools           yes" in said
-    assert load_config(config).edge.chat.model.removesuffix(":latest") == MODEL
+    written = load_config(config).edge.chat
+    assert (written.model.removesuffix(":latest"), written.images) == (MODEL, False)
     assert "with logprobs" in succeed("check", "-c", config).out

@@ -67,6 +67,8 @@ class ChatServer:
         request = unpacked(request) if kind.converses else request
         kind = kind.with_tools(request.tools).with_options(request.options)
         body, breaker, probe = self.body(kind, request), self._breaker, False
+        if not self.settings.images and _has_image(body["messages"]):
+            return _failed("the request has an image, and edge.chat.images is false")
         self._in_flight += 1
         try:
             probe = breaker.enter(time.monotonic(), request)
@@ -145,6 +147,12 @@ class ChatServer:
         self._closed = True
         if not self._in_flight:
             await self.endpoint.aclose()
+
+
+def _has_image(messages: list[Any]) -> bool:
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
 
 
 def _failed(why: str) -> ServerAnswer:

@@ -47,5 +47,5 @@ def inspect(url: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     if not found.logprobs:
         lines.append(f"Note: {NO_LOGPROBS}.")
     if not all(found.takes.values()):
-        lines.append("A request that the server refuses goes to the cloud.")
+        lines.append("A request that needs what it lacks goes to the cloud.")
     return text, lines

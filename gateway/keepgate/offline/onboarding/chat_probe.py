@@ -14,6 +14,7 @@ from keepgate.cloud.protocol import CloudFailure, CloudRequest
 from keepgate.config.chat import ChatSettings
 from keepgate.core.errors import ConfigError
 from keepgate.core.parsing import to_json
+from keepgate.kinds.completion import tokens_used
 from keepgate.kinds.tokens import joint_probability, read_tokens
 
 LOADING_SECONDS = 180.0
@@ -22,23 +23,21 @@ LOADING_SECONDS = 180.0
 _REQUEST = CloudRequest("probe", b"null")
 _SCORED = {"logprobs": True, "top_logprobs": 1}
 _GREETING = "Say hello."
-_GREY_SQUARE = (
-    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAACAAAAAgCAAAAABWESUoAAAAGElEQVR42mNsYMAPmBhG"
-    "FYwqGFUwQhUAAJe+AMD8WknZAAAAAElFTkSuQmCC"
+_BLACK_SQUARE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAOAAAADgAQAAAAAyVldMAAAAHUlEQVR42u3BMQEAAADC"
+    "oPVPbQZ/oAAAAAAAAHgMGWAAAQrTbh4AAAAASUVORK5CYII="
 )
 _IMAGE = [
-    {"type": "text", "text": "What colour is this?"},
-    {"type": "image_url", "image_url": {"url": _GREY_SQUARE}},
+    {"type": "text", "text": _GREETING},
+    {"type": "image_url", "image_url": {"url": _BLACK_SQUARE}},
 ]
+# A model that sees this image of 224 by 224 pixels takes dozens of tokens for it.
+_LEAST_IMAGE_TOKENS = 20
 _TOOL = {"name": "greet", "description": "Says hello.", "parameters": {"type": "object"}}
 _SCHEMA = {"name": "greeting", "schema": {"type": "object"}}
-_FEATURES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "tools": (_GREETING, {"tools": [{"type": "function", "function": _TOOL}]}),
-    "response_format": (
-        _GREETING,
-        {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
-    ),
-    "images": (_IMAGE, {}),
+_FEATURES: dict[str, dict[str, Any]] = {
+    "tools": {"tools": [{"type": "function", "function": _TOOL}]},
+    "response_format": {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
 }
 
 NO_LOGPROBS = (
@@ -84,21 +83,33 @@ async def _discover(settings: ChatSettings, unnamed: bool, hint: str | None) -> 
     if unnamed:
         settings = settings.model_copy(update={"model": await _only_model(settings, hint)})
     try:
-        logprobs = _has_logprobs(await _ask(settings, _GREETING, _SCORED, LOADING_SECONDS))
+        plain = await _ask(settings, _GREETING, _SCORED, LOADING_SECONDS)
+        logprobs = _has_logprobs(plain)
     except CloudFailure as failure:
         if failure.reason not in ("cloud_rejected", "cloud_error"):
             raise
-        await _ask(settings, _GREETING, {}, LOADING_SECONDS)
+        plain = await _ask(settings, _GREETING, {}, LOADING_SECONDS)
         settings, logprobs = settings.model_copy(update={"logprobs": False}), False
     if not logprobs:
         settings = settings.model_copy(update={"confidence": "agreement"})
     takes = {}
-    for name, (content, fields) in _FEATURES.items():
+    for name, fields in _FEATURES.items():
         try:
-            takes[name] = bool(await _ask(settings, content, fields, LOADING_SECONDS))
+            takes[name] = bool(await _ask(settings, _GREETING, fields, LOADING_SECONDS))
         except CloudFailure:
             takes[name] = False
-    return Abilities(settings, logprobs, takes)
+    takes["images"] = await _sees_images(settings, plain)
+    return Abilities(settings.model_copy(update={"images": takes["images"]}), logprobs, takes)
+
+
+async def _sees_images(settings: ChatSettings, plain: dict[str, Any]) -> bool:
+    """Ollama drops an image that its model cannot see, and answers all the same."""
+    try:
+        reply = await _ask(settings, _IMAGE, {}, LOADING_SECONDS)
+    except CloudFailure:
+        return False
+    with_image, without = tokens_used(reply)[0], tokens_used(plain)[0]
+    return not with_image or with_image - without >= _LEAST_IMAGE_TOKENS
 
 
 async def _only_model(settings: ChatSettings, hint: str | None) -> str:
