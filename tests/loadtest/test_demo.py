@@ -6,6 +6,9 @@ import subprocess
 import httpx
 import pytest
 
+from keepgate.config.load import load_config
+from keepgate_loadtest.demo import images as demo_images
+from keepgate_loadtest.demo import stage
 from keepgate_loadtest.studies import end_to_end
 from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
 from keepgate_models.fashion import DEBIAN_FOLDER, load_fashion
@@ -47,6 +50,22 @@ def test_the_cloud_does_not_outlive_a_killed_demo(tmp_path):
         demo.process.kill()
         demo.process.wait()
         eventually(lambda: not listening(cloud_port(demo)))
+
+
+def test_the_demo_begins_to_learn_after_the_rotated_images_and_names_its_teacher(tmp_path, capsys):
+    config = demo_images.write_gateway_config(tmp_path, None)
+    traffic = demo_images.Traffic("", None, 0, config)
+    for scenario, learns in (("blurred", False), ("rotated", True)):
+        traffic._scenario = scenario
+        for _ in range(demo_images.LEARNS_AFTER // demo_images.IMAGES_PER_TICK):
+            traffic._learn_when_due()
+        assert (load_config(config).learn is not None) == learns
+    assert load_config(config).guard.source == "truth"
+    assert "true labels, not the cloud" in capsys.readouterr().out
+
+
+def test_the_demo_outlives_figures_that_are_being_rebuilt():
+    assert "rebuilt" in stage.figures_line({"decisions": {"kept": None}, "sources": {"truth": {}}})
 
 
 def assert_metrics_agree(result):

@@ -77,7 +77,6 @@ def _judged(
     if at_random:
         used = [row for row in used if _has_label(row[0], source)]
     decisions = [decision for decision, _ in used]
-    by_model = source == "cloud" and config.judge.kind == "llm"
 
     def side(kept: list[bool], answers: list[Any]) -> Side:
         wrong = np.full(len(used), np.nan)
@@ -86,7 +85,8 @@ def _judged(
                 grade = grade_of_another(kind, decision, answer, by_cloud=source == "cloud")
                 wrong[index] = _wrong(grade, config.guard.correctness)
             # A judging model might overrule that, but it is asked only about answers given.
-            if by_model and wrong[index] and answer != decision.edge_prediction:
+            own = source == "cloud" and answer != decision.edge_prediction
+            if own and kind.disputable(answer, decision.cloud_prediction):
                 wrong[index] = np.nan
         return Side(np.array(kept, dtype=bool), wrong)
 

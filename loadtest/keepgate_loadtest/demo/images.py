@@ -141,7 +141,7 @@ class Traffic:
         self._drifted += IMAGES_PER_TICK * (self._scenario == LEARNS_FROM)
         if before < LEARNS_AFTER <= self._drifted:
             # The clean images before the drift would crowd out the rotated ones.
-            learn = LEARN | {"since": f"{1.5 * (time.monotonic() - self._drift_began):.0f}s"}
+            learn = LEARN | {"since": f"{1.5 * (time.monotonic() - self._drift_began) + 1:.0f}s"}
             edited = edit_config(read_config(self._config), self._config, {("learn",): learn})
             write_atomically(self._config, edited)
             print(f"The config now has a `learn` section. {TEACHER}", flush=True)

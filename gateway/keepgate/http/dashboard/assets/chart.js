@@ -1,7 +1,7 @@
 // What the charts share: colours, axes, bands, marked lines and empty states.
 
 import { byId, empty, fill, h } from "./dom.js";
-import { exactPercent } from "./format.js";
+import { clock, exactPercent } from "./format.js";
 
 const charts = new Map();
 
@@ -41,6 +41,15 @@ export function axis({ title, ticks, ...rest } = {}) {
 }
 
 export const percentAxis = (rest) => axis({ min: 0, ticks: { callback: exactPercent }, ...rest });
+
+export const timeAxis = (min, max) =>
+  axis({
+    min,
+    max,
+    grid: { display: false },
+    ticks: { align: "inner", autoSkip: false, callback: (value) => clock(value, max - min) },
+    afterBuildTicks: (scale) => (scale.ticks = [min, (min + max) / 2, max].map((value) => ({ value }))),
+  });
 
 export function line(label, data, tone, rest = {}) {
   const paint = { borderColor: colour(tone), backgroundColor: colour(tone) };

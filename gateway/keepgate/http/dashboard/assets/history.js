@@ -1,6 +1,6 @@
 // Kept error and ECE over time.
 
-import { axis, band, clear, line, percentAxis, plot } from "./chart.js";
+import { band, clear, line, percentAxis, plot, timeAxis } from "./chart.js";
 import { fill } from "./dom.js";
 import { WORDS, clock, count, exactPercent, interval, percent } from "./format.js";
 
@@ -17,14 +17,6 @@ export function showHistory({ history, guard_history, recent, stats, time }, sou
   // The first step is a round stretch of time, which may begin long before the first decision.
   const min = Math.max(history[0].start, Math.min(recent?.began ?? 0, history[0].end));
   const max = Math.max(history.at(-1).start + 1, min + 1, time);
-  const x = () =>
-    axis({
-      min,
-      max,
-      grid: { display: false },
-      ticks: { align: "inner", autoSkip: false, callback: (value) => clock(value, max - min) },
-      afterBuildTicks: (scale) => (scale.ticks = [min, (min + max) / 2, max].map((value) => ({ value }))),
-    });
   // A figure describes its whole stretch of time, so it is drawn flat from start to end.
   const ends = ({ start, end }) => [Math.max(start, min), Math.min(end, max)];
   const steps = (name, from = source) =>
@@ -42,7 +34,7 @@ export function showHistory({ history, guard_history, recent, stats, time }, sou
     const fellBack = history.some((point) => point.decisions.fallback && point.sources[source].served_error != null);
     plot("error-chart", {
       summary: `${words.kept} over time; over the whole window, ${percent(stats.sources[source].kept_error)}`,
-      scales: { x: x(), y: percentAxis() },
+      scales: { x: timeAxis(min, max), y: percentAxis() },
       lines: alarms.map((each, n) => ({ x: each.time, text: n ? "" : "alarm", tone: "bad" })),
       datasets: [
         line("kept", steps("kept_error"), "kept"),
@@ -66,7 +58,7 @@ export function showHistory({ history, guard_history, recent, stats, time }, sou
     const floor = ceiling.map((point) => ({ ...point, y: point.y === null ? null : 0 }));
     plot("ece-chart", {
       summary: `${words.ece} over time; over the whole window, ${percent(stats.sources[source].ece)}`,
-      scales: { x: x(), y: percentAxis() },
+      scales: { x: timeAxis(min, max), y: percentAxis() },
       datasets: [
         line(words.ece, steps("ece"), "kept"),
         ...band(floor, ceiling, "escalated"),

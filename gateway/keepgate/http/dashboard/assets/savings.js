@@ -1,6 +1,6 @@
 // What keeping has saved, and the kept share over time, across changes of model.
 
-import { axis, clear, line, percentAxis, plot } from "./chart.js";
+import { clear, line, percentAxis, plot, timeAxis } from "./chart.js";
 import { empty, fill, h, note, table } from "./dom.js";
 import { clock, count, percent, rate } from "./format.js";
 
@@ -38,16 +38,7 @@ function showChart({ savings, sets }, time) {
   const changes = (sets?.history ?? []).filter((step) => step.event in MARKS && step.time >= min && step.time <= max);
   plot("kept-share-chart", {
     summary: `Kept share over time; most recently ${percent(points.at(-1).kept_share)}`,
-    scales: {
-      x: axis({
-        min,
-        max,
-        grid: { display: false },
-        ticks: { align: "inner", autoSkip: false, callback: (value) => clock(value, max - min) },
-        afterBuildTicks: (scale) => (scale.ticks = [min, (min + max) / 2, max].map((value) => ({ value }))),
-      }),
-      y: { ...percentAxis(), max: 1 },
-    },
+    scales: { x: timeAxis(min, max), y: percentAxis({ max: 1 }) },
     lines: changes.map((step) => ({ x: step.time, text: step === changes.at(-1) ? MARKS[step.event] : "", tone: "muted" })),
     datasets: [line("kept", steps("kept_share"), "kept"), savings.cached > 0 && line("from the cache", steps("cached_share"), "escalated")].filter(Boolean),
     tip: (point) => [`${clock(point.start, max - min)}, ${count(point.requests)} requests`, `kept: ${percent(point.kept_share)}`],
