@@ -11,11 +11,11 @@ from keepgate_loadtest.child import ChildGateway
 Launcher = tuple[str, ...]
 
 
-def split_cores(parser: ArgumentParser) -> Launcher:
+def split_cores(parser: ArgumentParser, needs_wrk: bool = True) -> Launcher:
     """Move this process, and so wrk, to one core. Returns what starts a server on the other."""
     cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not shutil.which("wrk"):
-        parser.error("the benchmark needs two cores, and wrk on the PATH")
+    if len(cores) < 2 or (needs_wrk and not shutil.which("wrk")):
+        parser.error("the benchmark needs two cores" + ", and wrk on the PATH" * needs_wrk)
     os.sched_setaffinity(0, {cores[1]})
     return "taskset", "-c", str(cores[0])
 
