@@ -48,7 +48,8 @@ def with_episodes(records: Records) -> tuple[Records, str | None]:
         f"The rows are not independent: {_SIGNS[bursts.sign]}. {len(free):,} rows were therefore "
         f"counted as {len(np.unique(own)):,} episodes, guessed from their order. Add an `episode` "
         "column that names the rows that belong together, such as the frames of one event. If the "
-        "file is merely sorted, shuffle it."
+        "traffic changed partway, use only the rows since then. If the file is merely sorted, "
+        "shuffle it."
     )
 
 
