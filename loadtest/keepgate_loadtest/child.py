@@ -27,6 +27,7 @@ class ChildGateway:
         arguments: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str] = (),
+        command: str = "serve",
     ) -> None:
         self.config = config
         self.port = port
@@ -34,14 +35,14 @@ class ChildGateway:
         self.process: subprocess.Popen[bytes] | None = None
         self._arguments = arguments
         self._env = env or {}
-        self._launcher = launcher
+        self._launcher, self._command = launcher, command
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
     def start(self) -> Self:
-        command = [*self._launcher, sys.executable, "-m", __name__, "serve"]
+        command = [*self._launcher, sys.executable, "-m", __name__, self._command]
         command += ["-c", str(self.config), "--port", str(self.port), *self._arguments]
         with self.log_path.open("ab") as log:
             earlier = log.tell()

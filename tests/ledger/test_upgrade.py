@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from keepgate.core.decision import Label
 from keepgate.core.errors import Unavailable
 from keepgate.ledger import backfill, schema
-from keepgate.ledger.open import _open_database
+from keepgate.ledger.open import open_database
 from keepgate.ledger.protocol import HEAD, Horizon
 from keepgate.ledger.rows import in_parts, marks
 from keepgate.ledger.settings import LedgerSettings
@@ -48,7 +48,7 @@ def old(url, monkeypatch):
     """A connection made at schema 1, which stays open as an old replica's would."""
     with monkeypatch.context() as patch:
         patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
-        database = _open_database(LedgerSettings(url=url), "owner")
+        database = open_database(LedgerSettings(url=url), "owner")
         database.write("DELETE FROM keepgate_state", [])
     with closing(database):
         yield database

@@ -7,7 +7,7 @@ from keepgate.candidates import shadow
 from keepgate.cascade import batcher, labels, turn
 from keepgate.cloud import breaker
 from keepgate.cloud.settings import AuditSettings, CacheSettings, CloudSettings
-from keepgate.config import bounds, chat, load
+from keepgate.config import bounds, chat, hub, load
 from keepgate.config.schema import EdgeSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core import json_size, memory, messages, parsing
@@ -15,12 +15,15 @@ from keepgate.core.oip.messages import MAX_RANK
 from keepgate.http import dispatcher, server
 from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
+from keepgate.hub import labels as hub_labels
 from keepgate.kinds import catalog, classes, engines, text_judges, values
 from keepgate.kinds.boxes.reading import MAX_BOXES
 from keepgate.ledger import recorder
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings
 from keepgate.offline.records import printed
+from keepgate.sync import messages as sync_messages
+from keepgate.sync import outbox, uplink
 from keepgate_models.inputs import text
 from keepgate_models.settings import ImageSettings
 from keepgate_models.toolcaller import model as toolcaller
@@ -80,6 +83,11 @@ CONSTANTS = {
     "decisions waiting": [recorder.MAX_HELD_BYTES],
     "requests waiting for a candidate": [shadow.MAX_WAITING, shadow.MAX_WAITING_BYTES],
     "requests that one candidate": [shadow.MAX_REQUESTS],
+    "a device's name": [hub.MAX_NAME_LENGTH, hub.MAX_TAGS],
+    "one report to a hub": [sync_messages.MAX_ROWS, outbox.PARCEL_BYTES],
+    "time for a hub": [uplink.DEADLINE_SECONDS],
+    "labels at a hub": [hub_labels.MAX_EARLY_LABELS, hub_labels.EARLY_LABEL_DAYS],
+    "cascades with figures at a hub": [load.MAX_CASCADES],
     "time to drain": [server.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
     "a catalog": [catalog.MAX_CATALOG_BYTES],

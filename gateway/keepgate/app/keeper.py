@@ -19,13 +19,14 @@ from keepgate.ledger.upkeep import Upkeep
 
 class Keeper:
     def __init__(self, ledger: Ledger, upkeep: Upkeep, timeout: float) -> None:
-        self.ledger, self._upkeep = ledger, upkeep
+        self.ledger, self.upkeep = ledger, upkeep
+        self.database = upkeep.database
         self.recorder = Recorder(ledger, timeout)
 
     async def run(self, config: Callable[[], tuple[LedgerSettings, Collection[str]]]) -> None:
         attempt = Chores().attempt
         while True:
-            work = asyncio.to_thread(attempt, "the ledger's upkeep", self._upkeep.step, *config())
+            work = asyncio.to_thread(attempt, "the ledger's upkeep", self.upkeep.step, *config())
             step = asyncio.ensure_future(work)
             try:
                 await asyncio.shield(step)
@@ -49,11 +50,11 @@ class Keeper:
             found.append(("ledger_failing", f"{waiting}: {problem}"))
         if lost := recorder.unrecorded:
             found.append(("unrecorded", f"{lost:,} answered decisions could not be stored"))
-        found += [("ledger_incident", message) for message in self._upkeep.incidents.recent()]
+        found += [("ledger_incident", message) for message in self.upkeep.incidents.recent()]
         if jump := CLOCK.ignored_jump:
             keeps = "keepgate keeps its own time for an hour; set the clock if it is wrong"
             found.append(("clock_jumped", f"the system clock jumped {describe(jump)}. {keeps}"))
-        elif lead := self._upkeep.time.lead:
+        elif lead := self.upkeep.time.lead:
             where = f"the clock is {describe(lead)} from where the ledger left off"
             waits = "Deleting by age follows it after a day of running; set it if it is wrong"
             found.append(("clock_jumped", f"{where}. {waits}"))
@@ -64,11 +65,11 @@ class Keeper:
 
     def collect(self) -> Iterator[Metric]:
         yield from self.recorder.collect()
-        yield from self._upkeep.incidents.collect()
+        yield from self.upkeep.incidents.collect()
         yield GaugeMetricFamily(
             "keepgate_clock_jump_seconds",
             "How far the system clock is from the time that rows are deleted by.",
-            CLOCK.ignored_jump + self._upkeep.time.lead,
+            CLOCK.ignored_jump + self.upkeep.time.lead,
         )
 
 

@@ -27,6 +27,8 @@ from keepgate.core.messages import (
     PredictRequest,
     describe,
 )
+from keepgate.ledger.protocol import Decisions
+from keepgate.sync.uplink import Uplink
 from keepgate_models.loaded_model import LoadedModel
 
 _LABEL_PATIENCE = 1.0
@@ -66,6 +68,15 @@ class Service:
             self.ledger, self.recorder = self._keeper.ledger, self._keeper.recorder
             opened.push_async_callback(cascades.aclose)
             await cascades.start(self._start_cascade, self.ledger)
+            self.uplink = Uplink(
+                self.ledger,
+                self._keeper.database,
+                lambda: cascades.shared.hub,
+                lambda: [cascade.setup for cascade in self.running],
+            )
+            self._keeper.upkeep.unsent_since = self.uplink.unsent_since
+            opened.push_async_callback(self.uplink.aclose)
+            opened.push_async_callback(cancel, asyncio.create_task(self.uplink.run()))
             upkeep = self._keeper.run(lambda: (cascades.shared.ledger, cascades.configured))
             opened.push_async_callback(cancel, asyncio.create_task(upkeep))
             self._open = opened.pop_all()
@@ -158,15 +169,8 @@ class Service:
             raise
 
     async def decision(self, decision_id: str) -> DecisionReply:
-        found = self.recorder.find_held(decision_id)
-        if found is None and decision_id.isascii() and decision_id.isalnum():
-            found = await asyncio.to_thread(self.ledger.get, decision_id)
-        if found is None:
-            raise UnknownDecision(
-                f"no decision has the id {decision_id[:64]!r}; use the `id` of a reply "
-                "that is within the ledger's retention"
-            )
-        return describe(found)
+        held = self.recorder.find_held(decision_id)
+        return describe(held) if held else await find_decision(self.ledger, decision_id)
 
     async def catch_up(self) -> None:
         await asyncio.gather(*(cascade.catch_up() for cascade in self.running))
@@ -177,18 +181,17 @@ class Service:
         stats = await cascade.stats()
         stats["sets"] = None if slot.attendant is None else slot.attendant.status()
         warnings = [*self._keeper.warnings(), *stats["warnings"]]
+        if self._cascades.shared.hub is not None:
+            stats["hub"] = await asyncio.to_thread(self.uplink.health)
+            if problem := self.uplink.problem:
+                message = f"The hub gets no reports: {problem}."
+                warnings.insert(0, {"source": "all", "code": "hub_failing", "message": message})
         return stats | {"ledger": self._keeper.health(), "warnings": warnings}
 
     def collect(self) -> Iterable[Metric]:
-        families: dict[str, Metric] = {}
-        for slot in list(self._cascades.slots.values()):
-            for family in self._metrics_of(slot):
-                label = {"cascade": slot.key} if slot.key else {}
-                merged = families.setdefault(
-                    family.name, Metric(family.name, family.documentation, family.type, family.unit)
-                )
-                merged.samples += [s._replace(labels=s.labels | label) for s in family.samples]
-        return [*families.values(), *self._keeper.collect()]
+        slots = list(self._cascades.slots.values())
+        figures = by_cascade((slot.key, self._metrics_of(slot)) for slot in slots)
+        return [*figures, *self._keeper.collect(), *self.uplink.collect()]
 
     def _metrics_of(self, slot: Slot) -> Iterable[Metric]:
         if slot.running is not None:
@@ -204,3 +207,28 @@ class Service:
                 "When the config in force was loaded.",
                 value=slot.loaded_at,
             )
+
+
+async def find_decision(ledger: Decisions, decision_id: str) -> DecisionReply:
+    found = None
+    if decision_id.isascii() and decision_id.isalnum():
+        found = await asyncio.to_thread(ledger.get, decision_id)
+    if found is None:
+        raise UnknownDecision(
+            f"no decision has the id {decision_id[:64]!r}; use the `id` of a reply "
+            "that is within the ledger's retention"
+        )
+    return describe(found)
+
+
+def by_cascade(parts: Iterable[tuple[str, Iterable[Metric]]]) -> Iterable[Metric]:
+    """One family for each metric, with a `cascade` label where the cascade has a name."""
+    families: dict[str, Metric] = {}
+    for name, metrics in parts:
+        label = {"cascade": name} if name else {}
+        for family in metrics:
+            merged = families.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type, family.unit)
+            )
+            merged.samples += [s._replace(labels=s.labels | label) for s in family.samples]
+    return families.values()

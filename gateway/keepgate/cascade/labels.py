@@ -1,6 +1,6 @@
 """Checks feedback, and has each decision's own cascade judge it, before it is stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import structs
 
@@ -10,6 +10,7 @@ from keepgate.core.decision import Decision, Label
 from keepgate.core.errors import BadItem, RequestError
 from keepgate.core.messages import FeedbackReply, FeedbackRequest
 from keepgate.core.parsing import check_nesting
+from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.judging import add_feedback
 from keepgate.kinds.values import check_answer_size, is_blank
 from keepgate.ledger.protocol import Decisions
@@ -19,29 +20,23 @@ _MOST_WARNINGS = 5
 
 Choose = Callable[[str | None], Setup]
 """The cascade of this name, or the only one."""
+StoredAs = Callable[[str | None], tuple[str, ...]]
+"""The names that its decisions are stored under."""
 
 
 def store_labels(
     ledger: Decisions, items: Sequence[FeedbackRequest], setups: Sequence[Setup], choose: Choose
 ) -> FeedbackReply:
     """Commit every label or none. Blocks."""
-    if len(items) > MAX_LABELS:
-        raise RequestError(f"{len(items)} labels are too many; send at most {MAX_LABELS} at once")
-    labels = [_read(index, item, choose) for index, item in enumerate(items)]
+    labels = read_labels(items, lambda model: choose(model).scope.cascades)
     warnings: dict[int, str | None] = {}
     late: set[int] = set()
 
     def apply(index: int, decision: Decision, label: Label, now: float) -> None:
         try:
             setup = _owner(decision, items[index].model, setups, choose)
-            kind = setup.edge.kind
-            if label.label is not None:
-                read = kind.spelt_like(decision.edge_prediction, kind.read(label.label))
-                label = structs.replace(label, label=read)
-                warnings[index] = kind.check_label(
-                    label.label, decision.edge_prediction, setup.scope.holds(decision)
-                )
-            add_feedback(kind, decision, label, now)
+            current = setup.scope.holds(decision)
+            warnings[index] = apply_label(setup.edge.kind, decision, label, now, current)
         except RequestError as error:
             raise BadItem(index, str(error)) from None
         if decision.time < clock.now() - setup.config.monitor.window:
@@ -49,16 +44,39 @@ def store_labels(
 
     if labels:
         ledger.add_labels(labels, apply)
-    notes = sorted(set(filter(None, warnings.values())))[:_MOST_WARNINGS]
+    return reply_with(len(labels), warnings.values(), len(late))
+
+
+def apply_label(
+    kind: AnswerKind, decision: Decision, label: Label, now: float, current: bool
+) -> str | None:
+    """Raises RequestError, or may return a warning. `current`: this model gave the answer."""
+    warning = None
+    if label.label is not None:
+        read = kind.spelt_like(decision.edge_prediction, kind.read(label.label))
+        label = structs.replace(label, label=read)
+        warning = kind.check_label(label.label, decision.edge_prediction, current)
+    add_feedback(kind, decision, label, now)
+    return warning
+
+
+def reply_with(accepted: int, warnings: Iterable[str | None], late: int) -> FeedbackReply:
+    notes = sorted(set(filter(None, warnings)))[:_MOST_WARNINGS]
     if late:
         notes.append(
-            f"{len(late)} of these decisions are older than monitor.window; "
+            f"{late} of these decisions are older than monitor.window; "
             "their labels are stored but enter no live figure"
         )
-    return FeedbackReply(len(labels), notes)
+    return FeedbackReply(accepted, notes)
 
 
-def _read(index: int, item: FeedbackRequest, choose: Choose) -> Label:
+def read_labels(items: Sequence[FeedbackRequest], stored_as: StoredAs) -> list[Label]:
+    if len(items) > MAX_LABELS:
+        raise RequestError(f"{len(items)} labels are too many; send at most {MAX_LABELS} at once")
+    return [_read(index, item, stored_as) for index, item in enumerate(items)]
+
+
+def _read(index: int, item: FeedbackRequest, stored_as: StoredAs) -> Label:
     try:
         if (item.id is None) == (item.key is None):
             raise RequestError("name the decision by exactly one of `id` and `key`")
@@ -79,7 +97,7 @@ def _read(index: int, item: FeedbackRequest, choose: Choose) -> Label:
             about_edge=item.about == "edge",
             id=item.id,
             key=None if item.key is None else str(item.key),
-            cascades=() if item.key is None else choose(item.model).scope.cascades,
+            cascades=() if item.key is None else stored_as(item.model),
             complaint=item.complaint,
         )
     except RequestError as error:

@@ -17,6 +17,8 @@ COMMANDS = {
     "demo": "run everything at once, on bundled models and real images",
     "init": "inspect a model and write a commented config",
     "serve": "run the gateway",
+    "hub": "gather the decisions and labels of many devices",
+    "devices": "give out, revoke and list the keys of a hub's devices",
     "check": "validate the config, model and calibrator without serving",
     "score": "run the model over labelled examples, writing records",
     "report": "show how honest a confidence is",

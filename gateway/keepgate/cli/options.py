@@ -18,6 +18,12 @@ def add_config_argument(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
 
 
+def add_hub_config_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-c", "--config", type=Path, metavar="FILE", help="the hub's config (hub.yaml, if any)"
+    )
+
+
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", dest="cascade", metavar="NAME", help="which cascade, where there are several"

@@ -1,4 +1,5 @@
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from keepgate.app.service import Service
@@ -12,8 +13,12 @@ from keepgate.http.server import listen, run_loop, serve
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser)
+    add_listening_arguments(parser, port=8000)
+
+
+def add_listening_arguments(parser: argparse.ArgumentParser, port: int) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (127.0.0.1)")
-    parser.add_argument("--port", type=int, default=8000, help="8000; 0 picks a free one")
+    parser.add_argument("--port", type=int, default=port, help=f"{port}; 0 picks a free one")
     parser.add_argument(
         "--allow-unauthenticated",
         action="store_true",
@@ -21,13 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def access_from(args: argparse.Namespace) -> Callable[[ServerSettings], Access]:
     def access(settings: ServerSettings) -> Access:
         if args.allow_unauthenticated:
             settings = settings.model_copy(update={"allow_unauthenticated": True})
         return Access(settings, args.host)
 
+    return access
+
+
+def run(args: argparse.Namespace) -> int:
     start_logging()
+    access = access_from(args)
     path = Path(args.config).absolute()
     content = read_config(path)
     file = parse_file(content, path)

@@ -84,6 +84,14 @@ def parse_file(content: bytes, path: Path) -> ConfigFile:
     return validate_file(values, path.absolute().parent, str(path), content)
 
 
+def parse_sections(section: type[Settings], content: bytes, path: Path) -> Settings:
+    """For a file that is not a gateway's, and may be empty."""
+    values = _parse_yaml(content, path)
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold sections, such as `guard: {{limit: 0.05}}`")
+    return _validated(section, values or {}, path.absolute().parent, str(path))
+
+
 def validate_config(values: Mapping[str, Any], folder: Path, origin: str = "the config") -> Config:
     return validate_file(values, folder, origin).choose()
 

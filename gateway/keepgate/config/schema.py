@@ -17,6 +17,7 @@ from pydantic import (
 
 from keepgate.cloud.settings import AuditSettings, CloudSettings
 from keepgate.config.chat import CLOUD_DEFAULTS, ChatSettings
+from keepgate.config.hub import HubSettings
 from keepgate.config.judge import JudgeSettings
 from keepgate.config.learn import LearnSettings
 from keepgate.config.server import ServerSettings
@@ -112,6 +113,7 @@ class SharedSettings(Section):
     # Validated even when absent, so that the default file lands beside the config.
     ledger: LedgerSettings = Field(default={}, validate_default=True)
     server: ServerSettings = ServerSettings()
+    hub: HubSettings | None = None
 
 
 class NamedConfig(SharedSettings):

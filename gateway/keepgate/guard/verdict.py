@@ -48,7 +48,10 @@ def judged_stats(
 
 
 def verdict_metric(monitor: Monitor, guard: Guard, review: ReviewSettings | None = None) -> Metric:
-    current = judged_stats(monitor, guard, review)["verdict"]["state"]
+    return state_metric(judged_stats(monitor, guard, review)["verdict"]["state"])
+
+
+def state_metric(current: State) -> Metric:
     family = GaugeMetricFamily(
         "keepgate_verdict", "1 for the verdict's state, 0 for the others.", labels=["state"]
     )

@@ -60,7 +60,7 @@ class Access:
             )
 
     def _check_key(self, needed: Collection[Right], authorization: bytes) -> None:
-        offered = _digest(_offered_key(authorization))
+        offered = _digest(offered_key(authorization))
         granted: set[Right] = set()
         for digest, rights in self._keys:
             if hmac.compare_digest(offered, digest):
@@ -92,7 +92,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _offered_key(authorization: bytes) -> bytes:
+def offered_key(authorization: bytes) -> bytes:
     scheme, _, credentials = authorization.partition(b" ")
     if scheme.lower() == b"bearer":
         return credentials.strip()

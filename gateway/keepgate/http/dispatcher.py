@@ -6,7 +6,7 @@ There is no web framework, because its routing and dependency layers cost more t
 import asyncio
 from collections.abc import Callable, Iterable
 
-from keepgate.app.service import Service
+from keepgate.app.served import Served
 from keepgate.config.server import ServerSettings
 from keepgate.core.logs import set_log_level
 from keepgate.core.memory import VISIT, Budget, Visit
@@ -27,7 +27,7 @@ _PAGE_HEADERS = [
 
 class Dispatcher:
     def __init__(
-        self, service: Service, routes: Iterable[Route], access: Callable[[ServerSettings], Access]
+        self, service: Served, routes: Iterable[Route], access: Callable[[ServerSettings], Access]
     ) -> None:
         self._service = service
         self._router = Router(routes)

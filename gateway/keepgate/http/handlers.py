@@ -6,6 +6,7 @@ from importlib.resources import files
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from keepgate.app.served import Served
 from keepgate.app.service import Service
 from keepgate.core.errors import BadItem, RequestError, single_item
 from keepgate.core.messages import BatchReply, reply_to
@@ -40,7 +41,7 @@ async def feedback(service: Service, call: Call) -> Answer:
         return json_answer(await service.feedback([items]))
 
 
-async def decision(service: Service, call: Call) -> Answer:
+async def decision(service: Served, call: Call) -> Answer:
     return json_answer(await service.decision(call.path["id"]))
 
 
@@ -48,7 +49,7 @@ async def stats(service: Service, call: Call) -> Answer:
     return json_answer(await service.stats(call.query_value("model")))
 
 
-async def metrics(service: Service, call: Call) -> Answer:
+async def metrics(service: Served, call: Call) -> Answer:
     await service.catch_up()
     registry = CollectorRegistry()
     registry.register(service)
@@ -57,7 +58,7 @@ async def metrics(service: Service, call: Call) -> Answer:
     return Answer(200, text, [(b"content-type", CONTENT_TYPE_PLAIN_0_0_4.encode())])
 
 
-async def health(service: Service, call: Call) -> Answer:
+async def health(service: Served, call: Call) -> Answer:
     return json_answer({"status": "ok"})
 
 
@@ -67,5 +68,5 @@ async def readiness(service: Service, call: Call) -> Answer:
     return json_answer({"status": "ready"})
 
 
-async def static_file(service: Service, call: Call) -> Answer:
+async def static_file(service: Served, call: Call) -> Answer:
     return await asyncio.to_thread(file_answer, _STATIC, call.path.get("file", "docs.html"), call)

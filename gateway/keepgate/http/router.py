@@ -9,7 +9,8 @@ from keepgate.app.service import Service
 from keepgate.config.server import Right
 from keepgate.http.wire.calls import Answer, Call, Refusal, WrongKey, error_answer
 
-Handler = Callable[[Service, Call], Awaitable[Answer]]
+Handler = Callable[[Any, Call], Awaitable[Answer]]
+"""It is given the gateway's Service, or the Hub."""
 
 OPEN: tuple[Right, ...] = ()
 PREDICT: tuple[Right, ...] = ("predict",)
@@ -53,7 +54,7 @@ class Router:
                 others.append(route)
         allowed = ", ".join(dict.fromkeys(route.method for route in others))
 
-        async def refuse(service: Service, call: Call) -> Answer:
+        async def refuse(service: object, call: Call) -> Answer:
             if not allowed:
                 raise Refusal(404, "there is no such route; /docs lists them")
             message = f"{method} is not allowed here; use {allowed}"

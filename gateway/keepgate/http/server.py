@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import uvicorn
 
-from keepgate.app.service import Service
+from keepgate.app.served import Served
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import KeepgateError
 from keepgate.core.memory import give_back_large_blocks
@@ -53,7 +53,7 @@ def run_loop(work: Coroutine[Any, Any, Value]) -> Value:
 
 @asynccontextmanager
 async def open_server(
-    service: Service,
+    service: Served,
     access: Callable[[ServerSettings], Access] = Access,
     routes: Iterable[Route] = ROUTES,
 ) -> AsyncIterator[uvicorn.Server]:
@@ -92,9 +92,12 @@ async def open_server(
 
 
 async def serve(
-    service: Service, listener: socket.socket, access: Callable[[ServerSettings], Access]
+    service: Served,
+    listener: socket.socket,
+    access: Callable[[ServerSettings], Access],
+    routes: Iterable[Route] = ROUTES,
 ) -> None:
-    async with open_server(service, access) as server:
+    async with open_server(service, access, routes) as server:
         host, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         await server.serve([listener])

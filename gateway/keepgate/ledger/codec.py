@@ -65,6 +65,7 @@ _fields = attrgetter(*_Record.__struct_fields__)
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _decode = msgspec.json.Decoder(_Record).decode
 _decision_entry = msgspec.json.Decoder(tuple[int, _Record])
+_copy_entry = msgspec.json.Decoder(tuple[int, int, _Record, _Record | None])
 _decode_change = msgspec.json.Decoder(tuple[float, _Record, _Record]).decode
 _revision_entry = msgspec.json.Decoder(tuple[int, int, float, _Record, _Record])
 _BEFORE_MESSAGES = b"\0"
@@ -142,9 +143,14 @@ def unpack(record: str, logits: bytes | None = None, input: bytes | None = None)
     except _GARBLED:
         log.error("skipping a damaged row of the ledger: %.40r", record)
         return None
-    given, _, messages = (input or b"").partition(_BEFORE_MESSAGES)
-    decision.logits, decision.input, decision.messages = logits, given or None, messages or None
+    decision.logits = logits
+    add_input(decision, input or b"")
     return decision if decision.id else None
+
+
+def add_input(decision: Decision, packed: bytes) -> None:
+    given, _, messages = packed.partition(_BEFORE_MESSAGES)
+    decision.input, decision.messages = given or None, messages or None
 
 
 def unpack_rows(rows: Iterable[Sequence[Any]]) -> list[Decision]:
@@ -174,16 +180,25 @@ def change_with_judgements(stored: str) -> str:
 def unpack_decision_log(entries: str) -> list[tuple[int, Decision]]:
     """From `[sequence,record]` entries on lines of their own."""
     rows = _decode_lines(entries, _decision_entry, [_BLANK])
+    # An aggregate promises no order.
+    rows.sort(key=itemgetter(0))
     return [(number, _decision(record)) for number, record in rows]
 
 
 def unpack_revision_log(entries: str) -> list[Revision]:
     """From `[sequence,decision sequence,change]` entries on lines of their own."""
     rows = _decode_lines(entries, _revision_entry, [0, 0.0, _BLANK, _BLANK])
+    rows.sort(key=itemgetter(0))
     return [
         Revision(number, time, _decision(before), _decision(after), subject)
         for number, subject, time, before, after in rows
     ]
+
+
+def unpack_copies(entries: str) -> list[tuple[int, int, Decision, Decision | None]]:
+    """From `[sequence,bytes of logits,record,revised]` entries, in the order given."""
+    rows = _decode_lines(entries, _copy_entry, [0, _BLANK, None])
+    return [(n, size, _decision(a), b and _decision(b)) for n, size, a, b in rows]
 
 
 def _decode_lines(entries: str, decoder: msgspec.json.Decoder[Any], blank: list[Any]) -> list[Any]:
@@ -199,5 +214,4 @@ def _decode_lines(entries: str, decoder: msgspec.json.Decoder[Any], blank: list[
                 # Its number is kept, so that readers move past it.
                 if number := re.match(r"\[(\d+),", line):
                     rows.append((int(number[1]), *blank))
-    # An aggregate promises no order.
-    return sorted(rows, key=itemgetter(0))
+    return rows

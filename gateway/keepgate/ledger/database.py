@@ -1,10 +1,10 @@
 """What the ledger's SQL needs from a database."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from keepgate.core.errors import Unavailable
 from keepgate.ledger.incidents import Incidents
@@ -25,6 +25,8 @@ class Dialect:
     blob: str
     concatenate: str
     has_meta_table: str
+    hexadecimal: str
+    """With `{}` for the blob."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,13 @@ class Session(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows:
         """Run one statement whose parameters are marked `?`."""
         ...
+
+
+@runtime_checkable
+class Copying(Protocol):
+    """A session that has a quicker way than INSERT."""
+
+    def copy(self, target: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
 
 class Database(Protocol):

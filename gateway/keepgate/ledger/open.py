@@ -20,7 +20,7 @@ def open_ledger(
     settings: LedgerSettings, *, read_only: bool = False, clock: Callable[[], float] = now
 ) -> Ledger:
     """Raises ConfigError for what waiting cannot mend. A ledger that is merely down still opens."""
-    database = _open_database(settings, "reader" if read_only else "owner")
+    database = open_database(settings, "reader" if read_only else "owner")
     if not read_only:
         store_old_judgements(database, threading.Event())
     return SqlLedger(database, clock)
@@ -28,7 +28,7 @@ def open_ledger(
 
 def open_with_upkeep(settings: LedgerSettings, stop: threading.Event) -> tuple[Ledger, Upkeep]:
     """For a gateway. Setting `stop` leaves the rest of an upgrade to the next start."""
-    database = _open_database(settings, "owner")
+    database = open_database(settings, "owner")
     store_old_judgements(database, stop)
     ledger = SqlLedger(database, now)
     return ledger, Upkeep(ledger, database)
@@ -37,7 +37,7 @@ def open_with_upkeep(settings: LedgerSettings, stop: threading.Event) -> tuple[L
 @contextmanager
 def visit_states(settings: LedgerSettings) -> Iterator[StateStore]:
     """For a command that may run beside a gateway of any version. States are alike in all."""
-    with closing(_open_database(settings, "guest")) as database:
+    with closing(open_database(settings, "guest")) as database:
         yield SqlState(database)
 
 
@@ -45,7 +45,7 @@ def check_ledger(settings: LedgerSettings) -> str:
     """Raises what would stop a gateway from connecting, and writes nothing."""
     if settings.sqlite_file is not None:
         return f"SQLite, {settings.sqlite_file}"
-    with closing(_open_database(settings, "probe")) as database:
+    with closing(open_database(settings, "probe")) as database:
         try:
             database.read("SELECT 1")
         except Unavailable as error:
@@ -53,7 +53,7 @@ def check_ledger(settings: LedgerSettings) -> str:
     return "PostgreSQL, connected"
 
 
-def _open_database(settings: LedgerSettings, role: Role) -> Database:
+def open_database(settings: LedgerSettings, role: Role) -> Database:
     if settings.sqlite_file is not None:
         return SqliteDatabase(settings.sqlite_file, settings, role)
     try:

@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
@@ -36,6 +36,7 @@ _DIALECT = Dialect(
     serial_key="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     blob="BYTEA",
     concatenate="string_agg",
+    hexadecimal="encode({}, 'hex')",
     has_meta_table="""SELECT 1 FROM pg_tables
         WHERE tablename = 'keepgate_meta' AND schemaname = current_schema()""",
 )
@@ -76,14 +77,24 @@ class _Link:
         self._socket = socket.socket(fileno=socket.dup(connection.fileno()))
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
+        try:
+            return self._cursor().execute(_numbered(sql), parameters or None, prepare=False)
+        finally:
+            self._deadline = None
+
+    def copy(self, target: str, rows: Iterable[Sequence[Any]]) -> None:
+        try:
+            with self._cursor().copy(f"COPY {target} FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+        finally:
+            self._deadline = None
+
+    def _cursor(self) -> psycopg.RawCursor[Any]:
         if self.connection is None:
             raise psycopg.OperationalError("the connection is closed")
         self._deadline = time.monotonic() + self._longest_wait
-        try:
-            cursor = psycopg.RawCursor(self.connection)
-            return cursor.execute(_numbered(sql), parameters or None, prepare=False)
-        finally:
-            self._deadline = None
+        return psycopg.RawCursor(self.connection)
 
     def cut_if_overdue(self) -> None:
         """A frozen server keeps its sockets open, and libpq would wait on them for ever."""

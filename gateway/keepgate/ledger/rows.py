@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keepgate.core.decision import Decision
 from keepgate.ledger import codec
-from keepgate.ledger.database import Dialect, Session
+from keepgate.ledger.database import Copying, Dialect, Session
 from keepgate.ledger.schema import AWAITING, LABELLED, UNDRAWN
 
 ROWS_PER_STATEMENT = 64
@@ -54,29 +54,43 @@ def _review_state(decision: Decision) -> int:
     return UNDRAWN if decision.complaint is None and decision.label_time is None else LABELLED
 
 
+TARGET = """keepgate_decisions (id, time, edge_version, cascade_name, origin, review_state,
+    request_key, record, logits, input)"""
+
+
+def as_row(decision: Decision) -> tuple[Any, ...]:
+    """The columns of `TARGET`."""
+    return (
+        decision.id,
+        decision.time,
+        indexed_version(decision.edge_version, decision.cascade),
+        decision.cascade,
+        decision.origin,
+        _review_state(decision),
+        None if decision.key is None else decision.key.encode(),
+        codec.pack(decision),
+        decision.logits,
+        codec.pack_input(decision),
+    )
+
+
 def insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
-    values: list[Any] = []
-    for each in decisions:
-        values += (
-            each.id,
-            each.time,
-            indexed_version(each.edge_version, each.cascade),
-            each.cascade,
-            each.origin,
-            _review_state(each),
-            None if each.key is None else each.key.encode(),
-            codec.pack(each),
-            each.logits,
-            codec.pack_input(each),
-        )
-    return _insert_statement(len(decisions)), values
+    return _insert_statement(len(decisions)), [*chain.from_iterable(map(as_row, decisions))]
 
 
 @cache
 def _insert_statement(count: int) -> str:
-    return f"""INSERT INTO keepgate_decisions (id, time, edge_version, cascade_name, origin,
-        review_state, request_key, record, logits, input)
-        VALUES {marks(count, "(?,?,?,?,?,?,?,?,?,?)")} ON CONFLICT (id) DO NOTHING"""
+    values = marks(count, "(?,?,?,?,?,?,?,?,?,?)")
+    return f"INSERT INTO {TARGET} VALUES {values} ON CONFLICT (id) DO NOTHING"
+
+
+def insert_many(session: Session, decisions: Sequence[Decision], all_new: bool) -> None:
+    """With `all_new` it may be quicker, but may raise Unstorable if one is stored already."""
+    if all_new and decisions and isinstance(session, Copying):
+        session.copy(TARGET, map(as_row, decisions))
+        return
+    for part in in_parts(decisions):
+        session.execute(*insertion(part))
 
 
 def audit_insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:

@@ -222,7 +222,7 @@ class SqlLedger(SqlState, SqlShadows):
         picked: list[int] = []
         if (first := self.first_sequence(scope, since)) is not None:
             count = limit if lease is None else limit + len(lease.skipped) + SPARE_PICKS
-            versions, last = _indexed_versions(scope), self.log_ends()[0]
+            versions, last = self._versions_to_review(scope), self.log_ends()[0]
             picked = pick_awaiting(self._database, versions, first, last, count)
         if lease is not None:
             picked = lease_free(self._database, picked, since, limit, lease, self._clock())
@@ -231,6 +231,9 @@ class SqlLedger(SqlState, SqlShadows):
         return codec.unpack_rows(
             row for n in picked for row in self._database.read(query, [n, since])
         )
+
+    def _versions_to_review(self, scope: Scope) -> list[str]:
+        return _indexed_versions(scope)
 
     def claim_audits(self, cascades: Sequence[str], limit: int, lease: float) -> list[QueuedAudit]:
         now = self._clock()

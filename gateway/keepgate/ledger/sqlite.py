@@ -32,6 +32,7 @@ _DIALECT = Dialect(
     serial_key="INTEGER PRIMARY KEY AUTOINCREMENT",
     blob="BLOB",
     concatenate="group_concat",
+    hexadecimal="hex({})",
     has_meta_table="SELECT 1 FROM sqlite_master WHERE name = 'keepgate_meta'",
 )
 _FAILURES = (sqlite3.Error, OSError)

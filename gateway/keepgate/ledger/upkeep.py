@@ -1,6 +1,7 @@
 """The work that a running gateway does on its ledger, a short step at a time."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 
 from keepgate.core import clock
 from keepgate.ledger.database import Database
@@ -20,15 +21,17 @@ class Upkeep:
     def __init__(self, ledger: Ledger, database: Database) -> None:
         self.time = TrustedTime(ledger, database)
         self.incidents = database.incidents
-        self._ledger, self._database = ledger, database
+        self._ledger, self.database = ledger, database
+        self.unsent_since: Callable[[], float] = lambda: math.inf
+        """When the first decision that a hub still lacks was made."""
         self._next_sweep = 0.0
         self._makes_room = self._needs_scrub = False
 
     def step(self, settings: LedgerSettings, cascades: Collection[str]) -> None:
         """`cascades` are all that the config names, whether or not this process serves them."""
-        full = self._database.tend()
+        full = self.database.tend()
         now = self.time.advance(shortest_age(settings))
-        more = prune(self._ledger, settings, now)
+        more = prune(self._ledger, settings, now, self.unsent_since())
         if full is None:
             self._makes_room = False
         elif not more and full.seconds >= FULL_DISK_PATIENCE and settings.max_size is not None:
@@ -38,10 +41,10 @@ class Upkeep:
             self._sweep(cascades, now)
             self._next_sweep = clock.uptime() + _SWEEP_INTERVAL
         if self._needs_scrub:
-            self._needs_scrub = not self._database.scrub()
+            self._needs_scrub = not self.database.scrub()
 
     def _make_room(self, capacity: int) -> None:
-        if make_room(self._ledger, capacity) and not self._makes_room:
+        if make_room(self._ledger, capacity, self.unsent_since()) and not self._makes_room:
             self._makes_room = True
             self.incidents.note(
                 "made_room",
@@ -50,7 +53,7 @@ class Upkeep:
             )
 
     def _sweep(self, cascades: Collection[str], now: float) -> None:
-        if dropped := drop_stranded_audits(self._database, list(cascades), now - STRANDED_AFTER):
+        if dropped := drop_stranded_audits(self.database, list(cascades), now - STRANDED_AFTER):
             self._needs_scrub = True
             self.incidents.note(
                 "stranded_audits",

@@ -32,6 +32,8 @@ _SAVE_AFTER_ROWS = 2_500
 class Monitor:
     """`catch_up` and `save` block on the ledger. All else is quick, and safe from any thread."""
 
+    tallies_type = RunningTallies
+
     def __init__(
         self, ledger: MonitorLedger, settings: MonitorSettings, scope: Scope, level: Level = "call"
     ) -> None:
@@ -152,7 +154,8 @@ class Monitor:
         while True:
             if self._running is None:
                 self._caught_up = False
-                self._running = RunningTallies.resume(*start) or RunningTallies.rebuild(*start)
+                tallies = self.tallies_type
+                self._running = tallies.resume(*start) or tallies.rebuild(*start)
             running = self._running
             stretch = follower.after(self._scope, running.position.cursor)
             if stretch.gap or running.outdated(self._now):

@@ -32,6 +32,8 @@ class MonitorLedger(DecisionLog, CheckpointStore, Protocol):
 class RunningTallies:
     """One lineage of tallies. It is used by one thread at a time."""
 
+    changes_type = TallyChanges
+
     def __init__(
         self,
         ledger: MonitorLedger,
@@ -101,7 +103,7 @@ class RunningTallies:
 
     def add(self, stretch: Stretch) -> None:
         if rows := len(stretch.decisions) + len(stretch.revisions):
-            changes, width = TallyChanges(self._settings), self.tallies.width
+            changes, width = self.changes_type(self._settings), self.tallies.width
             admit = self._slices.admit
             entries = [
                 (each, admit(each.slice, number, int(each.time // width)), 1)

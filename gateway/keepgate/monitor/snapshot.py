@@ -39,12 +39,12 @@ class Snapshot:
         self.frontier = frontier or Frontier()
         self._settings, self._level, self.ledger = settings, level, ledger
         self.complete = tallies is not None
-        self._total = {} if tallies is None else dict(tallies.total)
+        self.total = {} if tallies is None else dict(tallies.total)
         self.buckets = {} if tallies is None else dict(tallies.buckets)
 
     @cached_property
     def population(self) -> Population:
-        return Population(self._total, self._settings)
+        return Population(self.total, self._settings)
 
     @cached_property
     def caveats(self) -> list[dict[str, str]]:
@@ -52,7 +52,7 @@ class Snapshot:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        names = {name for table, name, _ in self._total if table == "traffic"}
+        names = {name for table, name, _ in self.total if table == "traffic"}
         cells = (self.population.block("judge", outcome, CELLS, 1) for outcome in OUTCOMES)
         judge = judge_check(np.sum(list(cells), axis=(0, 2)).tolist())
         return {
@@ -67,7 +67,7 @@ class Snapshot:
     def missing(self, now: float) -> dict[str, Any]:
         """The drawn kept answers with no label. Which of them are overdue depends on the time."""
         truth, window = self.summary["sources"]["truth"], self._settings.window
-        draws, width = kept_draws(self._total), window / BUCKETS
+        draws, width = kept_draws(self.total), window / BUCKETS
         if truth["kept_error"] is None:
             return dict.fromkeys(("overdue", "recent", "overdue_share", "kept_error_high"))
         kept = self.population.samples["truth"].strata["kept"]
@@ -83,11 +83,11 @@ class Snapshot:
         """None unless some requests name a slice and some do not."""
         if not self.summary["slices"] and self.summary["other_slices"] is None:
             return None
-        rest = Population(without_slices(self._total), self._settings)
+        rest = Population(without_slices(self.total), self._settings)
         return rest.summary(self._level) if any(rest.counts.values()) else None
 
     def _slice(self, name: str | None) -> dict[str, Any]:
-        return Population(self._total, self._settings, name).summary(self._level)
+        return Population(self.total, self._settings, name).summary(self._level)
 
     @cached_property
     def _activity(self) -> Floats:

@@ -5,8 +5,10 @@ import contextlib
 from importlib.resources import files
 from typing import Any
 
+from keepgate.app.served import Served
 from keepgate.app.service import Service
 from keepgate.core.errors import RequestError, Unavailable, UnknownModel
+from keepgate.core.messages import FeedbackRequest
 from keepgate.core.parsing import FEEDBACK, to_json
 from keepgate.http.dashboard import labelling, picker, review
 from keepgate.http.dashboard.overview import overview
@@ -22,12 +24,12 @@ _CONTENT_POLICY = (
 )
 
 
-async def asset(service: Service, call: Call) -> Answer:
+async def asset(service: Served, call: Call) -> Answer:
     name = call.path.get("file", "index.html")
     return await asyncio.to_thread(file_answer, _ASSETS, name, call, [_CONTENT_POLICY])
 
 
-async def review_page(service: Service, call: Call) -> Answer:
+async def review_page(service: Served, call: Call) -> Answer:
     return await asyncio.to_thread(file_answer, _ASSETS, "review.html", call, [_CONTENT_POLICY])
 
 
@@ -43,17 +45,17 @@ async def show_overview(service: Service, call: Call, demo: dict[str, Any] | Non
     except (Unavailable, UnknownModel) as error:
         shown = {"verdict": picker.not_running(service.problems.get(name) or str(error))}
     offered = service.named or name not in service.names
-    return _data({**shown, "model": name if offered else None, "picker": offered, "demo": demo})
+    return fresh({**shown, "model": name if offered else None, "picker": offered, "demo": demo})
 
 
 async def show_cascades(service: Service, call: Call) -> Answer:
-    return _data(await picker.choices(service))
+    return fresh(await picker.choices(service))
 
 
 async def show_what_if(service: Service, call: Call) -> Answer:
     low, high = _threshold(call, "low"), _threshold(call, "high")
     monitor = service.cascade(call.query_value("model")).setup.monitor
-    return _data(await asyncio.to_thread(monitor.what_if, low, high))
+    return fresh(await asyncio.to_thread(monitor.what_if, low, high))
 
 
 async def next_review(service: Service, call: Call) -> Answer:
@@ -61,18 +63,25 @@ async def next_review(service: Service, call: Call) -> Answer:
     setup = service.cascade(name).setup
     queue = await asyncio.to_thread(review.next_item, setup, service.ledger, turn)
     names = service.names if service.named else []
-    return _data({**queue, "model": name if names else None, "models": names})
+    return fresh({**queue, "model": name if names else None, "models": names})
 
 
 async def save_label(service: Service, call: Call) -> Answer:
+    feedback, replaces, sure = read_label(call)
+    setup = service.cascade(feedback.model).setup
+    desk = labelling.Desk(service, service.ledger, setup.edge.kind, setup.scope)
+    return fresh(await labelling.save(desk, feedback, replaces, sure))
+
+
+def read_label(call: Call) -> tuple[FeedbackRequest, str | None, bool]:
+    """With what it replaces, and whether the reviewer is sure."""
     feedback = FEEDBACK.from_json(call.body)
     if isinstance(feedback, list):
         raise RequestError("send one label here; /v1/feedback takes several")
-    replaces, sure = call.query_value("replaces"), call.query_value("sure") is not None
-    return _data(await labelling.save(service, feedback, replaces, sure))
+    return feedback, call.query_value("replaces"), call.query_value("sure") is not None
 
 
-def _data(value: Any) -> Answer:
+def fresh(value: Any) -> Answer:
     return Answer(200, to_json(value), [*JSON_HEADERS, (b"cache-control", b"no-store")])
 
 

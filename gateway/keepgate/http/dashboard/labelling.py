@@ -1,13 +1,12 @@
 """A reviewer's label on its way to the ledger. A person can be asked first; a program cannot."""
 
 import asyncio
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from keepgate.app.service import Service
-from keepgate.cascade.setup import Setup
-from keepgate.core.decision import Decision
+from keepgate.app.served import Served
+from keepgate.core.decision import Decision, Scope
 from keepgate.core.errors import RequestError, UnknownDecision, single_item
 from keepgate.core.judgement import Grade
 from keepgate.core.messages import FeedbackRequest
@@ -20,18 +19,26 @@ _RECENT = 1000
 """The decisions whose answers and labels show which names are in use."""
 
 
+class Desk(NamedTuple):
+    """Where a label goes, and what judges it."""
+
+    service: Served
+    ledger: Decisions
+    kind: AnswerKind
+    scope: Scope
+
+
 async def save(
-    service: Service, feedback: FeedbackRequest, replaces: str | None, sure: bool
+    desk: Desk, feedback: FeedbackRequest, replaces: str | None, sure: bool
 ) -> dict[str, Any]:
     """Store the label, or give the `doubts` that the reviewer must first be `sure` about.
 
     `replaces` is the `mark` of the label that the reviewer knows the decision to have.
     """
-    setup = service.cascade(feedback.model).setup
-    kind, ledger = setup.edge.kind, service.ledger
-    before = await asyncio.to_thread(_find, ledger, feedback.id)
+    service, ledger, kind, _ = desk
+    before = await asyncio.to_thread(find, ledger, feedback.id)
     held = _saved(before, kind)
-    doubts = [] if sure else await asyncio.to_thread(_slips, setup, ledger, before, feedback.label)
+    doubts = [] if sure else await asyncio.to_thread(_slips, desk, before, feedback.label)
     same = feedback.label is not None and repr(feedback.label) == repr(before.label)
     if held and held["mark"] != replaces and not same:
         doubts.append(f"Someone else has labelled this one meanwhile: {held['text']}.")
@@ -43,26 +50,26 @@ async def save(
         steps.insert(0, structs.replace(feedback, correct=True, correct_tool=False))
     with single_item():
         reply = await service.feedback(steps)
-    saved = _saved(await asyncio.to_thread(_find, ledger, feedback.id), kind)
+    saved = _saved(await asyncio.to_thread(find, ledger, feedback.id), kind)
     was = held["text"] if held and saved and held["text"] != saved["text"] else None
     return {"doubts": [], "saved": saved, "was": was, "warnings": reply.warnings}
 
 
-def _find(ledger: Decisions, id: str | None) -> Decision:
+def find(ledger: Decisions, id: str | None) -> Decision:
     if (decision := ledger.get(id or "")) is None:
         raise UnknownDecision("this decision is no longer in the ledger; skip it")
     return decision
 
 
-def _slips(setup: Setup, ledger: Decisions, decision: Decision, label: Any) -> list[str]:
-    kind, answer = setup.edge.kind, decision.edge_prediction
+def _slips(desk: Desk, decision: Decision, label: Any) -> list[str]:
+    kind, answer = desk.kind, decision.edge_prediction
     if label is None or label == answer:
         return []
     check_nesting(label)
     label = kind.read(label)
     # What would be refused anyway is not worth a question.
-    kind.check_label(label, answer, setup.scope.holds(decision))
-    recent = [decision, *ledger.latest(setup.scope, _RECENT)]
+    kind.check_label(label, answer, desk.scope.holds(decision))
+    recent = [decision, *desk.ledger.latest(desk.scope, _RECENT)]
     seen = [v for each in recent for v in (each.edge_prediction, each.label) if v is not None]
     return [slip] if (slip := slip_in(kind, label, seen)) else []
 

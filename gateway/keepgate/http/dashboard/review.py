@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from keepgate.cascade.setup import Setup
 from keepgate.core import clock
-from keepgate.core.decision import Decision
+from keepgate.core.decision import Decision, Scope
 from keepgate.core.errors import RequestError
 from keepgate.core.messages import Key
 from keepgate.core.parsing import Parser
@@ -30,17 +30,22 @@ TURN = Parser[Turn](Turn, '{"reviewer": "…"}')
 
 
 def next_item(setup: Setup, ledger: Decisions, turn: Turn) -> dict[str, Any]:
+    config = setup.config
+    found = lease_next(ledger, setup.scope, config.monitor.window, turn)
+    return {"item": found and item_of(found, setup.edge.kind, config.ledger.store_inputs)}
+
+
+def lease_next(ledger: Decisions, scope: Scope, window: float, turn: Turn) -> Decision | None:
     """One of the drawn decisions that nobody has judged or is judging, at random. Blocks."""
-    since = clock.now() - setup.config.monitor.window
     lease = ReviewLease(turn.reviewer, LEASE_SECONDS, turn.skipped)
-    leased = ledger.awaiting_review(setup.scope, since, 0 if turn.leaving else 1, lease)
-    return {"item": _item(leased[0], setup) if leased else None}
+    leased = ledger.awaiting_review(scope, clock.now() - window, 0 if turn.leaving else 1, lease)
+    return leased[0] if leased else None
 
 
-def _item(decision: Decision, setup: Setup) -> dict[str, Any]:
+def item_of(decision: Decision, kind: AnswerKind, stores_inputs: bool) -> dict[str, Any]:
     # Confidence and outcome are never sent, because they would sway the label.
     try:
-        form = setup.edge.kind.review(decision.edge_prediction)
+        form = kind.review(decision.edge_prediction)
     except RequestError:
         # An answer that a user's kind cannot describe is shown as JSON.
         form = AnswerKind().review(decision.edge_prediction)
@@ -49,7 +54,7 @@ def _item(decision: Decision, setup: Setup) -> dict[str, Any]:
         "key": decision.key,
         "slice": decision.slice,
         "time": decision.time,
-        "stores_inputs": setup.config.ledger.store_inputs,
+        "stores_inputs": stores_inputs,
         "input": None if decision.input is None else preview(decision.input),
         "conversation": None if decision.messages is None else conversation(decision.messages),
         **form,

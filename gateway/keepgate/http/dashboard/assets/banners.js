@@ -15,7 +15,7 @@ const CLOUD_TROUBLE = {
   cloud_quota_exhausted: "The account's quota at the cloud is used up",
 };
 
-const LEDGER_TROUBLE = ["ledger_failing", "unrecorded", "ledger_incident", "clock_jumped"];
+const LEDGER_TROUBLE = ["ledger_failing", "unrecorded", "ledger_incident", "clock_jumped", "hub_failing"];
 
 /** Why escalations get no answer, in words; null if they do get one. */
 export function cloudTrouble({ cloud, recent }) {

@@ -33,18 +33,19 @@ function turns({ turns, left_out }) {
   return list;
 }
 
-function absent(storesInputs) {
-  const why = storesInputs ? "This input was not stored." : "Inputs are not stored; set ledger.store_inputs: true to see them here.";
+function absent(storesInputs, device) {
+  const off = device ? "Inputs stay on this device; set hub.inputs: review there" : "Inputs are not stored; set ledger.store_inputs: true";
+  const why = storesInputs ? "This input was not stored." : `${off} to see them here.`;
   return empty(`${why} Find this one in your own records by its key or id.`);
 }
 
-export function reviewInput({ input, boxes, conversation, stores_inputs, id, key, slice, time }) {
-  const facts = Object.entries({ key, slice, id }).filter(([, value]) => value !== null);
+export function reviewInput({ input, boxes, conversation, stores_inputs, id, key, slice, time, device = null }) {
+  const facts = Object.entries({ device, key, slice, id }).filter(([, value]) => value !== null);
   return h(
     "div",
     conversation && turns(conversation),
     input && [conversation && h("p.eyebrow", "The edge model's input"), boxes && input.file ? withBoxes(content(input), boxes) : content(input)],
-    !input && !conversation && absent(stores_inputs),
+    !input && !conversation && absent(stores_inputs, device),
     note(clock(time), facts.map(([name, value]) => [` · ${name} `, h("bdi", value)])),
   );
 }

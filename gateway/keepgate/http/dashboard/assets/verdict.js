@@ -61,7 +61,7 @@ function gauge({ guard, sources, kept_label_age, review, window }, source) {
   ];
 }
 
-const tile = (name, value, context, tone = "") =>
+export const tile = (name, value, context, tone = "") =>
   h("div", h("p.eyebrow", name), h("p", h(`strong.${tone}`, value)), note(context));
 
 function tiles({ decisions, guard, policy, sources }, source, recent) {
@@ -84,9 +84,12 @@ function tiles({ decisions, guard, policy, sources }, source, recent) {
   ];
 }
 
+export function showGauge({ stats }) {
+  fill("gauge", gauge(stats, worseSource(stats)));
+}
+
 export function showVerdict({ verdict, stats, recent }) {
   showAnswer(verdict);
-  const source = worseSource(stats);
-  fill("gauge", gauge(stats, source));
-  fill("tiles", tiles(stats, source, recent));
+  showGauge({ stats });
+  fill("tiles", tiles(stats, worseSource(stats), recent));
 }

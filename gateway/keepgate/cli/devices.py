@@ -1,0 +1,57 @@
+"""`keepgate devices`: the keys of a fleet's devices. It works beside a running hub."""
+
+import argparse
+import sys
+from contextlib import closing
+from datetime import UTC, datetime
+
+from keepgate.cli.options import add_hub_config_argument
+from keepgate.core.errors import RequestError
+from keepgate.hub.config import load_hub_config
+from keepgate.hub.ledger import HubLedger
+from keepgate.hub.roster import Device, Roster, check_name
+from keepgate.ledger.open import open_database
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        choices=("add", "revoke", "forget", "list"),
+        help="add prints a new key, in place of any earlier one; forget keeps the decisions",
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="as in the device's hub.device")
+    add_hub_config_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    names = list(dict.fromkeys(map(check_name, args.names)))
+    if not names and args.action != "list":
+        raise RequestError(f"name a device, as in `keepgate devices {args.action} door-17`")
+    settings = load_hub_config(args.config).ledger
+    with closing(HubLedger(open_database(settings, "guest"))) as ledger:
+        roster = Roster(ledger)
+        if args.action == "list":
+            roster.refresh()
+            for name, device in roster.devices.items():
+                if name in names or not names:
+                    print(_line(device))
+            return 0
+        for name in names:
+            if args.action == "add":
+                key = roster.add(name)
+                print(key if len(names) == 1 else f"{name} {key}")
+            elif args.action == "revoke":
+                roster.revoke(name)
+            else:
+                roster.forget(name)
+    done = {"add": "given a key, which is not shown again", "revoke": "revoked"}
+    print(f"{', '.join(names)}: {done.get(args.action, 'forgotten')}", file=sys.stderr)
+    return 0
+
+
+def _line(device: Device) -> str:
+    key = "revoked" if device.revoked else "has a key" if device.key_digest else "has no key"
+    seen = "never seen"
+    if device.last_seen is not None:
+        seen = f"seen {datetime.fromtimestamp(device.last_seen, UTC):%Y-%m-%d %H:%M} UTC"
+    return "\t".join([device.name, key, seen, *map("=".join, device.tags.items())])

@@ -1,0 +1,25 @@
+"""`keepgate hub`: one place for the decisions and labels of many devices."""
+
+import argparse
+
+from keepgate.cli.options import add_hub_config_argument
+from keepgate.cli.serve import access_from, add_listening_arguments
+from keepgate.core.logs import start_logging
+from keepgate.http.server import listen, run_loop, serve
+from keepgate.hub.config import load_hub_config
+from keepgate.hub.routes import HUB_ROUTES
+from keepgate.hub.service import Hub
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_hub_config_argument(parser)
+    add_listening_arguments(parser, port=8100)
+
+
+def run(args: argparse.Namespace) -> int:
+    start_logging()
+    config, access = load_hub_config(args.config), access_from(args)
+    access(config.server)
+    with listen(args.host, args.port) as listener:
+        run_loop(serve(Hub(config), listener, access, HUB_ROUTES))
+    return 0

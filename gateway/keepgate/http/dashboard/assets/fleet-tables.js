@@ -1,0 +1,55 @@
+// The fleet by device, by tag and by model version.
+
+import { model } from "./api.js";
+import { empty, fill, h, note, table } from "./dom.js";
+import { WORDS, ago, count, percent, rate, sum } from "./format.js";
+import { tile } from "./verdict.js";
+
+const FIELDS = { truth: ["kept_error", "kept_labels"], cloud: ["kept_disagreement", "kept_audits"] };
+const GRAVE = ["alarm", "own_alarm"];
+
+const total = ({ decisions }) => (decisions.kept == null ? null : sum(Object.values(decisions)));
+const headings = (source) => [WORDS[source].kept, `From ${WORDS[source].labels}`, "Decisions"];
+// No limit is passed: among many rows, some intervals miss by chance, so only an alarm is marked.
+const cells = (row, source) => [rate(row, FIELDS[source][0]), count(row[FIELDS[source][1]]), count(total(row))];
+
+export function showFleetTiles({ stats, fleet: { counts, waiting_labels } }) {
+  const decisions = total(stats);
+  const reporting = counts.ok + counts.attention;
+  fill(
+    "tiles",
+    !stats.device && [
+      tile("Devices reporting", count(reporting), counts.revoked ? `and ${count(counts.revoked)} revoked` : `of ${count(reporting + counts.silent)}`),
+      tile("Need attention", count(counts.attention), "of those reporting", counts.attention ? "warn" : ""),
+      tile("Silent", count(counts.silent), "not heard from lately", counts.silent ? "warn" : ""),
+    ],
+    decisions > 0 && tile("Kept on the device", percent(stats.decisions.kept / decisions), `of the window's ${count(decisions)} decisions`),
+    !stats.device && waiting_labels > 0 && tile("Early labels", count(waiting_labels), "wait for their decisions"),
+  );
+}
+
+function deviceRow(row, source, now) {
+  const href = `?${new URLSearchParams({ ...(model && { model }), device: row.device })}`;
+  const concerns = row.attention.map(({ code, message }) => h(GRAVE.includes(code) ? "p.bad" : "p.warn", message));
+  return [
+    [h("a", { href }, row.device), h("small", Object.entries(row.tags).map((tag) => tag.join("=")).join(", "))],
+    h("div.concerns", row.revoked && h("p.muted", "Revoked"), concerns, !row.revoked && !concerns.length && h("span.muted", "Nothing")),
+    ...cells(row, source),
+    row.edge_version?.slice(0, 8) ?? "",
+    h("span.nowrap", row.last_seen == null ? "never" : ago(now - row.last_seen)),
+  ];
+}
+
+export function showFleetTables({ fleet, time }, source) {
+  const { devices, matching, tags, versions } = fleet;
+  const columns = ["Device", "Needs attention for", ...headings(source), "Model", "Last seen"];
+  fill(
+    "devices",
+    devices.length ? table(columns, devices.map((row) => deviceRow(row, source, time)), "Devices") : empty("No device is listed."),
+    matching > devices.length && note(`The first ${count(devices.length)} of ${count(matching)}, those that need attention first. Search for the others, or see /v1/fleet.`),
+  );
+  const tagRows = tags.map((row) => [[row.tag, row.alarm && [" ", h("strong.bad", "alarm")]], count(row.devices), ...cells(row, source)]);
+  fill("tags", tags.length ? table(["Tag", "Devices", ...headings(source)], tagRows, "Figures by tag") : empty("Give devices hub.tags, such as {site: north}, and each tag gets its own figures here."));
+  const versionRows = versions.map((row) => [row.edge_version, count(row.devices), ...cells(row, source)]);
+  fill("versions", versions.length ? table(["Model and calibrator", "Devices", ...headings(source)], versionRows, "Figures by model version") : empty("No device has told what it runs."));
+}

@@ -1,0 +1,113 @@
+"""A report's rows as the hub stores them: checked, under the device's name, on the hub's clock."""
+
+import re
+from dataclasses import dataclass, field
+
+from keepgate.core.decision import OUTCOMES, Decision
+from keepgate.core.errors import RequestError
+from keepgate.hub.roster import DEFAULT_CASCADE
+from keepgate.ledger import codec
+from keepgate.sync.messages import Profile, Report, from_planes
+
+CLOCK_TOLERANCE = 120.0
+"""Seconds. A smaller difference may be the time that the report took to arrive."""
+_EARLIEST = 1.6e9
+"""A clock that shows less has never been set."""
+_DAY = 86400.0
+_LEAST_CHANCE = 1e-12
+_WORD = re.compile(r"[\w.-]{0,64}").fullmatch
+
+
+class DeviceClock:
+    def __init__(self, shown: float, now: float) -> None:
+        self.now = now
+        self.skew = now - shown if abs(now - shown) > CLOCK_TOLERANCE else 0.0
+        self.guessed = 0
+
+    def on_hub(self, time: float) -> float:
+        """A row may be from before the device's clock was set, or before it went wrong."""
+        latest, shifted = self.now + CLOCK_TOLERANCE, time + self.skew
+        if self.skew < -_DAY and _EARLIEST <= time <= latest:
+            return time
+        if _EARLIEST <= shifted <= latest:
+            return shifted
+        if _EARLIEST <= time <= latest:
+            return time
+        self.guessed += 1
+        return self.now
+
+
+@dataclass(slots=True)
+class Arrivals:
+    new: list[Decision] = field(default_factory=list)
+    """As first recorded. What came later is in `revised`, so that it is logged as a revision."""
+    revised: list[Decision] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """On the device, of the new ones."""
+    damaged: list[int] = field(default_factory=list)
+
+
+def read_rows(report: Report, profile: Profile, clock: DeviceClock) -> Arrivals:
+    """A damaged row is counted and passed over, or it would hold up the device for good."""
+    rows, found = report.rows, Arrivals()
+    if len(rows.logits) % 8:
+        raise RequestError("the report's logits are cut short")
+    logits, at, after = from_planes(rows.logits), 0, report.after[0]
+    copies = codec.unpack_copies(rows.entries.decode(errors="replace"))
+    if sum(size for _, size, _, _ in copies if size % 8 == 0) != len(logits):
+        # A damaged row's share is unknown.
+        logits = b""
+    names = _CascadeNames(profile)
+    for number, size, first, later in copies:
+        is_new = number > after
+        scores, at = logits[at : at + size], at + size
+        stored_as = names[first.cascade, first.edge_version, first.reason, first.cloud_failure]
+        if stored_as is None or not _sound(first):
+            found.damaged += [number] * is_new
+            continue
+        first.origin, first.cascade = report.device, stored_as
+        first.time = clock.on_hub(first.time)
+        if later is not None or not is_new:
+            later = later if later is not None and later.id == first.id else first
+            if later.label_time is not None:
+                later.label_time = clock.on_hub(later.label_time)
+            found.revised.append(later)
+        if is_new:
+            first.logits = scores or None
+            if number in rows.inputs and not first.local_only:
+                codec.add_input(first, rows.inputs[number])
+            found.new.append(first)
+            found.numbers.append(number)
+    return found
+
+
+def _sound(row: Decision) -> bool:
+    return (
+        row.id.isalnum()
+        and len(row.id) <= 64
+        and row.outcome in OUTCOMES
+        and (_LEAST_CHANCE <= row.review_chance <= 1 or row.review_chance == 0)
+        and (_LEAST_CHANCE <= row.cloud_chance <= 1 or row.cloud_chance == 0)
+        and 0 <= (row.confidence or 0) <= 1
+        and 0 <= (row.raw_confidence or 0) <= 1
+        and (row.key is None or len(row.key) <= 512)
+    )
+
+
+class _CascadeNames(dict[tuple[str, str, str, str | None], str | None]):
+    """From a row's cascade, version and reasons to its cascade at the hub; None if one is odd.
+
+    A flat config stores no name, so its `edge.name` keeps it apart from other devices' cascades.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        self._unnamed = [each for each in profile.cascades if "" in each.stored_as]
+
+    def __missing__(self, words: tuple[str, str, str, str | None]) -> str | None:
+        name, model = words[0], words[1].partition("-")[0]
+        owners = [each for each in self._unnamed if each.edge_version.startswith(model)]
+        if not name and (owners or len(self._unnamed) == 1):
+            name = (owners or self._unnamed)[0].name
+            name = "" if name == DEFAULT_CASCADE else name
+        self[words] = name if all(_WORD(word or "") for word in words) else None
+        return self[words]

@@ -1,0 +1,59 @@
+"""How other parts, such as the fleet guard, take part in the hub."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from prometheus_client import Metric
+
+from keepgate.hub.config import HubConfig
+from keepgate.hub.ledger import HubLedger
+from keepgate.hub.roster import Device, Roster
+from keepgate.hub.views import View
+from keepgate.monitor.follower import Consumer
+
+
+class Alarm(NamedTuple):
+    """With neither a device nor a tag, it is about the whole cascade."""
+
+    cascade: str
+    message: str
+    device: str | None = None
+    tag: str | None = None
+    """Written like `site=north`."""
+    since: float | None = None
+
+
+class Host(Protocol):
+    config: HubConfig
+    ledger: HubLedger
+    roster: Roster
+
+    @property
+    def views(self) -> dict[str, View]: ...
+
+
+class Extension:
+    """Its methods are called from worker threads."""
+
+    name = ""
+
+    def __init__(self, hub: Host) -> None:
+        self.hub = hub
+
+    def consumers(self, view: View) -> list[Consumer]:
+        """Asked on every pass over the logs, for each cascade."""
+        return []
+
+    def answer(self, device: Device, sent: Any) -> Any:
+        """What to add to a receipt, given what the report held under this name."""
+        return None
+
+    def alarms(self) -> list[Alarm]:
+        return []
+
+    def describe(self) -> Any:
+        """What /v1/fleet shows under this name."""
+        return None
+
+    def collect(self) -> Iterable[Metric]:
+        return ()

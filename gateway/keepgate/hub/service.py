@@ -1,0 +1,219 @@
+"""A running hub without its HTTP face."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from keepgate.app.cascades import ReloadHook
+from keepgate.app.keeper import keep_ledger
+from keepgate.app.service import by_cascade, find_decision
+from keepgate.cascade.background import cancel
+from keepgate.config.server import ServerSettings
+from keepgate.core import clock
+from keepgate.core.errors import KeepgateError, RequestError, Unavailable, UnknownModel
+from keepgate.core.messages import DecisionReply, FeedbackReply, FeedbackRequest
+from keepgate.guard.verdict import state_metric
+from keepgate.http.access import offered_key
+from keepgate.hub import attention
+from keepgate.hub.config import HubConfig
+from keepgate.hub.extension import Alarm, Extension
+from keepgate.hub.fleet import Fleet
+from keepgate.hub.intake import Intake
+from keepgate.hub.labels import store_feedback
+from keepgate.hub.ledger import HubLedger
+from keepgate.hub.roster import Device, Roster, check_name
+from keepgate.hub.views import View
+from keepgate.hub.watching import Watcher
+from keepgate.monitor.follower import Consumer
+from keepgate.sync.messages import Receipt, Report
+
+EXTENSIONS: list[type[Extension]] = []
+
+_WORST_FIRST = ("broken", "unknown", "unsure", "defended", "qualified", "holding")
+
+
+class Hub:
+    def __init__(self, config: HubConfig) -> None:
+        self.config = config
+        self.name = os.urandom(6).hex()
+        self._refused = 0
+        self._open = AsyncExitStack()
+
+    async def start(self) -> None:
+        settings = self.config.ledger
+        async with AsyncExitStack() as opened:
+            self._keeper = await opened.enter_async_context(keep_ledger(settings))
+            self.ledger = HubLedger(self._keeper.database)
+            with suppress(Unavailable):
+                await asyncio.to_thread(self.ledger.prepare)
+            self.roster = Roster(self.ledger)
+            self._intake = Intake(self.ledger, self.roster)
+            self._watcher = Watcher(self.ledger, self.config, self.roster, self._consumers)
+            self._extensions = {each.name: each(self) for each in EXTENSIONS}
+            opened.push_async_callback(self._watcher.aclose)
+            await self._watcher.next_pass()
+            for work in (self._keeper.run(lambda: (settings, [""])), self._watcher.run()):
+                opened.push_async_callback(cancel, asyncio.create_task(work))
+            self._open = opened.pop_all()
+
+    async def aclose(self) -> None:
+        await self._open.aclose()
+
+    @property
+    def server(self) -> ServerSettings:
+        return self.config.server
+
+    def check_reloads(self, hook: ReloadHook) -> None:
+        """A hub reads its config once."""
+
+    @property
+    def views(self) -> dict[str, View]:
+        return self._watcher.views
+
+    def extension(self, name: str) -> Any:
+        return self._extensions[name]
+
+    def _consumers(self, view: View) -> list[Consumer]:
+        return [each for part in self._extensions.values() for each in part.consumers(view)]
+
+    async def catch_up(self) -> None:
+        await self._watcher.catch_up()
+
+    async def admit(self, name: str, headers: dict[bytes, bytes]) -> Device:
+        """Raises Refusal unless the caller has this device's key."""
+        device = await asyncio.to_thread(self.roster.find, check_name(name))
+        device.check_key(_key(headers), bool(self.server.keys))
+        return device
+
+    async def sync(self, report: Report, headers: dict[bytes, bytes]) -> Receipt:
+        try:
+            return await asyncio.to_thread(self._sync, report, _key(headers))
+        except KeepgateError:
+            self._refused += 1
+            raise
+
+    def _sync(self, report: Report, key: bytes) -> Receipt:
+        check_name(report.device)
+        device, receipt = self._intake.take(report, key, bool(self.server.keys))
+        for name, part in self._extensions.items() if receipt.digest else ():
+            if (value := part.answer(device, report.extra.get(name))) is not None:
+                receipt.extra[name] = value
+        return receipt
+
+    async def feedback(
+        self, items: Sequence[FeedbackRequest], device: str | None = None
+    ) -> FeedbackReply:
+        def choose(model: str | None) -> str:
+            # A label may come before any device has told of its cascade.
+            return model if model is not None else self.cascade(None, device)
+
+        if any(item.key is not None and item.model is None for item in items):
+            await self.catch_up()
+        window, name = self.config.monitor.window, device and check_name(device)
+        return await asyncio.to_thread(
+            store_feedback, self.ledger, items, self.roster.find, choose, name, window
+        )
+
+    async def decision(self, decision_id: str) -> DecisionReply:
+        return await find_decision(self.ledger, decision_id)
+
+    def cascade(self, model: str | None, device: str | None = None) -> str:
+        """The one of this name, or the only one that the fleet or the device has."""
+        names, known = list(self.views), self.roster.devices.get(device or "")
+        if model is None and known and known.profile.cascades:
+            names = [each.name for each in known.profile.cascades]
+        if model is None and len(names) > 1:
+            raise RequestError(
+                f"there are several models; set `model` to one of {', '.join(names)}"
+            )
+        if model is not None and model not in names:
+            raise UnknownModel(f"no model is named {model!r:.70}; the fleet has {', '.join(names)}")
+        return model or names[0]
+
+    def view(self, model: str | None, device: str | None = None) -> View:
+        """Blocks."""
+        if device is None:
+            return self.views[self.cascade(model)]
+        if (known := self.roster.devices.get(device)) is None:
+            raise UnknownModel(f"no device is named {device!r:.70}; /v1/fleet lists them")
+        return self._watcher.of_device(known, self.cascade(model, device))
+
+    def fleet(self, cascade: str | None = None, device: str | None = None) -> Fleet:
+        alarms: list[Alarm] = [a for part in self._extensions.values() for a in part.alarms()]
+        devices = self.roster.devices
+        if device is not None:
+            devices = {device: devices[device]}
+            alarms = [each for each in alarms if attention.is_about(each, devices[device])]
+        views, window = list(self.views.values()), self.config.monitor.window
+        return Fleet(devices, views, alarms, cascade, clock.now(), window)
+
+    def stats_of(self, view: View, fleet: Fleet | None = None) -> dict[str, Any]:
+        fleet = fleet or self.fleet(view.name, view.scope.device)
+        stats = attention.qualify(view.stats(), fleet.concerns, fleet.alarms)
+        return stats | {"warnings": [*self._keeper.warnings(), *stats["warnings"]]}
+
+    async def stats(self, model: str | None = None, device: str | None = None) -> dict[str, Any]:
+        await self.catch_up()
+        return await asyncio.to_thread(lambda: self.stats_of(self.view(model, device)))
+
+    def verdicts(self) -> list[dict[str, Any]]:
+        """Each cascade's, the worst first."""
+        found = [
+            {"cascade": name, "devices": len(view.profiles), **self.stats_of(view)["verdict"]}
+            for name, view in self.views.items()
+        ]
+        return sorted(found, key=lambda each: _WORST_FIRST.index(each["state"]))
+
+    def waiting_labels(self) -> int | None:
+        with suppress(Unavailable):
+            return int(self.ledger.read("SELECT count(*) FROM keepgate_early_labels")[0][0])
+        return None
+
+    def extras(self) -> dict[str, Any]:
+        return {name: part.describe() for name, part in self._extensions.items()}
+
+    def describe_fleet(self, model: str | None) -> dict[str, Any]:
+        """/v1/fleet. Blocks."""
+        fleet = self.fleet(model and self.cascade(model))
+        verdicts = [each for each in self.verdicts() if model in (None, each["cascade"])]
+        return {
+            "verdict": verdicts[0],
+            "counts": fleet.counts(),
+            "alarms": [each._asdict() for each in fleet.alarms],
+            "cascades": verdicts,
+            "devices": list(map(fleet.device, fleet.devices)),
+            "tags": fleet.tags(),
+            "versions": fleet.versions(),
+            "waiting_labels": self.waiting_labels(),
+            **self.extras(),
+        }
+
+    def collect(self) -> Iterable[Metric]:
+        """No series names a device or a tag, so their number does not grow with the fleet."""
+        yield from by_cascade((name, self._metrics_of(view)) for name, view in self.views.items())
+        yield from self.fleet().collect()
+        if (waiting := self.waiting_labels()) is not None:
+            text = "Labels whose decisions have not arrived."
+            yield GaugeMetricFamily("keepgate_fleet_waiting_labels", text, value=waiting)
+        for name, text, value in (
+            ("received_decisions", "Decisions in the reports taken.", self._intake.received),
+            ("refused_syncs", "Reports that were refused, or not stored.", self._refused),
+        ):
+            yield CounterMetricFamily(f"keepgate_fleet_{name}", text, value=value)
+        yield from self._keeper.collect()
+        for part in self._extensions.values():
+            yield from part.collect()
+
+    def _metrics_of(self, view: View) -> Iterable[Metric]:
+        yield state_metric(self.stats_of(view)["verdict"]["state"])
+        # The sums that add up across gateways would count each decision a second time.
+        yield from (each for each in view.monitor.collect() if "_window_" not in each.name)
+        yield from view.guard.collect()
+
+
+def _key(headers: dict[bytes, bytes]) -> bytes:
+    return offered_key(headers.get(b"authorization", b""))

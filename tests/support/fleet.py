@@ -1,0 +1,121 @@
+"""A hub and its devices in this process. The devices report only when a test says so."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from keepgate.app.service import Service
+from keepgate.core.messages import FeedbackRequest, PredictRequest
+from keepgate.http.access import Access
+from keepgate.http.dispatcher import Dispatcher
+from keepgate.http.server import listen
+from keepgate.http.wire.connection import Connections
+from keepgate.hub.config import load_hub_config
+from keepgate.hub.routes import HUB_ROUTES
+from keepgate.hub.service import Hub
+from keepgate.sync.uplink import Uplink
+from support.gateway import own, write_config
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self):
+        return nullcontext()
+
+
+class Device:
+    def __init__(self, path):
+        self.path, self.service = path, None
+
+    async def start(self):
+        self.service = Service.from_path(self.path)
+        run, Uplink.run = Uplink.run, lambda _: asyncio.Event().wait()
+        try:
+            await self.service.start()
+        finally:
+            Uplink.run = run
+        return self
+
+    async def stop(self):
+        """Without the last report that a gateway makes."""
+        service, self.service = self.service, None
+        if service is not None:
+            service.uplink.problem = "stopped"
+            await service.aclose()
+
+    async def decide(self, count=1, prediction="cat", confidence=0.95, **fields):
+        requests = [PredictRequest(**own(prediction, confidence, **fields))] * count
+        return await self.service.decide(requests)
+
+    async def label(self, decisions, label="cat"):
+        await self.service.feedback([FeedbackRequest(id=d.id, label=label) for d in decisions])
+
+    async def sync(self):
+        while await self.service.uplink.report():
+            pass
+
+
+class Fleet:
+    def __init__(self, folder, config):
+        self.folder, self.port, self.hub, self.devices = Path(folder), 0, None, []
+        self.path = write_config(self.folder / "hub" / "hub.yaml", config or {})
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def start(self):
+        self.hub = Hub(load_hub_config(self.path))
+        await self.hub.start()
+        listener = listen("127.0.0.1", self.port)
+        self.port = listener.getsockname()[1]
+        app, http = Dispatcher(self.hub, HUB_ROUTES, Access), Connections(lambda: 1000).protocol
+        options = {"interface": "asgi3", "ws": "none", "lifespan": "off", "log_config": None}
+        self._server = _Server(uvicorn.Config(app, http=http, access_log=False, **options))
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        self.http = httpx.AsyncClient(base_url=self.url, timeout=60, trust_env=False, verify=False)
+
+    async def stop(self):
+        hub, self.hub = self.hub, None
+        if hub is not None:
+            await self.http.aclose()
+            self._server.should_exit = True
+            await self._serving
+            await hub.aclose()
+
+    async def device(self, name, tags=None, folder=None, hub=None, **config):
+        """`hub` adds to that section. The rest are sections of the device's config."""
+        link = {"url": self.url, "device": name, "tags": tags or {}, **(hub or {})}
+        policy = {} if "cascades" in config else {"policy": {"low": 0.5, "high": 0.8}}
+        path = self.folder / (folder or name) / "keepgate.yaml"
+        self.devices.append(Device(write_config(path, {**policy, **config, "hub": link})))
+        return await self.devices[-1].start()
+
+    async def get(self, path, **options):
+        return _ok(await self.http.get(path, **options))
+
+    async def post(self, path, body, **options):
+        return _ok(await self.http.post(path, json=body, **options))
+
+    async def listed(self, name):
+        return next(d for d in (await self.get("/v1/fleet"))["devices"] if d["device"] == name)
+
+
+def _ok(response):
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+@asynccontextmanager
+async def fleet(folder, config=None):
+    rig = Fleet(folder, config)
+    async with AsyncExitStack() as opened:
+        await rig.start()
+        opened.push_async_callback(rig.stop)
+        try:
+            yield rig
+        finally:
+            for device in rig.devices:
+                await device.stop()
