@@ -21,9 +21,11 @@ from keepgate.kinds.boxes.reading import MAX_BOXES
 from keepgate.ledger import recorder
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.monitor.settings import MonitorSettings
-from keepgate.offline.records import printed
+from keepgate.offline.learning import lessons, split, training
+from keepgate.offline.records import printed, used
 from keepgate.sync import messages as sync_messages
 from keepgate.sync import outbox, uplink
+from keepgate_models.heads import features
 from keepgate_models.inputs import text
 from keepgate_models.settings import ImageSettings
 from keepgate_models.toolcaller import model as toolcaller
@@ -90,6 +92,9 @@ CONSTANTS = {
     "cascades with figures at a hub": [load.MAX_CASCADES],
     "time to drain": [server.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
+    "what `learn`": [lessons.MOST_DECISIONS, split.MOST_FITTED, split.MOST_HELD],
+    "a head": [training.MOST_CLASSES, features.MOST_FEATURES],
+    "checksums of rows": [used.MOST_MARKS],
     "a catalog": [catalog.MAX_CATALOG_BYTES],
 }
 
