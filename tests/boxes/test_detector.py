@@ -26,6 +26,19 @@ def test_every_layout_gives_the_same_boxes_in_the_upright_photo(tmp_path, output
     assert found.predictions == [FOUND, FOUND]
 
 
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        ([[16, 32, 16, 16, 0.9, 1]], ["person"]),
+        ([[16, 32, 16, 16, 0.9, 1, 0]], NAMES),
+        ([[16], [32], [16], [16], [0.9], [0]], NAMES),
+    ],
+)
+def test_a_small_grid_is_not_taken_for_another_layout(tmp_path, rows, labels):
+    model = detector(tmp_path, {"output0": [rows]}, labels=labels)
+    assert answer(model, photo()).predictions == [FOUND[:1]]
+
+
 def test_padding_is_undone_on_either_side_and_boxes_stay_in_the_photo(tmp_path):
     model = detector(tmp_path, LAYOUTS["yolo"])
     tall, finished = answer(model, photo(128, 256), np.zeros((3, 64, 64))).predictions

@@ -217,3 +217,18 @@ def test_a_frame_with_one_of_two_people_is_a_miss_when_counting(tmp_path, feedba
     assert answer("replay", records, "-c", config)["kept"] == 1
     succeed(*tune, "--max-miss", "person=0.05")
     assert answer("replay", records, "-c", config)["kept"] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(("question", "missed"), [("presence", 0.2), ("count", 0.4)])
+def test_live_misses_follow_the_question(tmp_path, question, missed):
+    config = {
+        "edge": {"task": "boxes", "boxes": {"question": question, "classes": ["person"]}},
+        "policy": {"high": 0.5},
+        "monitor": {"max_miss": {"person": 0.05}},
+    }
+    with Cascade(write_config(tmp_path / "keepgate.yaml", config)) as cascade:
+        for count in (0, 1, 2, 2, 3):
+            reply = cascade.predict(edge={"prediction": [box(0.99)] * count})
+            cascade.feedback(reply.id, {"person": 2})
+        found = cascade.stats()["sources"]["truth"]["misses"]["person"]
+    assert found["rate"] == pytest.approx(missed)

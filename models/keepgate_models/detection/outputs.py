@@ -50,7 +50,9 @@ def recognise(
     outputs: Mapping[str, Array], labels: Sequence[Any] | None, stated: BoxFormat | None = None
 ) -> Layout:
     """From one picture's outputs. Raises ModelError unless exactly one layout fits."""
-    layouts = [each for each in _layouts(outputs) if stated in (None, each.format)]
+    layouts = [
+        each for each in _layouts(outputs, len(labels or ())) if stated in (None, each.format)
+    ]
     fitting = [each for each in layouts if not labels or each.classes in (None, len(labels))]
     if len(fitting) > 1 and fitting[0].format == "suppressed":
         return fitting[0]
@@ -75,7 +77,7 @@ def has_lists(outputs: Mapping[str, Array]) -> bool:
     return all(outputs.keys() & set(names) for names in _LISTS)
 
 
-def _layouts(outputs: Mapping[str, Array]) -> list[Layout]:
+def _layouts(outputs: Mapping[str, Array], named: int) -> list[Layout]:
     if has_lists(outputs):
         lists = (next(name for name in names if name in outputs) for names in _LISTS)
         return [Layout("suppressed", tuple(lists))]
@@ -88,17 +90,25 @@ def _layouts(outputs: Mapping[str, Array]) -> list[Layout]:
         return []
     [(name, matrix)] = matrices.items()
     rows, columns = matrix.shape
-    found = []
-    if columns in (6, 7) and rows <= _MOST_SUPPRESSED_ROWS and not (matrix[:, 5] % 1).any():
-        found.append(Layout("suppressed", (name,)))
-    # A grid has a column for each place if it is wide, and a row for each if it is tall.
-    if 4 < rows < columns:
+    found = [Layout("suppressed", (name,))] if _looks_suppressed(matrix, named) else []
+    # Unless the number of names says otherwise, a grid's longer side is its places.
+    if 4 < rows < columns or 0 < named == rows - 4:
         found.append(Layout("yolo", (name,), rows - 4, transposed=True))
-    if 5 < columns <= rows:
+    if 5 < columns <= rows or 0 < named == columns - 5:
         found.append(Layout("yolov5", (name,), columns - 5))
-    if 4 < columns <= rows:
+    if 4 < columns <= rows or 0 < named == columns - 4:
         found.append(Layout("yolo", (name,), columns - 4))
     return found
+
+
+def _looks_suppressed(matrix: Array, named: int) -> bool:
+    """A grid of one or two classes is as wide, but has no column of class ids."""
+    rows, columns = matrix.shape
+    if columns not in (6, 7) or rows > _MOST_SUPPRESSED_ROWS or (matrix[:, 5] % 1).any():
+        return False
+    if columns == 7:
+        return not matrix[:, 0].any()
+    return named != 1 or not matrix[:, 5].any()
 
 
 def _matrix(values: Array) -> Array:
@@ -171,8 +181,8 @@ def _finished(layout: Layout, outputs: Mapping[str, Array]) -> tuple[Array, Arra
 
 def _grid(layout: Layout, arrays: list[Array], placement: Placement) -> tuple[Array, Array, Array]:
     rows = arrays[0].T if layout.transposed else arrays[0]
-    # Every grid has places on the far side, whatever the picture shows.
-    if rows[:, 0].max() < placement.frame[0] / 4:
+    # A grid covers the whole frame, whatever the picture shows.
+    if 0 < rows[:, :4].max() < min(placement.frame) / 16:
         raise ModelError(
             "its boxes are not in the input's pixels; export it with its decoding step "
             "(YOLOX: --decode_in_inference), or decode them in edge.plugin"

@@ -38,8 +38,8 @@ def place(picture: Size, frame: Size, settings: ImageSettings) -> Placement:
     if settings.resize is None:
         return Placement(picture, frame, frame)
     if settings.longest:
-        scale = min(settings.resize / min(picture), settings.longest / max(picture))
-        longer, shorter = int(max(picture) * scale + 1e-9), round(min(picture) * scale)
+        side = min(settings.resize, settings.longest * min(picture) / max(picture))
+        longer, shorter = int(side * max(picture) / min(picture)), round(side)
         scaled = _size(longer, shorter) if picture[0] > picture[1] else _size(shorter, longer)
         return Placement(picture, scaled, scaled)
     width, height = (settings.resize * side // min(picture) for side in picture)
