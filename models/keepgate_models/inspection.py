@@ -58,13 +58,30 @@ class Inspection:
         if own and (self._width(own) not in (1, None) or self._outputs[own].dtype.kind != "f"):
             raise ModelError(f"edge.confidence_output {own!r} must be one float for each example")
         info = self._choose_output(settings, labels)
-        if self._is_label(info):
+        several = settings.task == "labels"
+        if self._is_label(info) and not several:
             return self._label_head(info, own, labels)
         self._check_is_scores(info)
         kind = self._settle_kind(info.name, settings.scores)
         origin = self._graph.origin(info.name)
         independent = origin is not None and origin.op.endswith("Sigmoid")
-        return Head(info.name, kind, self._settle_labels(info, labels), own, independent)
+        labels = self._settle_labels(info, labels, 1 if several else 2)
+        return Head(info.name, kind, labels, own, independent, several)
+
+    def sign_of_several_labels(self, head: Head) -> str | None:
+        if head.kind != "probabilities" or (self._width(head.output) or 0) < 2:
+            return None
+        if head.independent:
+            return "it ends in a sigmoid for each class"
+        if self._states_marks(head.output):
+            return "it states a yes or a no for each class"
+        return None
+
+    def _states_marks(self, scores: str) -> bool:
+        """As scikit-learn's exports of several labels do, beside their probabilities."""
+        width = self._width(scores) or 0
+        stated = self._outputs.keys() & {"label", "output_label"}
+        return width > 1 and any(self._width(name) == width for name in stated - {scores})
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if name in self._trial:
@@ -129,6 +146,12 @@ class Inspection:
                 "export the model with a float output (quantised inside is fine)"
             )
         if sum(size != 1 for size in self._shape(info.name)) > 1:
+            if "logit" in info.name and any(i.name == "input_ids" for i in self._runner.inputs):
+                raise ModelError(
+                    "it scores every token, as a token tagger does, and no built-in task reads "
+                    "that. Run it in an edge.plugin that returns its spans, and gate those with "
+                    "a kind of your own; docs/how-to/answer-kind.md has one for spans"
+                )
             raise ModelError(
                 f"output {info.name!r} has shape {list(self._shape(info.name))} for one example, "
                 "not one score for each class; export a model with a classification head, or set "
@@ -171,18 +194,18 @@ class Inspection:
             return "logits"
         # scikit-learn's exporter is the one that writes class labels, and it writes predict_proba.
         from_sklearn = any(self._graph.classes(output) for output in self._outputs)
-        if from_sklearn and origin.op != "SVMClassifier":
+        if (from_sklearn and origin.op != "SVMClassifier") or self._states_marks(name):
             return "probabilities"
         if values.size and values.shape[1] > 1 and np.allclose(values.sum(1), 1, 0, SUM_SLACK):
             # A constant output that happens to sum to 1 shows nothing.
             return "probabilities" if from_sklearn or np.ptp(values, axis=0).any() else None
         return ending or named
 
-    def _settle_labels(self, info: TensorInfo, labels: list[Any] | None) -> list[Any]:
+    def _settle_labels(self, info: TensorInfo, labels: list[Any] | None, least: int) -> list[Any]:
         label_output = next((i.name for i in self._outputs.values() if self._is_label(i)), None)
         own = list(info.keys) or (self._graph.classes(label_output) if label_output else None)
         width = self._width(info.name)
-        count = max(width, 2) if width else len(labels or own or ())
+        count = max(width, least) if width else len(labels or own or ())
         if not count:
             raise ModelError(f"output {info.name!r} does not show its classes; set edge.labels")
         if label_output and label_output in self._trial and (own or not labels):

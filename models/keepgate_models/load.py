@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from keepgate_models.cutoff import with_cutoff
 from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.embedder import Embedder
 from keepgate_models.files import ModelFiles
@@ -18,7 +19,7 @@ from keepgate_models.settings import ModelSettings
 def load_model(settings: ModelSettings) -> LoadedModel:
     """Load and try out a model. Raises ModelError, with the remedy, if it cannot be served."""
     if settings.head is None:
-        return load_base(settings)
+        return with_cutoff(load_base(settings), settings)
     head = read_head(settings.head)
     model = HeadedModel(load_base(settings, inner=head.features == INNER), head)
     model.files = (*model.files, settings.head)

@@ -15,7 +15,7 @@ _SHAPES_SCORES: dict[str, Any] = {
     "features": True,
     "image": {
         *("size", "resize", "longest", "letterbox", "interpolation"),
-        *("divide_by", "mean", "std", "channels", "layout"),
+        *("divide_by", "mean", "std", "channels", "layout", "crop_rounding", "reduced_decode"),
     },
     "text": {"max_length"},
 }
@@ -44,6 +44,8 @@ class LoadedModel(ABC):
     """The output that holds the class scores."""
     score_kind: ScoreKind | None = None
     """What that output is read as, whether the config says so or the model showed it."""
+    sign_of_several_labels: str | None = None
+    """What shows that its classes do not exclude each other."""
     loaded_with: ModelSettings = ModelSettings()
 
     @cached_property

@@ -32,8 +32,6 @@ class ToolCallerModel(ModelError):
 class OnnxModel(LoadedModel):
     """Safe to use from several threads."""
 
-    gives_classes = True
-
     def __init__(self, path: Path, settings: ModelSettings, inner: bool = False) -> None:
         """With `inner`, what enters its last layer is an output too, if it has such a layer."""
         files = ModelFiles()
@@ -57,7 +55,8 @@ class OnnxModel(LoadedModel):
         self.inputs, self.outputs = self._runner.inputs, self._runner.outputs
         self.batched = self._runner.batched
         self.labels, self.scores_output = self.head.labels, self.head.output
-        self.score_kind = self.head.kind
+        self.score_kind, self.gives_classes = self.head.kind, not self.head.several
+        self.sign_of_several_labels = inspection.sign_of_several_labels(self.head)
         self.files = tuple(files.paths)
         self.fingerprint = files.fingerprint(self._keys_that_shape_scores(settings))
         readers = self._input.tensors
@@ -77,7 +76,8 @@ class OnnxModel(LoadedModel):
             info.name: np.empty((0, *map(abs, self._runner.row_shape(info))), info.dtype)
             for info in self.outputs
         } | {name: values[:0] for name, values in trial.items()}
-        logits = np.empty((0, len(self.labels or ()))) if self.head.kind else None
+        scored = self.head.kind and self.gives_classes
+        logits = np.empty((0, len(self.labels or ()))) if scored else None
         features = self._features(self._input.samples()[0], 1)
         return ModelOutput(
             [], np.empty(0), logits, None if features is None else features[:0], outputs

@@ -36,6 +36,7 @@ def load_plugin(plugin: str, settings: ModelSettings) -> LoadedModel:
         )
     if not source.endswith(".py") and (file := getattr(sys.modules[source], "__file__", None)):
         files.read(Path(file), "edge.plugin")
-    model = ProbabilityModel(built, files.fingerprint({"factory": factory}), labels)
+    fingerprint = files.fingerprint({"factory": factory})
+    model = ProbabilityModel(built, fingerprint, labels, multi_label=settings.task == "labels")
     model.files = tuple(files.paths)
     return model

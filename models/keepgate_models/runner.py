@@ -9,6 +9,7 @@ from keepgate_models.graph import Graph
 from keepgate_models.inputs.numeric import Feed
 from keepgate_models.protocol import ModelError
 from keepgate_models.runtime import brief
+from keepgate_models.scoring import second_of_each_pair
 from keepgate_models.signature import TensorInfo, read_inputs, read_outputs
 from keepgate_models.tensors import FREE, Array, TensorReader
 
@@ -23,6 +24,7 @@ class Runner:
         self.outputs = read_outputs(session, graph)
         self._names = [output.name for output in self.outputs]
         self._zipmaps = [output for output in self.outputs if output.keys]
+        self._in_pairs = [output.name for output in self.outputs if output.in_pairs]
         self.batched = _has_batch_dimension(self.inputs, self.outputs)
         fixed = [i.shape[0] for i in self.inputs if self.batched and i.shape[0] != FREE]
         self._batch = fixed[0] if fixed else None
@@ -73,6 +75,8 @@ class Runner:
         for info in self._zipmaps:
             rows = [[row[key] for key in info.keys] for row in outputs[info.name]]
             outputs[info.name] = np.array(rows, np.float32)
+        for name in self._in_pairs:
+            outputs[name] = second_of_each_pair(outputs[name])
         if size == 1:
             # A squeeze() in the source model drops a batch dimension of one.
             return {n: v if v.shape[:1] == (1,) else v[None] for n, v in outputs.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keepgate_models.protocol import ModelOutput
+from keepgate_models.protocol import ModelError, ModelOutput
 from keepgate_models.settings import ScoreKind
 from keepgate_models.tensors import Array
 
@@ -30,6 +30,8 @@ class Head:
     confidence_output: str | None = None
     independent: bool = False
     """Each class has its own sigmoid, so the probabilities need not sum to 1."""
+    several: bool = False
+    """Any number of labels may apply. A prediction is then each one's probability, by name."""
 
     def read(
         self, outputs: Mapping[str, Array], features: Array | None, fault: str | None = None
@@ -39,6 +41,11 @@ class Head:
         logits = failed = None
         if self.kind is None:
             predictions, confidence = self._named(values.ravel().tolist()), np.empty(0)
+        elif self.several:
+            predictions, failed = self._each_label(values)
+            confidence = np.full(len(values), np.nan)
+            if failed is not None:
+                fault = fault or self._explain(values[failed][0])
         else:
             scores = values.reshape(len(values), -1).astype(np.float64)
             convert = _from_logits if self.kind == "logits" else self._from_probabilities
@@ -66,6 +73,14 @@ class Head:
         labels = self.labels
         return classes if labels is None else [labels[index] for index in classes]
 
+    def _each_label(self, values: Array) -> tuple[list[Any], Array | None]:
+        scores = values.reshape(len(values), -1).astype(np.float64)
+        scores = sigmoid(scores) if self.kind == "logits" else scores
+        names = list(map(str, self.labels or range(scores.shape[1])))
+        failed = ~np.logical_and.reduce(is_fraction(scores), 1)
+        rows = [dict(zip(names, row, strict=True)) for row in scores.clip(0, 1).tolist()]
+        return rows, failed if failed.any() else None
+
     def _from_probabilities(self, scores: Array) -> tuple[Array, Array, Array | None]:
         if scores.shape[1] == 1:
             scores = np.hstack([1 - scores, scores])
@@ -80,10 +95,25 @@ class Head:
         if not np.isfinite(row).all():
             return f"output {self.output!r} holds NaN or infinity"
         shown = ", ".join(f"{value:.4g}" for value in np.ravel(row)[:5])
+        remedy = "if these are logits, set edge.scores: logits"
+        if is_fraction(row).all():
+            remedy += ", and if several labels can apply at once, edge.task: labels"
         return (
             f"output {self.output!r} is declared as probabilities but holds "
-            f"[{shown}{', ...' * (row.size > 5)}]; if these are logits, set edge.scores: logits"
+            f"[{shown}{', ...' * (row.size > 5)}]; {remedy}"
         )
+
+
+def sigmoid(logits: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-logits)))
+
+
+def second_of_each_pair(pairs: Any) -> Array:
+    """scikit-learn gives, for each label, every row's chances of no and of yes."""
+    if any(np.shape(each)[1:] != (2,) for each in pairs):
+        raise ModelError("a target has other than two classes; fit each label to 0 and 1")
+    return np.column_stack([each[:, 1] for each in pairs])
 
 
 def is_fraction(values: Array) -> Array:

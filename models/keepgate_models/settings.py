@@ -20,7 +20,8 @@ from keepgate_models.loader import FACTORY_NAME, beside_config, path_beside_conf
 
 ScoreKind = Literal["logits", "probabilities"]
 BoxFormat = Literal["yolo", "yolov5", "suppressed", "detr", "detr_sigmoid"]
-_TASKS = ("classification", "tools", "text", "chat", "boxes")
+MAX_PIXELS = 25_000_000
+_TASKS = ("classification", "tools", "text", "chat", "labels", "boxes")
 
 
 def _task(name: str, info: ValidationInfo) -> str:
@@ -50,6 +51,8 @@ _Count = Annotated[int, Field(gt=0, strict=True)]
 _Label = Annotated[
     Any, PlainValidator(_label), WithJsonSchema({"type": ["string", "integer", "boolean"]})
 ]
+_Probability = Annotated[float, Field(gt=0, lt=1)]
+Cutoff = _Probability | list[_Probability] | dict[_Label, _Probability]
 
 
 class _Settings(BaseModel):
@@ -59,12 +62,15 @@ class _Settings(BaseModel):
 
 
 class ImageSettings(_Settings):
-    """Take PNG and JPEG files, as base64 text. Needs the `image` extra."""
+    """Take PNG, JPEG and WebP files. Needs the `image` extra."""
 
     size: _Count | tuple[_Count, _Count] | None = None
     """The side, or [height, width], that the model sees. Default: the model's own."""
-    resize: _Count | None = None
-    """Scale the shorter side to this, then crop the centre. Default: stretch to `size`."""
+    resize: _Count | tuple[_Count, _Count] | None = None
+    """Scale the shorter side to this, or stretch to [height, width], then crop the centre.
+    Default: stretch to `size`."""
+    crop_rounding: Literal["even", "down"] = "even"
+    """Where a crop starts if its margin is odd: as in torchvision, or as in Transformers."""
     longest: _Count | None = None
     """With `resize`: crop nothing, and scale less if the longer side would pass this."""
     letterbox: bool | None = None
@@ -81,15 +87,17 @@ class ImageSettings(_Settings):
     """Default: rgb, or grey for a model with one channel."""
     layout: Literal["chw", "hwc"] | None = None
     """Channels first or last. Default: read from the model's input shape."""
-    max_pixels: _Count = 25_000_000
+    reduced_decode: bool = True
+    """Decode a JPEG of over 4 million pixels at no more than the size that the model needs."""
+    max_pixels: _Count = MAX_PIXELS
     """A larger image is refused before it is decoded."""
 
     @model_validator(mode="after")
     def _one_framing(self) -> Self:
         if self.letterbox and self.resize:
             raise ValueError("letterbox and resize exclude each other; keep one")
-        if self.longest and (self.size or not self.resize):
-            raise ValueError("longest goes with resize, and without size")
+        if self.longest and (self.size or not isinstance(self.resize, int)):
+            raise ValueError("longest goes with resize as one number, and without size")
         return self
 
 
@@ -142,8 +150,8 @@ class ModelSettings(_Settings):
     model: _File | None = None
     """An ONNX file. Without it (or `plugin`), each request carries its own engine's answer."""
     task: Annotated[str, AfterValidator(_task)] = "classification"
-    """An answer's kind: `classification`, `tools`, `text`, `chat`, `boxes`, or your own, named
-    like `plugin`."""
+    """An answer's kind: `classification`, `tools`, `text`, `chat`, `labels`, `boxes`, or your
+    own, named like `plugin`."""
     plugin: Annotated[str, Field(pattern=FACTORY_NAME), AfterValidator(beside_config)] | None = None
     """`package.module:factory` or `file.py:factory`: your own model, built from these settings."""
     scores: ScoreKind | None = None
@@ -152,6 +160,9 @@ class ModelSettings(_Settings):
     """Class names, in output order. Default: a scikit-learn model's classes, or 0, 1, 2, ..."""
     labels_file: _File | None = None
     """The model's class names, one to a line, in place of `labels`."""
+    cutoff: Cutoff | None = None
+    """The probability above which a label applies, or the second of two classes. For labels, also
+    a list in their order, or numbers by name. Default: 0.5."""
     output: str | None = None
     """The output that holds the class scores or the embedding, if the model has several."""
     confidence_output: str | None = None
@@ -194,9 +205,19 @@ class ModelSettings(_Settings):
             if len(given) > 1:
                 raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
         self._check_learning()
+        self._check_cutoff()
         if self.labels_file and not (self.model or self.plugin):
             raise ValueError("labels_file needs a model; list the classes under labels instead")
         return self
+
+    def _check_cutoff(self) -> None:
+        if self.cutoff is None or self.task == "labels":
+            return
+        if self.task != "classification" or not isinstance(self.cutoff, float):
+            raise ValueError("cutoff is for `task: labels`, or as one number for two classes")
+        for key in ("embedding", "head", "confidence_output"):
+            if getattr(self, key):
+                raise ValueError(f"cutoff and {key} exclude each other; keep one")
 
     def _check_learning(self) -> None:
         if self.embedding:

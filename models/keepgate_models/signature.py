@@ -17,6 +17,7 @@ _DTYPES = {
     "tensor(string)": "object",
     **{f"tensor({u}int{bits})": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
 }
+_SEQUENCE = "seq(tensor(float))"
 _ZIPMAPS = ("seq(map(int64,tensor(float)))", "seq(map(string,tensor(float)))")
 
 
@@ -28,6 +29,8 @@ class TensorInfo:
     """As declared, with the batch dimension; -1 where a size is free."""
     keys: tuple[Any, ...] = ()
     """The classes of a ZipMap output, which is served as a matrix with these columns."""
+    in_pairs: bool = False
+    """The model gives a pair of probabilities for each label; the second of each is served."""
 
     @property
     def datatype(self) -> str:
@@ -55,15 +58,24 @@ def read_inputs(session: Any, graph: Graph) -> list[TensorInfo]:
 
 def read_outputs(session: Any, graph: Graph) -> list[TensorInfo]:
     """Those that are tensors or ZipMaps; the others are never computed."""
-    outputs = []
+    outputs, labels = [], _count_marks(session)
     for node in session.get_outputs():
-        if node.type in _DTYPES:
+        stacked = node.type == "tensor(float)" and node.shape[::2] == [labels, 2]
+        if labels and node.name == "probabilities" and (stacked or node.type == _SEQUENCE):
+            outputs.append(TensorInfo(node.name, np.dtype("float32"), (FREE, labels), (), True))
+        elif node.type in _DTYPES:
             outputs.append(_tensor(node))
         elif node.type in _ZIPMAPS and (keys := graph.classes(node.name)):
             outputs.append(TensorInfo(node.name, np.dtype("float32"), (FREE, len(keys)), (*keys,)))
     if not outputs:
         raise ModelError("no output is a tensor of a known type; export its scores as float32")
     return outputs
+
+
+def _count_marks(session: Any) -> int | None:
+    """A scikit-learn model of several labels states a 0 or a 1 for each."""
+    shapes = (node.shape for node in session.get_outputs() if node.name == "label")
+    return next((shape[1] for shape in shapes if len(shape) == 2), None)
 
 
 def _tensor(node: Any) -> TensorInfo:

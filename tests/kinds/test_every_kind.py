@@ -57,6 +57,7 @@ KINDS = {
         "person",
         [box(corners=(9, 9, 0, 0))],
     ),
+    "labels": Case("labels", ["cat", "dog"], {"dog": 0.9, "cat": 0.6}, ["cat"], "dog", "cat"),
     "spans": Case(
         "spans.py:load",
         [span(0, "PERSON"), span(3, "PLACE")],

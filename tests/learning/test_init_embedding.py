@@ -63,5 +63,5 @@ def test_an_image_encoder_with_a_plain_output_name_needs_the_flag(tmp_path):
     assert "--embedding" in refusal("init", model)
     assert "3 features" in succeed("init", model, "--embedding").out
     image = load_config(tmp_path / "keepgate.yaml").edge.image
-    assert (image.resize, image.size, image.interpolation) == (10, (8, 8), "bicubic")
+    assert (image.resize, image.size, image.interpolation) == (10, 8, "bicubic")
     assert image.std == [0.2] * 3

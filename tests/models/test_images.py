@@ -99,8 +99,8 @@ def test_a_phone_photo_is_turned_upright(build):
     ("example", "cause"),
     [
         ("photos/cat.png", "not its name or URL"),
-        ("", "not a PNG or JPEG"),
-        (base64.b64encode(encoded(PIXELS, "GIF")), "not a PNG or JPEG"),
+        ("", "not a PNG, JPEG or WebP"),
+        (base64.b64encode(encoded(PIXELS, "GIF")), "not a PNG, JPEG or WebP"),
         (encoded(PIXELS)[:60], "damaged"),
         (encoded(PIXELS, "JPEG")[:200], "damaged"),
         (encoded(np.zeros((40, 30), np.uint8))[:50], "30 x 40 pixels, over the cap of 1000"),

@@ -97,7 +97,7 @@ def test_awkward_names_and_paths_survive_the_yaml():
     [
         ("{0: 'cat', 1: 'dog'}", ["cat", "dog"]),
         ('["cat"]', None),
-        ('["a", "a"]', None),
+        ('["a", "a"]', ["a", "a (1)"]),
         ("{", None),
     ],
 )

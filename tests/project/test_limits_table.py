@@ -6,13 +6,13 @@ from pathlib import Path
 from keepgate.candidates import shadow
 from keepgate.cascade import batcher, labels, turn
 from keepgate.cloud import breaker
-from keepgate.cloud.settings import AuditSettings, CacheSettings, CloudSettings
+from keepgate.cloud.settings import AuditSettings, CacheSettings, CloudSettings, PhotoSettings
 from keepgate.config import bounds, chat, hub, load
 from keepgate.config.schema import EdgeSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core import json_size, memory, messages, parsing
 from keepgate.core.oip.messages import MAX_RANK
-from keepgate.http import dispatcher, server
+from keepgate.http import dispatcher, server, uploads
 from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
 from keepgate.hub import labels as hub_labels
@@ -39,6 +39,7 @@ SECTIONS = {
     "edge.chat": chat.ChatSettings,
     "ledger": LedgerSettings,
     "cloud": CloudSettings,
+    "cloud.image": PhotoSettings,
     "cloud.cache": CacheSettings,
     "audit": AuditSettings,
     "monitor": MonitorSettings,
@@ -52,6 +53,7 @@ CONSTANTS = {
     "time between requests": [server.KEEP_ALIVE_SECONDS],
     "time for a body": [body.READ_SECONDS],
     "JSON in a body": [json_size.MAX_OBJECTS, json_size.MAX_PARSED_BYTES],
+    "parts of a form": [uploads.MAX_FORM_PARTS],
     "nesting": [parsing.MAX_NESTING],
     "dimensions": [MAX_RANK],
     "labels in a request": [labels.MAX_LABELS],

@@ -19,6 +19,8 @@ from keepgate.core.messages import DecisionReply, FeedbackReply, Reply, reply_to
 from keepgate.core.parsing import BATCH, FEEDBACK_LIST, PREDICT, to_body
 from keepgate_models import Model, ModelError
 from keepgate_models.checked_model import CheckedModel
+from keepgate_models.cutoff import with_cutoff
+from keepgate_models.loaded_model import LoadedModel
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Value = TypeVar("Value")
@@ -126,9 +128,9 @@ class AsyncCascade:
             return await service.stats(model)
 
 
-def _own_model(model: Model, config: Config) -> CheckedModel:
+def _own_model(model: Model, config: Config) -> LoadedModel:
     try:
-        checked = CheckedModel(model)
+        checked = with_cutoff(CheckedModel(model), config.edge)
     except ModelError as error:
         raise ConfigError(str(error)) from None
     # Answers named one way and labels the other would all count as errors.

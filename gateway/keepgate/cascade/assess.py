@@ -1,7 +1,7 @@
 """The first half of a request's path: edge model, calibrator, policy."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
 from uuid import uuid4
@@ -23,6 +23,7 @@ from keepgate.kinds.engines import EdgeAnswer, read_edge_answer
 from keepgate_calibrators import CalibrationError, Scores, token_quantiles
 from keepgate_models import InputError
 from keepgate_models.loaded_model import LoadedModel
+from keepgate_models.photo_files import photo_format
 
 log = logging.getLogger(__name__)
 _fault_logs = Throttle()
@@ -38,6 +39,8 @@ class Assessment(msgspec.Struct, gc=False):
     margin: float | None = None
     novelty: float | None = None
     logits: bytes | None = None
+    shortlist: list[int] | None = None
+    """The positions of the likeliest classes, if the cloud is to choose among those."""
     outputs: dict[str, NDArray[Any]] | None = None
 
 
@@ -58,6 +61,13 @@ def prepare(setup: Setup, model: LoadedModel, request: PredictRequest) -> Any:
         return model.prepare(example)
     except InputError as error:
         check_nesting(example)
+        settings = setup.config.edge
+        is_photo = isinstance(example, bytes) and photo_format(example)
+        if is_photo and settings.model and not (settings.image or settings.plugin):
+            raise RequestError(
+                "this is a photo, and the config does not say how one becomes the model's input; "
+                "set edge.image"
+            ) from None
         raise RequestError(str(error)) from None
     except Exception as error:
         check_nesting(example)
@@ -174,6 +184,8 @@ def _weigh_one(setup: Setup, request: PredictRequest, answer: EdgeAnswer) -> Ass
     try:
         return _weigh(setup, scores, np.array([answer.flagged]))[0]
     except CalibrationError as error:
+        if answer.outranked:
+            return Assessment(Reason.NO_CONFIDENCE, answer.prediction, answer.confidence)
         raise RequestError(str(error)) from None
 
 
@@ -193,8 +205,22 @@ def _weigh(setup: Setup, scores: Scores, flagged: NDArray[np.bool_] | None) -> l
             _known(evidence.margin),
             _known(evidence.novelty),
             stored or repeat(None),
+            _shortlists(setup, scores.logits),
         )
     )
+
+
+def _shortlists(setup: Setup, logits: NDArray[np.float64] | None) -> Iterable[list[int] | None]:
+    cloud = setup.config.cloud
+    if cloud is None or cloud.openai is None or logits is None:
+        return repeat(None)
+    size = cloud.openai.shortlist
+    if size is None or not size < logits.shape[1] == len(setup.edge.labels or ()):
+        return repeat(None)
+    # In the model's order, so that the list does not show which the edge chose.
+    likeliest = np.sort(np.argpartition(-logits, size, axis=1)[:, :size])
+    sound = np.logical_and.reduce(np.isfinite(logits), 1)
+    return [row.tolist() if usable else None for row, usable in zip(likeliest, sound, strict=True)]
 
 
 def _known(values: NDArray[np.float64] | None) -> Any:

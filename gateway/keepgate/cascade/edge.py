@@ -134,6 +134,10 @@ def load_edge(config: Config, calibrated: bool = True, model: LoadedModel | None
         fingerprint = _digest(to_json([server.identity, settings.version]))
     files = ModelFiles()
     kind = kind_of(config, model, files)
+    if model is None and settings.cutoff is not None and not kind.scores_each_name:
+        raise ConfigError(
+            "edge.cutoff needs a model, since your own engine chooses its class itself; remove it"
+        )
 
     # These change what a confidence or a prediction means without changing the model's file.
     reading = [] if model is None else [settings.scores, list(model.labels or ())]

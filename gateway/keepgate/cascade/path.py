@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -115,7 +116,10 @@ class RequestPath:
                     question = self._question(decision, request, via)
                     decision.audit_request = self._auditor.admit(question, row.prediction)
             elif may_leave:
-                escalations.append((decision, self._question(decision, request, via)))
+                question = self._question(decision, request, via)
+                if row.shortlist and question.relay is None and not question.tools:
+                    question = replace(question, shortlist=row.shortlist)
+                escalations.append((decision, question))
             else:
                 _go_without_cloud(decision, "local_only")
         if len(escalations) == 1:

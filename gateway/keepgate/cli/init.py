@@ -20,12 +20,22 @@ from keepgate.core.files import write_atomically
 from keepgate.offline.onboarding import embedding
 from keepgate.offline.onboarding.detector import discover_detector
 from keepgate.offline.onboarding.discover import Discovery, discover
+from keepgate.offline.onboarding.hub_folder import model_in
 from keepgate.offline.onboarding.template import config_text
 from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.onnx_model import OnnxModel
 from keepgate_models.settings import BoxFormat
 
-_KEYS = ("scores", "output", "confidence_output", "labels", "labels_file", "features", "format")
+_KEYS = (
+    "task",
+    "scores",
+    "output",
+    "confidence_output",
+    "labels",
+    "labels_file",
+    "features",
+    "format",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="an ONNX file, or a chat server's URL; none if callers bring their own edge answer",
+        help="an ONNX file, a Hugging Face folder that has one, or a chat server's URL; none if "
+        "callers bring their own edge answer",
     )
     add_config_argument(parser)
+    parser.add_argument(
+        "--task",
+        choices=["classification", "labels"],
+        help="one class, or several labels at once (default: what the model shows)",
+    )
     parser.add_argument(
         "--scores", choices=["logits", "probabilities"], help="what the model's output holds"
     )
@@ -77,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
             print("There is no cloud yet; fill in the config's `cloud` section.")
     else:
         _refuse_flags(args, init_chat.KEYS, "a chat server; give its URL")
-        path, shared = args.model and Path(args.model), name is not None
+        path, shared = args.model and model_in(Path(args.model)), name is not None
         if path and (found := embedding.discover_embedding(path, given, _ask, args.embedding)):
             _write(config, existing, name, embedding.config_text(found, config.parent, shared))
             print(f"Wrote {what}.", *embedding.next_steps(found, file, option, shared), sep="\n")

@@ -33,6 +33,7 @@ from keepgate.offline.scoring.cloud import ask_cloud
 from keepgate.offline.scoring.examples import Examples, read_examples
 from keepgate.offline.scoring.model_judge import rulings, trusting_the_judge
 from keepgate.offline.scoring.run import Columns, score
+from keepgate.offline.scoring.several import note_signs
 from keepgate_calibrators import CalibrationError, load_calibration
 from keepgate_calibrators.novelty import InputDistance
 
@@ -143,6 +144,7 @@ def run(args: argparse.Namespace) -> int:
         if server is not None:
             server.compare_on(args.compare, len(examples.table))
         columns = score(edge, examples, math.inf if wide else _FEW_FEATURES)
+        note_signs(examples.table, edge.model, config.edge, columns)
         columns |= _training_rows(examples, MemoryFile(args.config, config).used())
         if server is not None:
             columns |= server.comparison()

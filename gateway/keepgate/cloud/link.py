@@ -20,6 +20,7 @@ from keepgate.cloud.breaker import Breaker
 from keepgate.cloud.budgets import Priority, RetryBudget, Slots
 from keepgate.cloud.cache import AnswerCache
 from keepgate.cloud.limits import Limits, zero_budget
+from keepgate.cloud.photos import require_decoder, scaled_down
 from keepgate.cloud.protocol import (
     CloudAnswer,
     CloudBackend,
@@ -105,6 +106,8 @@ class CloudLink:
     ) -> None:
         """Raises ConfigError before changing anything. Keys and certificates are read again."""
         old, new = self.settings, settings or _DEFAULTS
+        if new.image:
+            require_decoder()
         same_plugin = (old.plugin, old.options) == (new.plugin, new.options)
         given = self._given
         if new.plugin and same_plugin and self._backend is not None:
@@ -189,11 +192,16 @@ class CloudLink:
                 raise refusal
             breaker.check(started, request)
             self._limits.check(priority)
+            stretch = None
+            if self.settings.image and line is None:
+                request, stretch = await scaled_down(request, self.settings.image)
+                # Waiting for this device's processor must not count against the cloud.
+                started = time.monotonic()
             # A call that got its slot at the last moment would time out and blame the cloud.
             if not await self._slots.acquire(priority, patience=deadline / 2):
                 raise CloudFailure("cloud_busy", "cloud.max_in_flight calls are in flight")
             try:
-                answer = await self._ask_through_breaker(
+                answer = await self._ask_shortlist_first(
                     backend, breaker, request, priority, started + deadline
                 )
             finally:
@@ -204,7 +212,26 @@ class CloudLink:
             self.tally.note_failure(failure, request.id)
             raise
         self.tally.note_answer(time.monotonic() - started)
+        if stretch is not None:
+            return replace(answer, prediction=kind.rescaled(answer.prediction, *stretch))
         return answer
+
+    async def _ask_shortlist_first(
+        self,
+        backend: CheckedBackend,
+        breaker: Breaker,
+        request: CloudRequest,
+        priority: Priority,
+        end: float,
+    ) -> CloudAnswer:
+        try:
+            return await self._ask_through_breaker(backend, breaker, request, priority, end)
+        except UnusableReply as failure:
+            if not request.shortlist or failure.reason != "cloud_bad_prediction":
+                raise
+        # Under the same id, a cloud might give its first reply again.
+        in_full = replace(request, id=f"{request.id}-all", shortlist=None)
+        return await self._ask_through_breaker(backend, breaker, in_full, priority, end)
 
     async def _ask_through_breaker(
         self,

@@ -13,12 +13,14 @@ from keepgate_models import ModelError, ModelSettings
 from keepgate_models.files import ModelFiles, read_labels
 from keepgate_models.inputs.framing import Placement
 from keepgate_models.scoring import Head
+from keepgate_models.settings import ScoreKind
 
 # Another keepgate's answer comes first: its model's own scores know nothing of its cloud.
 _USUAL_OUTPUTS = (
     *("keepgate_prediction", "prediction", "predict"),
     *("probabilities", "logits", "label", "output_label"),
 )
+_SCORES: dict[str, ScoreKind] = {"logits": "logits", "probabilities": "probabilities"}
 
 
 class AnswerReader:
@@ -42,6 +44,8 @@ class AnswerReader:
             raise _misread(in_cloud_terms(error)) from None
         name = self._choose(outputs)
         values = outputs[name]
+        if self._kind.scores_each_name:
+            return self._each_label(name, values)
         if self._scored and (values.size != 1 or values.dtype.kind == "f"):
             prediction, confidence = self._from_scores(name, values)
         else:
@@ -51,6 +55,24 @@ class AnswerReader:
         if prediction is not None:
             prediction = self._as_the_edge_spells.get(class_name(prediction), prediction)
         return CloudAnswer(prediction, confidence)
+
+    def _each_label(self, name: str, values: Array) -> CloudAnswer:
+        labels = self._labels or self._kind.known_names
+        if values.dtype.kind == "O":
+            names = _decoded(values.ravel().tolist())
+            return CloudAnswer(self._kind.from_text(names[0]) if len(names) == 1 else names)
+        marks = values.dtype.kind != "f"
+        scores = "probabilities" if marks else self._settings.scores or _SCORES.get(name)
+        if scores is None or values.size != len(labels or values.ravel()):
+            raise _misread(
+                f"output {name!r:.100} must hold a score for each label; set cloud.oip.scores, "
+                "and list the cloud's labels in cloud.oip.labels"
+            )
+        output = Head(name, scores, labels, several=True).read({name: values.reshape(1, -1)}, None)
+        if output.fault:
+            raise CloudFailure("cloud_bad_prediction", output.fault.replace("edge.", "cloud.oip."))
+        [found] = output.predictions
+        return CloudAnswer(found, None if marks else self._kind.confidence(found))
 
     def _choose(self, outputs: Mapping[str, Array]) -> str:
         named = self._settings.output

@@ -24,6 +24,7 @@ class OpenAIBackend:
     async def ask(self, request: CloudRequest) -> CloudAnswer:
         request = unpacked(request) if self._kind.converses else request
         kind = self._kind.with_tools(request.tools)
+        kind = kind.among(request.shortlist) if request.shortlist else kind
         question = self._usual_question if kind is self._kind else kind.question(self._prompt)
         if question is None:
             raise CloudFailure(

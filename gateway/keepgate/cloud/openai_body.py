@@ -9,8 +9,8 @@ from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.cloud.protocol import CloudRequest
 from keepgate.kinds.base import Question
 from keepgate.kinds.catalog import with_aliases
+from keepgate_models.photo_files import format_in_base64
 
-_IMAGE_SIGNATURES = {"iVBORw0KGgo": "image/png", "/9j/": "image/jpeg"}
 _NOT_OPTIONS = ("model", "messages", "tools", "stream", "stream_options")
 
 
@@ -48,9 +48,8 @@ def _content(input_json: bytes) -> str | list[dict[str, Any]]:
     if not input_json.lstrip().startswith(b'"'):
         return input_json.decode()
     text: str = msgspec.json.decode(input_json)
-    for signature, media_type in _IMAGE_SIGNATURES.items():
-        if text.startswith(signature) and " " not in text:
-            text = f"data:{media_type};base64,{''.join(text.split())}"
+    if (kind := format_in_base64(text)) and " " not in text:
+        text = f"data:image/{kind};base64,{''.join(text.split())}"
     if text.startswith("data:image/"):
         return [{"type": "image_url", "image_url": {"url": text}}]
     return text

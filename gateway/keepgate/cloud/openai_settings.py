@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from keepgate.core.fields import Section
 from keepgate.core.policy import ClassName
@@ -27,6 +27,8 @@ class OpenAISettings(Section):
     """A description of each label. Without `edge.labels`, these are also the labels."""
     structured: bool = False
     """For classes: hold the reply to the labels with a JSON Schema, if the server can."""
+    shortlist: PositiveInt | None = None
+    """For classes: offer an escalation only the edge's likeliest this many, and "none of these"."""
     options: dict[str, JsonValue] = {}
     """More fields for every request, such as `temperature`, or `logprobs` for a confidence."""
 

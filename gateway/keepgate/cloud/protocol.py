@@ -20,6 +20,8 @@ class CloudRequest:
     """A chat request's other fields, such as `temperature` and `response_format`."""
     relay: Relay | None = field(default=None, repr=False, compare=False)
     """Not public: the line to a chat caller."""
+    shortlist: list[int] | None = field(default=None, repr=False, compare=False)
+    """Not public: the positions of the only classes to offer a chat model."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,7 @@ from keepgate.cloud.oip_settings import OipSettings
 from keepgate.cloud.openai_settings import OpenAISettings
 from keepgate.core.fields import Fraction, PositiveDuration, RelativePath, Section, Size
 from keepgate_models.loader import beside_config
+from keepgate_models.settings import MAX_PIXELS
 
 HEADER_TEXT = re.compile(r"[ -~]*")
 _KIND_OF_KEY = {"oip": "oip", "openai": "openai", "plugin": "plugin", "options": "plugin"}
@@ -115,6 +116,17 @@ class AuditSettings(Section):
     """How fast a backlog is worked off, on top of the audits that are arriving."""
 
 
+class PhotoSettings(Section):
+    """Scale a photo down before it is sent. Needs the `image` extra."""
+
+    max_side: PositiveInt = 1024
+    """The longer side of what is sent, in pixels."""
+    quality: int = Field(default=80, ge=1, le=100)
+    """Of the JPEG that is sent."""
+    max_pixels: PositiveInt = MAX_PIXELS
+    """A larger photo is neither decoded nor sent."""
+
+
 class CloudSettings(Section):
     """Who answers what the edge model cannot be trusted with."""
 
@@ -135,6 +147,7 @@ class CloudSettings(Section):
     )
     """More headers for every call."""
     tls: TlsSettings = TlsSettings()
+    image: PhotoSettings | None = None
     oip: OipSettings | None = None
     openai: OpenAISettings | None = None
     plugin: Annotated[str, AfterValidator(beside_config)] | None = None

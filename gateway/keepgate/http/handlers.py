@@ -10,8 +10,9 @@ from keepgate.app.served import Served
 from keepgate.app.service import Service
 from keepgate.core.errors import BadItem, RequestError, single_item
 from keepgate.core.messages import BatchReply, reply_to
-from keepgate.core.parsing import BATCH, FEEDBACK, PREDICT
+from keepgate.core.parsing import BATCH, FEEDBACK
 from keepgate.http.oip.metadata import require_running
+from keepgate.http.uploads import predict_request
 from keepgate.http.wire.calls import Answer, Call, json_answer
 from keepgate.http.wire.files import file_answer
 
@@ -21,7 +22,7 @@ _PROCESS = ProcessCollector(registry=None)
 
 async def predict(service: Service, call: Call) -> Answer:
     try:
-        (decision,) = await service.decide([PREDICT.from_json(call.body)], call.via)
+        (decision,) = await service.decide([predict_request(call)], call.via)
     except BadItem as error:
         raise RequestError(error.problem) from None
     return json_answer(reply_to(decision))

@@ -190,7 +190,9 @@ def _labels(edge: Edge, chosen: Json) -> Json:
 
 def predict(service: Service) -> Json:
     request = _content(_schema(PredictRequest), _examples(service, _requests))
-    return _operation("Answer one example", _content(_schema(Reply), {"kept": _REPLY}), request)
+    reply = _content(_schema(Reply), {"kept": _REPLY})
+    photos = "The body may also be a PNG, JPEG or WebP file, or a form that holds one."
+    return _operation("Answer one example", reply, request) | {"description": photos}
 
 
 def predict_batch(service: Service) -> Json:

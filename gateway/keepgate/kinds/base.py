@@ -1,6 +1,7 @@
 """All that is particular to one form of answer."""
 
 import contextlib
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,6 +91,8 @@ class AnswerKind:
     """Every name that `names` can give, where that is known and they are not `classes`."""
     derives_confidence = False
     """Its own settings shape the confidence, so none carries over to another `identity`."""
+    scores_each_name = False
+    """Each of `known_names` has a score of its own, and any number of them may apply."""
     annotates_photos = False
     """Its labels may come as COCO JSON or YOLO text files."""
     chosen_by_scores = False
@@ -100,6 +103,20 @@ class AnswerKind:
     def for_cloud(self, classes: Sequence[Any]) -> "AnswerKind":
         """The kind for a cloud's answers, given the classes that its own settings name."""
         return self
+
+    def among(self, positions: Sequence[int]) -> "AnswerKind":
+        """The kind that offers a chat model only these of `classes`, or none of them."""
+        return self
+
+    def position(self, answer: Any, count: int) -> int | None:
+        """Where the answer stands among a model's scores, if that is known."""
+        return None
+
+    def weigh(self, answer: Any, logits: list[float]) -> tuple[float, bool]:
+        """The answer's raw confidence, and whether it is the top of the logits' softmax."""
+        top, at = max(logits), self.position(answer, len(logits))
+        behind = 0.0 if at is None else logits[at] - top
+        return math.exp(behind) / math.fsum(math.exp(each - top) for each in logits), not behind
 
     def mismatch(self, answer: Any, edge: Any) -> str | None:
         """Why a cloud's answer is to another question than the edge's, which may be None."""

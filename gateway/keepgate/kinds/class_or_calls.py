@@ -78,6 +78,12 @@ class ClassOrCalls(AnswerKind):
         """A cloud may be a classifier, whatever the edge is."""
         return ClassOrCalls(Classes(self.classes or classes or None), self._calls, classifier=True)
 
+    def among(self, positions: Sequence[int]) -> AnswerKind:
+        return self._classes.among(positions) if self._expected is self._classes else self
+
+    def position(self, answer: Any, count: int) -> int | None:
+        return self._kind_of(answer).position(answer, count)
+
     def mismatch(self, answer: Any, edge: Any) -> str | None:
         classifies = bool(self.classes) if edge is None else self._kind_of(edge) is self._classes
         if classifies and self._expected is self._classes and self._kind_of(answer) is self._calls:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ from keepgate.kinds.tokens import joint_probability
 
 MAX_CLASS_LENGTH = 4096
 
+_NONE_OF_THESE = "none of these"
 _WRAPPING = " \t\r\n\"'`*."
 _SAME_BIT = {"true": "1", "false": "0", "1": "true", "0": "false"}
 _BITS = {"0": 0, "1": 1, "false": False, "true": True}
@@ -35,7 +36,7 @@ class Classes(AnswerKind):
     def __init__(self, classes: Sequence[Any] | None = None) -> None:
         self.classes = classes
         self.example = (classes or ["cat"])[0]
-        self._names = dict.fromkeys(map(class_name, classes or ()))
+        self._names = {class_name(each): at for at, each in enumerate(classes or ())}
 
     def read(self, value: Any) -> Any:
         if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
@@ -47,6 +48,18 @@ class Classes(AnswerKind):
 
     def names(self, answer: Any) -> Sequence[str]:
         return (class_name(answer),)
+
+    def position(self, answer: Any, count: int) -> int | None:
+        name = class_name(answer)
+        if name in self._names:
+            return self._names[name] if len(self._names) == count else None
+        if name in _BITS and count == 2:
+            return int(_BITS[name])
+        return int(name) if name.isdecimal() and len(name) < 9 and int(name) < count else None
+
+    def among(self, positions: Sequence[int]) -> AnswerKind:
+        classes = self.classes or ()
+        return _Shortlist([*(classes[at] for at in positions), _NONE_OF_THESE])
 
     def spelt_like(self, answer: Any, label: Any) -> Any:
         """Of two classes, true is 1 and false is 0."""
@@ -99,18 +112,15 @@ class Classes(AnswerKind):
         lines = [
             prompt.text or "Classify the user's input.",
             f"Reply with exactly one of these labels, {form}:",
-            *(
-                f"- {name}: {described[name]}" if name in described else f"- {name}"
-                for name in names
-            ),
+            *listed(names, described),
         ]
         fields = {"response_format": _label_format(names)} if prompt.structured else {}
         return Question("\n".join(lines), fields)
 
     def from_completion(self, completion: Completion) -> tuple[Any, float | None]:
-        return self._named_by(completion.text), joint_probability(completion.tokens)
+        return self.named_by(completion.text), joint_probability(completion.tokens)
 
-    def _named_by(self, text: str) -> Any:
+    def named_by(self, text: str) -> Any:
         """Quotes, a full stop and letter case are forgiven. Looking for a label in prose is not."""
         with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             text = class_name(msgspec.json.decode(text, type=_StructuredLabel).label)
@@ -131,6 +141,22 @@ class Classes(AnswerKind):
         ]
         # Seeing an answer sways a label toward it, so it is shown only if there are no choices.
         return super().review(None if choices else answer) | {"form": "class", "classes": choices}
+
+
+class _Shortlist(Classes):
+    def question(self, prompt: Prompt) -> Question | None:
+        described = {key: text for key, text in prompt.descriptions.items() if key in self._names}
+        return super().question(prompt._replace(descriptions=described))
+
+    def named_by(self, text: str) -> Any:
+        if (found := super().named_by(text)) == _NONE_OF_THESE:
+            raise UnusableAnswer("it is none of the edge's likeliest classes")
+        return found
+
+
+def listed(names: Iterable[str], described: Mapping[str, str]) -> list[str]:
+    """A prompt's line for each."""
+    return [f"- {name}: {described[name]}" if name in described else f"- {name}" for name in names]
 
 
 def _loose(name: str) -> str:

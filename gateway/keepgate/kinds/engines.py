@@ -26,6 +26,8 @@ class EdgeAnswer:
     logits: list[float] | None = None
     logprobs: list[float] | None = None
     """Of the tokens that tell, where the edge's chat server gave the answer."""
+    outranked: bool = False
+    """It came with logits, which are left out because they favour another answer."""
 
     @property
     def flagged(self) -> bool:
@@ -97,13 +99,16 @@ def _plain(edge: dict[str, Any], kind: AnswerKind) -> EdgeAnswer:
     except RequestError as error:
         raise RequestError(f"edge.prediction: {error}") from None
     logits = None if edge.get("logits") is None else _logits(edge["logits"])
-    if logits is not None and "confidence" not in edge:
-        top = max(logits)
-        confidence = 1 / math.fsum(math.exp(logit - top) for logit in logits)
+    on_top = True
+    if logits is not None and not ("confidence" in edge and kind.scores_each_name):
+        weighed, on_top = kind.weigh(prediction, logits)
+        confidence = confidence if "confidence" in edge else weighed
     elif "confidence" not in edge:
         confidence = kind.confidence(edge["prediction"])
     warning = f"{edge['warning']!s:.200}" if edge.get("warning") else None
-    return EdgeAnswer(prediction, confidence, warning, logits)
+    # A calibrator takes logits for a softmax whose top class is the answer.
+    usable = logits if on_top and not kind.scores_each_name else None
+    return EdgeAnswer(prediction, confidence, warning, usable, outranked=not on_top)
 
 
 def _needle(reply: dict[str, Any], kind: AnswerKind) -> EdgeAnswer:

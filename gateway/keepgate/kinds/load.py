@@ -11,6 +11,7 @@ from keepgate.kinds.catalog import load_catalog
 from keepgate.kinds.chat import Chat
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.kinds.classes import Classes
+from keepgate.kinds.labels.kind import Labels
 from keepgate.kinds.text import NORMALISED, Text
 from keepgate.kinds.text_judges import TextJudge
 from keepgate.kinds.tool_calls import ToolCalls
@@ -19,6 +20,15 @@ from keepgate_models import ModelError, ModelSettings
 from keepgate_models.files import ModelFiles
 from keepgate_models.loader import load_factory
 from keepgate_models.settings import BoxSettings
+
+
+def kind_of_records(identity: str) -> AnswerKind | None:
+    """The kind that wrote this in a file, if it can judge without its config."""
+    kind = Labels()
+    if not identity.startswith(f"{kind.name}/{kind.version}/"):
+        return None
+    kind.identity = identity
+    return kind
 
 
 def load_kind(
@@ -53,6 +63,8 @@ def load_kind(
                 "or set edge.task to classification or tools"
             )
         return Text(judge)
+    if task == "labels":
+        return Labels(classes, settings.cutoff)
     if task == "boxes":
         return Boxes(settings.boxes or BoxSettings(), classes)
     try:

@@ -37,13 +37,17 @@ def place(picture: Size, frame: Size, settings: ImageSettings) -> Placement:
         return Placement(picture, scaled, frame, margins)
     if settings.resize is None:
         return Placement(picture, frame, frame)
-    if settings.longest:
+    if settings.longest and isinstance(settings.resize, int):
         side = min(settings.resize, settings.longest * min(picture) / max(picture))
         longer, shorter = int(side * max(picture) / min(picture)), round(side)
         scaled = _size(longer, shorter) if picture[0] > picture[1] else _size(shorter, longer)
         return Placement(picture, scaled, scaled)
-    width, height = (settings.resize * side // min(picture) for side in picture)
-    crop = -round((width - frame[0]) / 2), -round((height - frame[1]) / 2)
+    if isinstance(settings.resize, int):
+        width, height = (settings.resize * side // min(picture) for side in picture)
+    else:
+        height, width = settings.resize
+    rounded = round if settings.crop_rounding == "even" else int
+    crop = -rounded((width - frame[0]) / 2), -rounded((height - frame[1]) / 2)
     return Placement(picture, (width, height), frame, crop)
 
 

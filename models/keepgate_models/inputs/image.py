@@ -1,32 +1,24 @@
-"""PNG and JPEG files, resized, cropped and normalised as torchvision and timm do it."""
+"""Photos, resized, cropped and normalised as torchvision and timm do it."""
 
 import base64
 import io
-import threading
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
+from PIL import Image
 
 from keepgate_models.inputs.framing import Placement, place, sample_bilinear
 from keepgate_models.inputs.numeric import Feed, NumericInput, unwrap
+from keepgate_models.photo import LARGE_PIXELS, check_pixels, opened
+from keepgate_models.photo_files import file_of
 from keepgate_models.protocol import InputError, ModelError
 from keepgate_models.settings import ImageSettings
 from keepgate_models.tensors import FREE, Array, TensorReader
 
-# Named outright, so that a caller's bytes reach no other decoder.
-_DECODERS: dict[bytes, Any] = {
-    b"\x89PN": PngImagePlugin.PngImageFile,
-    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
-}
-_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+_CAP = "edge.image.max_pixels"
 _PADDING = 114
 """The grey that YOLO models are trained with."""
-_LARGE_PIXELS = 4_000_000
-_ONE_LARGE_IMAGE = threading.Lock()
-"""Decoded, a large photo takes 100 MB or more, so the models of one process take turns."""
 
 
 class ImageInput(NumericInput):
@@ -42,6 +34,7 @@ class ImageInput(NumericInput):
                 "remove the key and send tensors instead"
             )
         self._channels_first, channels, self._height, self._width = self._geometry()
+        self._resampling = Image.Resampling[settings.interpolation.upper()]
         self._mode = "L" if channels == 1 else "RGB"
         if {len(settings.mean), len(settings.std)} - {1, channels}:
             raise ModelError(f"edge.image.mean and std need 1 or {channels} values each")
@@ -51,7 +44,7 @@ class ImageInput(NumericInput):
                 f"the model takes {self._reader.dtype} pixels, which cannot be normalised; "
                 "remove divide_by, mean and std from edge.image"
             )
-        if settings.resize and settings.resize < max(self._height, self._width):
+        if settings.resize and np.less(settings.resize, (self._height, self._width)).any():
             raise ModelError(
                 f"edge.image.resize ({settings.resize}) is smaller than the crop "
                 f"({self._height} x {self._width}); raise it, or remove it to stretch"
@@ -70,7 +63,7 @@ class ImageInput(NumericInput):
         else:
             own = (1, *shape) if len(shape) == 2 else (FREE, FREE, FREE)
         size = (settings.size,) * 2 if isinstance(settings.size, int) else settings.size
-        if settings.longest and settings.resize:
+        if settings.longest and isinstance(settings.resize, int):
             if own[1:] != (FREE, FREE):
                 raise ModelError(f"shape {list(shape)} has one size; remove edge.image.longest")
             size = (settings.resize, settings.resize)
@@ -98,7 +91,7 @@ class ImageInput(NumericInput):
             if (tensor := feed[self._name]).ndim == 4:
                 size = tensor.shape[3:1:-1] if self._channels_first else tensor.shape[2:0:-1]
             return feed, Placement(size, size, size)
-        image, placement = self._decode(_from_base64(file) if file[:3] not in _DECODERS else file)
+        image, placement = self._decode(file_of(file))
         return self._feed(np.atleast_3d(np.asarray(image))), placement
 
     def samples(self) -> list[Feed]:
@@ -117,63 +110,33 @@ class ImageInput(NumericInput):
             pixels = (pixels / np.float32(self._settings.divide_by) - self._mean) / self._std
         return {self._name: self._reader.read(_arrange(pixels, self._channels_first))}
 
-    def _decode(self, file: Any) -> tuple[Image.Image, Placement]:
-        if file[:3] not in _DECODERS:
-            raise InputError("input is not a PNG or JPEG image; send such a file, as base64")
-        try:
-            image = _DECODERS[file[:3]](io.BytesIO(file))
-            self._check_size(image.width, image.height, "the image has")
-            with _ONE_LARGE_IMAGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
-                # Each step lets go of the one before, and none copies without need.
-                ImageOps.exif_transpose(image, in_place=True)
-                if image.mode.startswith("I"):
-                    # Pillow would clip 16-bit grey to white rather than scale it.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                if image.mode == "P":
-                    image = image.convert("RGBA")
-                if image.mode != self._mode:
-                    image = image.convert(self._mode)
-                placement = place(image.size, (self._width, self._height), self._settings)
-                return self._frame(image, placement), placement
-        except InputError:
-            raise
-        except Exception as error:  # Pillow has no one class for a damaged file.
-            raise InputError(f"the image is damaged ({error}); send the whole file") from error
+    def _decode(self, file: bytes) -> tuple[Image.Image, Placement]:
+        settings = self._settings
+        with opened(file, settings.max_pixels, _CAP) as photo:
+            placement = place(photo.size, (self._width, self._height), settings)
+            if settings.resize:
+                narrow = "the image is so narrow that resizing it would make"
+                check_pixels(placement.scaled, settings.max_pixels, narrow, _CAP)
+            large = photo.size[0] * photo.size[1] > LARGE_PIXELS
+            if large and settings.reduced_decode and photo.reducible:
+                image = photo.reduced(self._mode, placement.scaled, self._resampling)
+            else:
+                image = photo.pixels(self._mode)
+            return self._frame(image, placement), placement
 
     def _frame(self, image: Image.Image, placement: Placement) -> Image.Image:
-        settings, (width, height) = self._settings, placement.scaled
-        if settings.resize:
-            self._check_size(width, height, "the image is so narrow that resizing it would make")
+        settings = self._settings
         if settings.letterbox and settings.interpolation == "bilinear":
             pixels = sample_bilinear(np.atleast_3d(np.asarray(image)), placement.scaled)
             image = Image.frombytes(self._mode, placement.scaled, pixels.tobytes())
         else:
-            image = image.resize(placement.scaled, Image.Resampling[settings.interpolation.upper()])
+            image = image.resize(placement.scaled, self._resampling)
         if placement.scaled == placement.frame:
             return image
         frame = Image.new(self._mode, placement.frame, (_PADDING,) * len(self._mode))
         frame.paste(image, placement.offset)
         return frame
 
-    def _check_size(self, width: int, height: int, what: str) -> None:
-        if width * height > self._settings.max_pixels:
-            raise InputError(
-                f"{what} {width} x {height} pixels, over the cap of "
-                f"{self._settings.max_pixels}; send a smaller one, or raise edge.image.max_pixels"
-            )
-
 
 def _arrange(pixels: Array, channels_first: bool) -> Array:
     return pixels.transpose(2, 0, 1) if channels_first else pixels
-
-
-def _from_base64(value: str | bytes) -> bytes:
-    text = value if isinstance(value, str) else value.decode("latin-1")
-    text = text.partition(",")[2] if text.startswith("data:") else text
-    text = text.translate(_URL_SAFE)
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except ValueError:
-        raise InputError(
-            "input is not base64; send a PNG or JPEG file's bytes as base64, not its name or URL"
-        ) from None

@@ -8,11 +8,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from keepgate_models.photo_files import format_in_base64
+
 MAX_CHARACTERS = 20_000
 MAX_TURNS = 100
 MAX_SIDE = 256
 MIN_SIDE = 8
-_BASE64_IMAGE = re.compile(r"(?:data:[\w/+.-]*;base64,)?((iVBORw0KGgo|/9j/)[A-Za-z0-9+/=\s]+)")
+_BASE64_IMAGE = re.compile(r"(?:data:[\w/+.-]*;base64,)?([A-Za-z0-9+/=\s]+)")
 
 
 def preview(stored: bytes) -> dict[str, Any]:
@@ -59,8 +61,8 @@ def _text(text: str) -> dict[str, Any]:
 def _picture(value: Any, stored: bytes) -> dict[str, Any] | None:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         [value] = value
-    if isinstance(value, str) and (found := _BASE64_IMAGE.fullmatch(value)):
-        kind = "jpeg" if found[2] == "/9j/" else "png"
+    found = _BASE64_IMAGE.fullmatch(value) if isinstance(value, str) else None
+    if found and (kind := format_in_base64(found[1])):
         return {"file": f"data:image/{kind};base64,{''.join(found[1].split())}"}
     if isinstance(value, list) and (image := _as_image(value)) is not None:
         height, width, _ = image.shape

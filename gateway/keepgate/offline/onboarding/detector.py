@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keepgate.offline.onboarding.discover import Ask, Discovery, beside, load_checked, read_json
+from keepgate.offline.onboarding.discover import Ask, Discovery, load_checked
+from keepgate.offline.onboarding.hub_folder import beside, read_json
+from keepgate.offline.onboarding.preprocessing import pixel_keys
 from keepgate_models.class_names import class_names, told_apart
 from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.detection.signs import detector_signs
 
 _DETR_MIN_SCORE = 0.5
 """Transformers' own default. A softmax over queries runs higher than YOLO's scores."""
-_INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def discover_detector(path: Path, given: dict[str, Any], ask: Ask) -> Discovery | None:
     """None for any other model."""
     signs = detector_signs(path)
-    if "boxes" not in given and (given.keys() & {"output", "scores"} or not signs.likely):
+    if "boxes" not in given and (given.keys() & {"output", "scores", "task"} or not signs.likely):
         return None
     edge: dict[str, Any] = {"model": path, "task": "boxes", **given}
     notes, config = [], beside(path, "config.json")
@@ -51,15 +52,7 @@ def _image_keys(processor: Mapping[str, Any], free_size: bool) -> dict[str, Any]
             keys["size"] = [height, width]
         case {"shortest_edge": int(shorter), "longest_edge": int(longer)} if free_size:
             keys |= {"resize": shorter, "longest": longer}
-    if (interpolation := _INTERPOLATIONS.get(processor.get("resample", 2))) != "bilinear":
-        keys["interpolation"] = interpolation
-    if processor.get("do_rescale") is False:
-        keys["divide_by"] = 1
-    if processor.get("do_normalize", True) and "image_mean" in processor:
-        keys |= {"mean": processor["image_mean"], "std": processor.get("image_std", [1])}
-    elif processor.get("do_normalize") is False:
-        keys |= {"mean": [0], "std": [1]}
-    return keys
+    return keys | pixel_keys(processor)
 
 
 def _first_question(model: OnnxDetector) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Work out a model's `edge` keys from the model and the files that its exporter left beside it."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from keepgate.core.errors import ConfigError
+from keepgate.offline.onboarding.hub_folder import beside, declares_several_labels, read_json
+from keepgate.offline.onboarding.preprocessing import saved_preprocessing
 from keepgate_models import Model, ModelError, ModelSettings, load_model
-from keepgate_models.class_names import NAME_KEYS, class_names
+from keepgate_models.class_names import NAME_KEYS, class_names, told_apart
 from keepgate_models.detection.outputs import UnknownFormat
 from keepgate_models.inspection import UnknownOutput, UnknownScores
 from keepgate_models.onnx_model import OnnxModel, ToolCallerModel
-from keepgate_models.text import decode_text
 
 Ask = Callable[[str, str, Sequence[str]], str]
 """Given a key, a question and the choices, returns the user's choice."""
@@ -33,10 +33,15 @@ class Discovery:
 def discover(path: Path, given: dict[str, Any], ask: Ask) -> Discovery:
     """`given` holds the keys that the user has already set."""
     edge = {"model": path, **given}
-    found = Discovery(edge, load_checked(edge, ask))
+    notes: list[str] = []
+    found = Discovery(edge, load_with_preprocessing(edge, ask, notes), notes)
     if not isinstance(model := found.model, OnnxModel):
         return found
+    if "task" not in given:
+        _notice_several_labels(found, path)
     edge["scores"] = model.head.kind
+    if edge.get("task") == "labels":
+        edge["cutoff"] = 0.5
     if sum(output.dtype.kind == "f" for output in model.outputs) > 1:
         edge["output"] = model.head.output
     if "text" not in edge and any(tensor.name == "input_ids" for tensor in model.inputs):
@@ -70,18 +75,31 @@ def load_checked(edge: dict[str, Any], ask: Ask) -> Model:
             raise ConfigError(where + problem["msg"].removeprefix("Value error, ")) from error
 
 
-def beside(model: Path, name: str) -> Path | None:
-    """Hugging Face repositories keep the model in onnx/, one level under its other files."""
-    folders = [model.parent, *([model.parent.parent] if model.parent.name == "onnx" else [])]
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def read_json(path: Path | None) -> dict[str, Any]:
+def load_with_preprocessing(edge: dict[str, Any], ask: Ask, notes: list[str]) -> Model:
+    """With the `image` keys that were saved beside the model, if it can be served with them."""
     try:
-        values = json.loads(decode_text(path.read_bytes())) if path else None
-    except (OSError, ValueError):
-        return {}
-    return values if isinstance(values, dict) else {}
+        if saved := saved_preprocessing(edge["model"]):
+            edge["image"] = saved[0]
+            model = load_checked(edge, ask)
+            notes.append(f"The preprocessing comes from {saved[1]}.")
+            return model
+    except (ValueError, ConfigError) as error:
+        edge.pop("image", None)
+        notes.append(f"The saved preprocessing is left out: {error}.")
+    return load_checked(edge, ask)
+
+
+def _notice_several_labels(found: Discovery, path: Path) -> None:
+    assert isinstance(found.model, OnnxModel)
+    sign = found.model.sign_of_several_labels
+    if declares_several_labels(path):
+        sign = "its config.json says so"
+    if sign:
+        found.edge["task"] = "labels"
+        found.notes.append(
+            f"Several labels can apply at once: {sign}. If only one can, run this again with "
+            "--task classification."
+        )
 
 
 def _add_tokenizer(found: Discovery, model: Path) -> None:
@@ -105,13 +123,16 @@ def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
     for source, values in sources:
         for key in NAME_KEYS:
             names = class_names(values.get(key))
-            if names and len(names) == len(own) == len(set(map(str, names))):
-                found.edge["labels"] = names
+            if names and len(names) == len(own):
+                found.edge["labels"] = apart = told_apart(names)
                 found.notes.append(f"The class names come from {source}.")
+                if renamed := [new for new, old in zip(apart, names, strict=True) if new != old]:
+                    shown = ", ".join(renamed)
+                    found.notes.append(f"A name that comes again has its position: {shown:.200}.")
                 return
             if names:
                 found.notes.append(
-                    f"{key!r} in {source} does not name {len(own)} different classes; left out."
+                    f"{key!r} in {source} does not name {len(own)} classes; left out."
                 )
     found.notes.append("Its classes have no names, so answers are ids; see edge.labels.")
     if len(own) >= _WIDE:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from keepgate.core.errors import ConfigError
-from keepgate.offline.onboarding.discover import Ask, Discovery, beside, load_checked, read_json
+from keepgate.offline.onboarding.discover import Ask, Discovery, load_with_preprocessing
+from keepgate.offline.onboarding.hub_folder import beside, read_json
 from keepgate.offline.onboarding.template import IMAGE_HINT, TITLE, edge_yaml
 from keepgate_models import ModelError, ModelSettings
 from keepgate_models.embedder import USUAL_OUTPUTS, Embedder
@@ -13,7 +14,6 @@ from keepgate_models.files import ModelFiles, open_onnx
 
 _FEATURES = "embed|feature"
 _POOLINGS = {"cls_token": "cls", "lasttoken": "last", "max_tokens": "max"}
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 _REST = """
 # `keepgate learn --write` sets these and `edge.head`. Until then, the cloud answers everything.
@@ -47,20 +47,17 @@ def discover_embedding(path: Path, given: dict[str, Any], ask: Ask, told: bool) 
         raise ConfigError(str(error)) from error
     outputs = [given["output"]] if "output" in given else [o.name for o in session.get_outputs()]
     named = all(name in USUAL_OUTPUTS or re.search(_FEATURES, name, re.I) for name in outputs)
-    if not told and (given.keys() & {"scores", "confidence_output"} or not named):
+    if not told and (given.keys() & {"scores", "confidence_output", "task"} or not named):
         return None
     inputs = {each.name: each.shape for each in session.get_inputs()}
     edge: dict[str, Any] = {"model": path, **given}
-    notes = []
+    notes: list[str] = []
     if "input_ids" in inputs:
         edge["text"] = _text(path, free_length=not isinstance(inputs["input_ids"][-1], int))
-    elif image := _image(read_json(beside(path, "preprocessor_config.json"))):
-        edge["image"] = image
-        notes.append("How to prepare an image comes from preprocessor_config.json.")
     modes = read_json(beside(path, "1_Pooling/config.json"))
     chosen = (name for key, name in _POOLINGS.items() if modes.get(f"pooling_mode_{key}"))
     edge["embedding"] = {"pooling": next(chosen, "mean")}
-    return Discovery(edge, load_checked(edge, ask), notes)
+    return Discovery(edge, load_with_preprocessing(edge, ask, notes), notes)
 
 
 def _text(model: Path, free_length: bool) -> dict[str, Any]:
@@ -70,24 +67,6 @@ def _text(model: Path, free_length: bool) -> dict[str, Any]:
     limit = limit or read_json(beside(model, "tokenizer_config.json")).get("model_max_length")
     usable = free_length and isinstance(limit, int) and 0 < limit < 10**6
     return {"tokenizer": tokenizer} | ({"max_length": limit} if usable else {})
-
-
-def _image(steps: dict[str, Any]) -> dict[str, Any] | None:
-    """From the settings of a Hugging Face image processor."""
-
-    def side(size: Any) -> Any:
-        if isinstance(size, dict):
-            return size.get("shortest_edge") or [size.get("height"), size.get("width")]
-        return size
-
-    if not (size := side(steps.get("size"))):
-        return None
-    image = {"size": size}
-    if steps.get("do_center_crop") and (crop := side(steps.get("crop_size"))):
-        image = {"size": crop} | ({"resize": size} if isinstance(size, int) else {})
-    if steps.get("do_normalize", True) and "image_mean" in steps and "image_std" in steps:
-        image |= {"mean": steps["image_mean"], "std": steps["image_std"]}
-    return image | {"interpolation": _PILLOW_FILTERS.get(steps.get("resample", 2), "bilinear")}
 
 
 def config_text(found: Discovery, folder: Path, shares_ledger: bool) -> str:

@@ -23,9 +23,11 @@ edge:
 """
 
 IMAGE_HINT = """\
-  # To send PNG or JPEG files, give the preprocessing that the model was trained with:
+  # To send photos, give the preprocessing that the model was trained with:
   # image: {resize: 256, size: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 """
+
+_SCALING = "#   image: {max_side: 1024}  # scale photos down before they are sent\n"
 
 _REST = """
 # `keepgate tune --write` sets these. While they are `never`, no edge answer is served.
@@ -38,7 +40,7 @@ policy:
 #   kind: json  # or oip, or openai
 #   url: http://127.0.0.1:8001/v1/predict
 #   deadline: 2s
-
+{photos}
 # The share of kept answers that are also sent to the cloud, as a check.
 # audit: {rate: 0.02}
 """
@@ -47,7 +49,8 @@ policy:
 def config_text(found: Discovery | None, folder: Path) -> str:
     """For a config in `folder`; with nothing found, one for callers that run their own engine."""
     edge = "".join(_edge_lines(found, folder)) if found else _OWN_ENGINE
-    return TITLE + edge + _REST
+    photos = found is not None and "image" in found.edge
+    return TITLE + edge + _REST.replace("{photos}", _SCALING * photos)
 
 
 def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
@@ -57,7 +60,7 @@ def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
     labels = list(model.labels or ())
     if labels == list(range(len(labels))) and "labels" not in found.edge:
         yield f"  # labels: [cat, dog]  # name the {len(labels)} classes, in output order\n"
-    if len(model.inputs) == 1 and not found.edge.keys() & {"features", "text"}:
+    if len(model.inputs) == 1 and not found.edge.keys() & {"features", "text", "image"}:
         shape = model.inputs[0].shape
         if len(shape) == 4:
             yield IMAGE_HINT

@@ -47,7 +47,7 @@ def gather_vectors(table: Table, own_names: Mapping[str, str]) -> Table:
     return table
 
 
-def _fractions(table: Table, name: str, values: Floats) -> Floats:
+def fractions(table: Table, name: str, values: Floats) -> Floats:
     outside = (values < -RANGE_SLACK) | (values > 1 + RANGE_SLACK)
     if outside.any():
         where = np.unravel_index(outside.argmax(), values.shape)
@@ -60,7 +60,7 @@ def _fractions(table: Table, name: str, values: Floats) -> Floats:
 
 def _from_probabilities(table: Table) -> tuple[Floats, Floats]:
     given = vectors(table, "probabilities").astype(np.float64)
-    probabilities = _fractions(table, "probabilities", given)
+    probabilities = fractions(table, "probabilities", given)
     if probabilities.shape[1] == 1:
         probabilities = np.hstack([1 - probabilities, probabilities])
     total = probabilities.sum(axis=1)
@@ -103,7 +103,7 @@ def read_confidence(table: Table, kind: AnswerKind) -> tuple[Floats, Floats | No
     if "confidence" in table:
         if table.columns["confidence"].dtype == bool:
             raise table.error(0, "confidence is true or false; give a number from 0 to 1")
-        confidence = _fractions(table, "confidence", numbers(table, "confidence"))
+        confidence = fractions(table, "confidence", numbers(table, "confidence"))
     elif implied is not None:
         confidence = implied
     elif kind.derives_confidence and "prediction" in table:

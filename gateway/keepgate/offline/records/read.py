@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from keepgate.core.errors import RequestError
 from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.load import kind_of_records
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import AsWritten, read_answers
 from keepgate.offline.records.confidence import (
@@ -18,6 +19,7 @@ from keepgate.offline.records.confidence import (
     of_the_prediction,
     read_confidence,
 )
+from keepgate.offline.records.each_name import apply_scores, gather_marks
 from keepgate.offline.records.episodes import read_episodes
 from keepgate.offline.records.files import read_table
 from keepgate.offline.records.judge import (
@@ -89,6 +91,8 @@ def _kind_without_config(table: Table, source: Source) -> AnswerKind:
     names = cells.texts(table, KIND_COLUMN).values if KIND_COLUMN in table else []
     if not any(names):
         return ClassOrCalls()
+    if len(names) == 1 and (kind := kind_of_records(names[0])):
+        return kind
     found = f"{table.name} holds answers of the kind {next(filter(None, names))}"
     if source == "cloud" or len(names) > 1:
         raise RequestError(f"{found}; add -c with the config that names it")
@@ -97,12 +101,12 @@ def _kind_without_config(table: Table, source: Source) -> AnswerKind:
 
 
 def _require_same_question(table: Table, kind: AnswerKind) -> None:
-    """The weak boxes behind a stored confidence are gone, so it cannot be derived anew."""
+    """The weak scores behind a stored confidence are gone, so it cannot be derived anew."""
     names = cells.texts(table, KIND_COLUMN).values if KIND_COLUMN in table else []
     if kind.derives_confidence and (others := set(filter(None, names)) - {kind.identity}):
         raise RequestError(
             f"{table.name} has confidences for {min(others)}, but the config asks "
-            f"{kind.identity}; run `keepgate score` again, or undo the change to edge.{kind.name}"
+            f"{kind.identity}; run `keepgate score` again, or undo the change to the config"
         )
 
 
@@ -289,6 +293,7 @@ def read_records(
     table = _without_training_rows(one_cascade(table, cascade))
     kind = kind or _kind_without_config(table, source)
     _require_same_question(table, kind)
+    table = apply_scores(gather_marks(table, kind), kind)
     records = _records(table, kind, source, correctness, classes or kind.classes)
     _note_unseen_names(records)
     if dedupe_by:

@@ -169,6 +169,7 @@ def all_sections(report: Report) -> list[Section]:
         text_sections.confidences(report.confidences),
         text_sections.model_judge(report.judge),
         sections.results(report),
+        sections.labels(report),
         sections.reliability(report),
         sections.scan(report),
         sections.histogram(report),

@@ -19,6 +19,7 @@ from keepgate.offline.records.text_columns import JUDGE_AGREES, JUDGED_BY, TRIAL
 from keepgate.offline.report.confidences import LUCK, Confidences, compare_confidences
 from keepgate.offline.report.figures import Answers, Figures, figures_of, kept_sums, step_of
 from keepgate.offline.report.groups import OTHER, candidate_columns, distinct_values, largest_groups
+from keepgate.offline.report.labels import LabelFigures, by_label
 from keepgate_calibrators.band import BandComparison, compare_band
 from keepgate_calibrators.causes import Cause, find_causes
 from keepgate_calibrators.ranking import rank_skill
@@ -71,6 +72,8 @@ class Report(Figures):
     answers: dict[str, Figures] | None
     """For tool calls: `calls` and `no_tool`, by what the edge answered."""
     results: dict[str, ResultClass] | None
+    by_label: dict[str, LabelFigures] | None
+    """Where several labels can apply at once."""
     band: BandComparison | None
     transfer: Transfer | None
     causes: list[Cause]
@@ -205,6 +208,7 @@ def build_report(everything: Records, bins: int = 15, target: float = 0.05) -> R
         levels=None if partial else _levels(records, answers, figures, bins),
         answers=None if partial else _by_answer_kind(records, answers, bins),
         results=None if partial else _results(records, answers),
+        by_label=None if partial else by_label(records, answers),
         band=None
         if partial
         else compare_band(apart.confidence, apart.correct, apart.weight, target),

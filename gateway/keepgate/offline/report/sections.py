@@ -91,6 +91,27 @@ def results(report: Report) -> Section | None:
     return Section("Tool-call results", text, Grid(["", "rows", "share", "mean confidence"], rows))
 
 
+def labels(report: Report) -> Section | None:
+    if not report.by_label:
+        return None
+    rows = [
+        [
+            *(name, f"{each.true_rows:,}", f"{each.given_rows:,}"),
+            *(cell(each.recall), span(each.recall_low, each.recall_high)),
+            *(cell(each.precision), span(each.precision_low, each.precision_high)),
+        ]
+        for name, each in report.by_label.items()
+    ]
+    text = [
+        "Recall is the share of a label's cases that the edge found. Precision is the share of its "
+        "uses that were right. Both cover all of the edge's answers, kept or not."
+    ]
+    if report.source == "cloud":
+        text.append("The cloud's answer stands in for the truth.")
+    header = ["label", "cases", "uses", "recall", "95% interval", "precision", "95% interval"]
+    return Section("By label", text, Grid(header, rows))
+
+
 def reliability(report: Report) -> Section:
     words = WORDS[report.source]
     rows = [

@@ -14,7 +14,7 @@ from keepgate.core.errors import RequestError
 from keepgate_models.class_names import class_names
 from keepgate_models.text import decode_text
 
-PHOTOS = (".png", ".jpg", ".jpeg")
+PHOTOS = (".png", ".jpg", ".jpeg", ".webp")
 _NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
 _QUARTER_TURNS = (5, 6, 7, 8)
 _ORIENTATION = 0x0112

@@ -18,6 +18,7 @@ from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import name_classes
 from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.each_name import gather_marks
 from keepgate.offline.records.escape import escape, unescape
 from keepgate.offline.records.export import ABOUT_THE_REQUEST
 from keepgate.offline.records.files import parse_json, read_table
@@ -36,6 +37,7 @@ from keepgate.offline.records.table import (
     is_text,
 )
 from keepgate.offline.scoring.annotated import PHOTOS, Annotated, read_annotated
+from keepgate.offline.scoring.several import check_lists, refuse_lists
 from keepgate_models import ModelSettings
 from keepgate_models.inputs.numeric import match_names
 from keepgate_models.loaded_model import LoadedModel
@@ -179,14 +181,18 @@ def _from_named_columns(table: Table, named: Sequence[str], model: LoadedModel) 
 
 
 def _from_file(
-    path: Path, own_names: Mapping[str, str], settings: ModelSettings, model: LoadedModel
+    path: Path,
+    own_names: Mapping[str, str],
+    settings: ModelSettings,
+    model: LoadedModel,
+    kind: AnswerKind,
 ) -> Examples:
     inputs = [info.name for info in model.inputs]
     named = list(settings.features or (inputs if len(inputs) > 1 else ()))
     features = set(map(column_name, named))
     others = {**_OTHER_NAMES, "input": (*_OTHER_NAMES["input"], *map(column_name, inputs[:1]))}
     known = {*COLUMNS, *features, *map(column_name, own_names.values())}
-    known.update(*others.values())
+    known.update(*others.values(), map(column_name, kind.known_names))
     table = read_table(path, Interest(known.__contains__)).renamed(own_names)
     for name, spellings in others.items():
         found = [other for other in spellings if other in table and other not in features]
@@ -199,6 +205,7 @@ def _from_file(
         table = one_cascade(table)
         kept = (FORMAT_COLUMN, *ABOUT_THE_REQUEST, "input")
         table = replace(table, columns={k: v for k, v in table.columns.items() if k in kept})
+    table = gather_marks(table, kind)
     if "input" in table and "input" not in features:
         return _from_one_column(table, path.parent, model.takes_text)
     if FORMAT_COLUMN in table:
@@ -210,7 +217,10 @@ def _labels(table: Table, kind: AnswerKind, new_classes: bool) -> Coded:
     """Labels in the model's own spelling: a folder cannot be called `T-shirt/top`."""
     classes = kind.classes
     names = list(map(class_name, classes or ()))
-    labels = name_classes(cells.answers(table, "label", kind, names), classes)
+    refuse_lists(table, kind)
+    labels = name_classes(cells.answers(table, "label", kind, names or kind.known_names), classes)
+    if kind.scores_each_name:
+        check_lists(table, kind, labels)
     if not classes:
         return labels
 
@@ -261,7 +271,7 @@ def read_examples(
     elif path.is_dir():
         examples = _from_folder(path)
     else:
-        examples = _from_file(path, own_names, settings, model)
+        examples = _from_file(path, own_names, settings, model, kind)
     if settings.image is None and settings.plugin is None:
         examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:

@@ -8,6 +8,7 @@ import { h } from "./dom.js";
 import { boxesForm } from "./review-boxes.js";
 import { callForm } from "./review-calls.js";
 import { edgeAnswer, jsonField, keyButton, saveButton, saveOnEnter, stated, suggesting } from "./review-controls.js";
+import { labelsForm } from "./review-labels.js";
 import { textForm } from "./review-text.js";
 
 const CLASS_KEYS = "1234567890";
@@ -47,6 +48,6 @@ function jsonForm({ answer, text }, submit) {
   ];
 }
 
-const FORMS = { boxes: boxesForm, class: classForm, calls: callForm, json: jsonForm, text: textForm };
+const FORMS = { boxes: boxesForm, class: classForm, calls: callForm, json: jsonForm, labels: labelsForm, text: textForm };
 
 export const reviewForm = (item, submit) => FORMS[item.form](item, submit);

@@ -1,0 +1,84 @@
+"""Scaling a photo down before it takes the uplink."""
+
+import asyncio
+import base64
+import io
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+
+from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.settings import PhotoSettings
+from keepgate.core.errors import ConfigError
+from keepgate_models import InputError
+from keepgate_models.photo_files import file_of, format_in_base64
+
+Stretch = tuple[float, float]
+"""How many times wider and higher the caller's photo is than the one that was sent."""
+
+_Input = str | list[str] | dict[str, str | list[str]]
+_SCALER = ThreadPoolExecutor(1, "keepgate-photos")
+"""Its own thread, so that a burst of photos holds up nothing else."""
+
+
+def require_decoder() -> None:
+    if find_spec("PIL") is None:
+        raise ConfigError(
+            'cloud.image needs Pillow, which is not installed; run `pip install ".[image]"` in '
+            "the keepgate folder"
+        )
+
+
+async def scaled_down(
+    request: CloudRequest, settings: PhotoSettings
+) -> tuple[CloudRequest, Stretch | None]:
+    """Any other input is left as it is, and so is a photo that is small and upright."""
+    return await asyncio.wrap_future(_SCALER.submit(_scale_request, request, settings))
+
+
+def _scale_request(
+    request: CloudRequest, settings: PhotoSettings
+) -> tuple[CloudRequest, Stretch | None]:
+    try:
+        whole = [msgspec.json.decode(request.input_json, type=_Input)]
+    except (msgspec.DecodeError, UnicodeError):
+        return request, None
+    holder: Any = whole
+    place: Any = 0
+    # A photo may come under its input's name, or as a tensor of one.
+    while isinstance(inner := holder[place], dict | list) and len(inner) == 1:
+        holder, place = inner, next(iter(inner)) if isinstance(inner, dict) else 0
+    if not isinstance(inner, str) or (scaled := _scale(inner, settings)) is None:
+        return request, None
+    holder[place], stretch = scaled
+    return replace(request, input_json=msgspec.json.encode(whole[0])), stretch
+
+
+def _scale(text: str, settings: PhotoSettings) -> tuple[str, Stretch] | None:
+    from PIL import Image
+
+    from keepgate_models.photo import TooManyPixels, opened
+
+    as_url = text.startswith("data:")
+    if not (as_url or format_in_base64(text)):
+        return None
+    try:
+        with opened(file_of(text), settings.max_pixels, "cloud.image.max_pixels") as photo:
+            width, height = photo.size
+            scale = min(settings.max_side / max(width, height), 1)
+            if scale == 1 and not photo.turned:
+                return None
+            size = max(round(width * scale), 1), max(round(height * scale), 1)
+            image = photo.reduced("RGB", size, Image.Resampling.BICUBIC)
+    except TooManyPixels as error:
+        raise CloudFailure("cloud_rejected", str(error)) from None
+    except InputError:
+        # The cloud may be able to read what Pillow cannot.
+        return None
+    image.info.clear()
+    image.save(file := io.BytesIO(), "JPEG", quality=settings.quality, optimize=True)
+    sent = "data:image/jpeg;base64," * as_url + base64.b64encode(file.getvalue()).decode()
+    return sent, (width / size[0], height / size[1])

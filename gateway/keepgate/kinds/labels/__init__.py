@@ -1,0 +1,1 @@
+"""Answers that are any number of labels at once."""

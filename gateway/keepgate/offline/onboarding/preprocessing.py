@@ -1,0 +1,101 @@
+"""`edge.image`, from the preprocessing that Transformers or timm saved beside a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from keepgate.offline.onboarding.hub_folder import beside, read_json
+
+_INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_SQUARE_BEFORE_CROP = ("deit", "beit", "efficientnet")
+"""For these processors a lone number is both sides. For others that crop, it is the shorter."""
+_CONVNEXT_STRETCHES_FROM = 384
+_UNSUPPORTED = ("rescale_offset", "include_top")
+
+
+def saved_preprocessing(model: Path) -> tuple[dict[str, Any], Path] | None:
+    """A classifier's or an embedding model's keys, and their file. Raises ValueError."""
+    try:
+        file = beside(model, "preprocessor_config.json")
+        processor = read_json(file)
+        if file and processor.keys() & {"size", "image_mean", "crop_size"}:
+            return _framing(processor) | pixel_keys(processor) | {"layout": "chw"}, file
+        file = beside(model, "config.json")
+        if file and (timm := read_json(file).get("pretrained_cfg")):
+            return _from_timm(timm), file
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise ValueError(f"{file} has a value that makes no sense here ({error})") from error
+    return None
+
+
+def pixel_keys(processor: Mapping[str, Any]) -> dict[str, Any]:
+    """All but the sizes."""
+    keys: dict[str, Any] = {}
+    if (interpolation := _INTERPOLATIONS.get(processor.get("resample", 2))) != "bilinear":
+        keys["interpolation"] = interpolation
+    factor = 1 if processor.get("do_rescale") is False else processor.get("rescale_factor")
+    if factor and (divisor := round(1 / factor, 4)) != 255:
+        keys["divide_by"] = divisor
+    if processor.get("do_normalize", True) and processor.get("image_mean") is not None:
+        mean, std = processor["image_mean"], processor.get("image_std", 1)
+        keys |= {"mean": _listed(mean), "std": _listed(std)}
+    elif processor.get("do_normalize") is False:
+        keys |= {"mean": [0], "std": [1]}
+    if processor.get("do_flip_channel_order"):
+        keys["channels"] = "bgr"
+    return keys
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _sides(size: Any) -> int | list[int]:
+    """One number if it is square."""
+    if isinstance(size, int):
+        return size
+    height, width = (size["height"], size["width"]) if isinstance(size, dict) else size
+    return int(height) if height == width else [height, width]
+
+
+def _framing(processor: Mapping[str, Any]) -> dict[str, Any]:
+    if odd := [key for key in _UNSUPPORTED if processor.get(key)]:
+        raise ValueError(f"edge.image has nothing for {odd[0]}")
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or ""
+    size, crop, kind = processor.get("size"), processor.get("crop_size"), kind.lower()
+    shorter = size.get("shortest_edge") if isinstance(size, dict) else None
+    crops = crop and processor.get("do_center_crop", True)
+    if size is None or processor.get("do_resize") is False:
+        return {"size": _sides(crop)} if crops else {}
+    resize: Any
+    if share := processor.get("crop_pct"):
+        side: Any = shorter or _sides(size)
+        if not crops and side >= _CONVNEXT_STRETCHES_FROM:
+            return {"size": side}
+        resize, crop = int(side / share), crop or side
+    elif not crops:
+        return {"size": shorter or _sides(size)}
+    elif shorter or (isinstance(size, int) and not kind.startswith(_SQUARE_BEFORE_CROP)):
+        resize = shorter or size
+        resize = resize * 256 // 224 if kind.startswith("levit") else resize
+    elif (sides := _sides(size)) == _sides(crop):
+        return {"size": sides}
+    else:
+        resize = [sides, sides] if isinstance(sides, int) else sides
+    return {"resize": resize, "size": _sides(crop), "crop_rounding": "down"}
+
+
+def _from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
+    _, height, width = config["input_size"]
+    resize = [int(side / config.get("crop_pct", 0.875)) for side in (height, width)]
+    squashes = config.get("crop_mode") == "squash"
+    if not squashes and (height != width or config.get("crop_mode") == "border"):
+        raise ValueError("edge.image has nothing for its way of cropping")
+    return {
+        "resize": resize if squashes else resize[0],
+        "size": _sides((height, width)),
+        "interpolation": config.get("interpolation", "bicubic"),
+        "mean": config["mean"],
+        "std": config["std"],
+        "layout": "chw",
+    }
