@@ -81,6 +81,12 @@ def test_a_coco_file_that_does_not_fit_is_refused(save, command, content, cause)
     assert cause in refusal(*command, save("labels.json", content))
 
 
+def test_an_accent_may_be_spelt_as_macos_does(save, command):
+    save("caf\xe9.jpg"), save("b.jpg")
+    rows, _ = scored(command, save("labels.json", coco(file_name="cafe\u0301.jpg")))
+    assert rows[0]["correct"] == 1
+
+
 def test_yolo_files_under_labels_with_the_data_sets_own_names(save, command):
     save("data.yaml", "names: {0: dog, 1: person}\n")
     save("images/val/turned.jpg", width=128, height=256, orientation=6)

@@ -1,6 +1,7 @@
 """Photos with their true boxes, from COCO JSON or from a YOLO text file for each photo."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,7 +123,7 @@ def _from_coco(path: Path) -> Annotated:
         )
     keys = [image.file_name.replace("\\", "/") for image in coco.images]
     folder = _photo_folder(path, keys[0])
-    photos = [folder / key for key in keys]
+    photos = [_photo_in(folder, key) for key in keys]
     for image, photo in zip(coco.images, photos, strict=True):
         if image.width and (size := _upright_size(photo)) != (image.width, image.height):
             raise RequestError(
@@ -134,13 +135,19 @@ def _from_coco(path: Path) -> Annotated:
     return Annotated(photos, keys, list(labels.values()), episodes if filmed else None)
 
 
+def _photo_in(folder: Path, name: str) -> Path:
+    """macOS may spell an accent as a character of its own, and a copy may not."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next(filter(Path.is_file, (folder / each for each in spellings)), folder / name)
+
+
 def _photo_folder(path: Path, first: str) -> Path:
     """Where COCO itself, CVAT, Roboflow, Label Studio and FiftyOne put the photos."""
     split, beside = path.stem.rpartition("_")[2], path.absolute().parent
     inner = ("", "images", "data", split, f"images/{split}")
     # Those named for the split come first: another split may have a file of the same name.
     for folder in (root / name for name in inner[::-1] for root in (beside, beside.parent)):
-        if folder != beside.parent and (folder / first).is_file():
+        if folder != beside.parent and _photo_in(folder, first).is_file():
             return folder
     raise RequestError(
         f"{path} lists {first}, which is not there; put the photos beside it, or in images/"
