@@ -18,6 +18,7 @@ from keepgate.core.policy import finite_or_none
 from keepgate.http.access import Access
 from keepgate.ledger.open import check_ledger
 from keepgate.offline.onboarding.chat_probe import try_server
+from keepgate.sync.line import read_key
 from keepgate_models.text import decode_text
 
 
@@ -69,6 +70,11 @@ def _check(config: Config, ledger: str, args: argparse.Namespace) -> None:
     print(f"{what} is valid (config_version {loaded.config_version})")
     for name, text in (_describe(loaded) | {"cloud": cloud, **judge, "ledger": ledger}).items():
         print(f"{name:<11} {text}")
+    if (hub := config.hub) is not None:
+        key = "with no key" if read_key(hub) is None else "with its key"
+        print(f"{'hub':<11} {hub.url}, as {hub.device}, {key}")
+        if hub.inputs == "review" and not config.ledger.store_inputs:
+            print(f"{'':<11} no input is sent until ledger.store_inputs is true")
     for line in try_server(loaded.edge.server.settings) if loaded.edge.server else ():
         print(f"{'server':<11} {line}")
     if args.cloud:

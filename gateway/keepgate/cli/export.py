@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from keepgate.cascade.edge import load_edge
-from keepgate.cli.options import add_config_argument, duration
+from keepgate.cli.options import add_config_argument, add_hub_argument, duration
 from keepgate.cli.record_options import add_output_argument, print_notes, share
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.decision import Decision
 from keepgate.core.errors import RequestError
+from keepgate.hub.config import is_hub_config
+from keepgate.hub.labels import stored_names
+from keepgate.hub.reading import most_run, read_hub
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.protocol import Ledger
 from keepgate.offline.records.export import Export
@@ -23,6 +26,8 @@ from keepgate.offline.records.write import format_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser)
     add_output_argument(parser)
+    add_hub_argument(parser)
+    parser.add_argument("--device", metavar="NAME", help="only this device's, from a hub's ledger")
     parser.add_argument(
         "--since", type=duration, metavar="AGE", help="only decisions this recent, such as 7d"
     )
@@ -60,7 +65,46 @@ def run(args: argparse.Namespace) -> int:
     format_of(args.output)
     if (split := args.training_split) is not None and not 0 < split < 1:
         raise RequestError("--training-split must be above 0 and below 1, such as 0.65")
-    config = load_config(args.config, args.cascade)
+    since = 0.0 if args.since is None else time.time() - args.since
+    if args.hub is None and is_hub_config(args.config):
+        export = _from_hub_alone(args, since)
+    else:
+        export = _for_config(args, since)
+    print_notes(export.notes())
+    counts = export.counts
+    print(
+        f"wrote {counts['rows']:,} decisions, {counts['labelled']:,} of them labelled, to "
+        f"{args.output or 'standard output'}",
+        file=sys.stderr,
+    )
+    return 0
+
+
+def _from_hub_alone(args: argparse.Namespace, since: float) -> Export:
+    """With no model at hand, the devices' reports say which one is meant."""
+    if args.training_split is not None:
+        raise RequestError("--training-split needs a device's config; pass it with -c, and --hub")
+    with read_hub(args.config) as ledger:
+        profile, others = most_run(ledger, args.cascade, args.device)
+        export = Export(None, inputs=True)
+        if not args.all_models:
+            export = Export(profile.model, profile.model_hash, args.inputs, kind=profile.kind)
+            if others:
+                note = f"this is {profile.model}, the model on the most devices"
+                print_notes([f"{note}; for another, name a device that runs it with --device"])
+        decisions = _of_fleet(ledger, profile.name, args.device, since)
+        export.write(decisions, args.output, ledger.horizon().time)
+    return export
+
+
+def _of_fleet(ledger: Ledger, name: str, device: str | None, since: float) -> Iterator[Decision]:
+    return (d for d in ledger.scan(stored_names(name), since) if device in (None, d.origin))
+
+
+def _for_config(args: argparse.Namespace, since: float) -> Export:
+    config, split = load_config(args.config, args.cascade), args.training_split
+    if args.device is not None and args.hub is None:
+        raise RequestError("--device needs a hub's ledger; add --hub FILE")
     export = Export(None, inputs=True, cascade=config.stored_as)
     if not args.all_models:
         edge, inputs = load_edge(config, calibrated=False), args.inputs or bool(split)
@@ -71,23 +115,16 @@ def run(args: argparse.Namespace) -> int:
     # A model made its own decisions after it was trained, so only its episodes can taint them.
     export.used = memory.used() if split or args.all_models else used_by_head(config)
     export.training_share = split or 0.0
-    with closing(open_ledger(config.ledger, read_only=True)) as ledger:
-        since = 0.0 if args.since is None else time.time() - args.since
-        export.write(
-            _own_decisions(ledger, config, since, args.all_models),
-            args.output,
-            ledger.horizon().time,
-        )
+    opened = read_hub(args.hub) if args.hub else closing(open_ledger(config.ledger, read_only=True))
+    with opened as ledger:
+        if args.hub is None:
+            decisions = _own_decisions(ledger, config, since, args.all_models)
+        else:
+            decisions = _of_fleet(ledger, config.name, args.device, since)
+        export.write(decisions, args.output, ledger.horizon().time)
     if split:
         memory.change(lambda before: before.with_rows(pack(export.for_training)))
         print_notes(
             [f"train only on the {export.counts['training']:,} rows with used_for_training 1"]
         )
-    print_notes(export.notes())
-    counts = export.counts
-    print(
-        f"wrote {counts['rows']:,} decisions, {counts['labelled']:,} of them labelled, to "
-        f"{args.output or 'standard output'}",
-        file=sys.stderr,
-    )
-    return 0
+    return export

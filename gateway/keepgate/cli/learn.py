@@ -5,11 +5,13 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from keepgate.cli.options import add_config_argument, duration
+from keepgate.cli.options import add_config_argument, add_hub_argument, duration
 from keepgate.cli.record_options import add_column_argument, print_notes, share
 from keepgate.cli.tune import EXIT_CANNOT_BE_MET
 from keepgate.core.clock import now
 from keepgate.core.errors import RequestError
+from keepgate.hub.labels import stored_names
+from keepgate.hub.reading import read_hub
 from keepgate.ledger.open import open_ledger
 from keepgate.offline.learning.adopt import adopt
 from keepgate.offline.learning.learn import learn
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="EXAMPLES",
         help="a file or folder as `keepgate score` reads it (default: the config's ledger)",
     )
+    add_hub_argument(parser)
     add_column_argument(parser, "label=intent")
     parser.add_argument(
         "--target",
@@ -73,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.data is not None and args.since is not None:
         raise RequestError("--since applies to the ledger; leave it out, or leave out the file")
+    if args.data is not None and args.hub is not None:
+        raise RequestError("--hub names a ledger; leave it out, or leave out the file")
     if args.data is None and args.column:
         raise RequestError("--column needs a file of examples; name one")
     learner = Learner.load(args.config, args.cascade, args.features)
@@ -82,10 +87,14 @@ def run(args: argparse.Namespace) -> int:
         raise RequestError("say how many kept answers may be wrong, as in --target 0.05")
     goal = configured.complete_goal(Goal(target, level=args.level))
     source = args.source or config.guard.source
+    since = 0.0 if args.since is None else now() - args.since
     with ExitStack() as stack:
-        if args.data is None:
+        if args.hub is not None:
+            hub = stack.enter_context(read_hub(args.hub))
+            lessons = from_ledger(hub, config, since, at_hub=stored_names(config.name))
+        elif args.data is None:
             ledger = stack.enter_context(closing(open_ledger(config.ledger, read_only=True)))
-            lessons = from_ledger(ledger, config, 0.0 if args.since is None else now() - args.since)
+            lessons = from_ledger(ledger, config, since)
         else:
             columns = dict(args.column)
             lessons = from_file(args.data, columns, config, learner.base, configured.edge.kind)

@@ -24,6 +24,12 @@ def add_hub_config_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_hub_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hub", type=Path, metavar="FILE", help="read the ledger of the hub that has this config"
+    )
+
+
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", dest="cascade", metavar="NAME", help="which cascade, where there are several"

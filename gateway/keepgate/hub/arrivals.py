@@ -105,7 +105,7 @@ class _CascadeNames(dict[tuple[str, str, str, str | None], str | None]):
 
     def __missing__(self, words: tuple[str, str, str, str | None]) -> str | None:
         name, model = words[0], words[1].partition("-")[0]
-        owners = [each for each in self._unnamed if each.edge_version.startswith(model)]
+        owners = [each for each in self._unnamed if each.model == model]
         if not name and (owners or len(self._unnamed) == 1):
             name = (owners or self._unnamed)[0].name
             name = "" if name == DEFAULT_CASCADE else name

@@ -26,17 +26,19 @@ def kind_on(device: Device, decision: Decision) -> tuple[AnswerKind, bool]:
     cascade = device.cascade(decision.cascade or DEFAULT_CASCADE)
     if cascade is None:
         return Foreign(), False
-    kind = _kind(cascade.task, msgspec.msgpack.encode(cascade.classes), cascade.runs_model)
+    kind = _kind(
+        cascade.task, msgspec.msgpack.encode([cascade.classes, cascade.boxes]), cascade.runs_model
+    )
     return kind, not isinstance(kind, Foreign) and kind.identity == cascade.kind
 
 
 @lru_cache(maxsize=256)
-def _kind(task: str, classes: bytes, runs_model: bool) -> AnswerKind:
+def _kind(task: str, details: bytes, runs_model: bool) -> AnswerKind:
     if not task.isalpha():
         return Foreign()
     try:
-        settings = ModelSettings(task=task)
-        return load_kind(settings, msgspec.msgpack.decode(classes), runs_model=runs_model)
+        classes, boxes = msgspec.msgpack.decode(details)
+        return load_kind(ModelSettings(task=task, boxes=boxes), classes, runs_model=runs_model)
     except (KeepgateError, ValueError, TypeError):
         return Foreign()
 

@@ -59,11 +59,14 @@ def _condition(scope: Scope) -> tuple[str, list[Any]]:
 
 
 class HubLedger(SqlLedger):
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, read_only: bool = False) -> None:
         super().__init__(database)
         self.database = database
-        self._prepared: str | None = None
+        self._prepared = database.name if read_only else None
         self._window_start: tuple[str, float, int] = ("", 0.0, 0)
+
+    def has_tables(self) -> bool:
+        return self.load_state(_VERSION) is not None
 
     def prepare(self) -> None:
         """Make the hub's own tables. The database may have been down, or have begun again."""

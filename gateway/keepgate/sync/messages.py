@@ -43,6 +43,13 @@ class CascadeProfile(Struct, kw_only=True, frozen=True):
     missing: Literal["unknown", "random"] = "unknown"
     alarm: bool = False
     """Of the device's own guard."""
+    boxes: dict[str, Any] | None = None
+    """`edge.boxes`."""
+
+    @property
+    def model(self) -> str:
+        """The edge version without its calibrator."""
+        return self.edge_version.partition("-")[0]
 
 
 class Profile(Struct, kw_only=True, frozen=True):

@@ -37,4 +37,5 @@ def _cascade(setup: Setup) -> CascadeProfile:
         correctness=config.guard.correctness,
         missing=config.review.missing,
         alarm=setup.guard.status()["alarm"],
+        boxes=config.edge.boxes.model_dump(mode="json") if config.edge.boxes else None,
     )

@@ -34,7 +34,7 @@ _LAST_WORD_SECONDS = 2.0
 _LONGEST_BACKOFF = 8
 """In intervals."""
 _TOO_MUCH = (408, 413)
-_HEADERS = {"content-type": CONTENT_TYPE, "content-encoding": "deflate"}
+HEADERS = {"content-type": CONTENT_TYPE, "content-encoding": "deflate"}
 
 
 class Passenger(Protocol):
@@ -156,7 +156,7 @@ class Uplink:
     async def _send(self, body: bytes) -> Receipt:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                response = await self.call("POST", PATH, content=body, headers=_HEADERS)
+                response = await self.call("POST", PATH, content=body, headers=HEADERS)
             receipt = msgspec.msgpack.decode(response.content, type=Receipt)
         except msgspec.DecodeError:
             raise HubTrouble("the reply is not a hub's; check hub.url") from None

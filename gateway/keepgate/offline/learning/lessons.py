@@ -1,8 +1,9 @@
 """What there is to learn from: inputs, their answers, and each one's chance of having an answer."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -124,16 +125,43 @@ def from_decisions(
     )
 
 
-def from_ledger(ledger: Ledger, config: Config, since: float = 0.0) -> Lessons:
-    """The cascade's newest decisions, by any model. Inputs are fetched as they are needed."""
+def even_out(drawn: list[Decision]) -> Bools:
+    """Of decisions that were drawn for review, a part in which each had the same chance.
+
+    Their chances become those within that part. The episode or id decides, so every run agrees.
+    """
+    least = min((each.review_chance for each in drawn if each.review_chance > 0), default=1.0)
+    fair = []
+    for each in drawn:
+        name = (each.episode or each.id).encode(errors="replace")
+        lot = int.from_bytes(blake2b(name, digest_size=6, person=b"even").digest())
+        fair.append(each.review_chance > 0 and lot / 2**48 * each.review_chance < least)
+        if each.paired and each.review_chance > 0:
+            each.cloud_chance = min(each.cloud_chance / each.review_chance, 1.0)
+        each.review_chance = 1.0
+    return np.array(fair, dtype=bool)
+
+
+def from_ledger(
+    ledger: Ledger, config: Config, since: float = 0.0, at_hub: Sequence[str] = ()
+) -> Lessons:
+    """The cascade's newest decisions, by any model. Inputs are fetched as they are needed.
+
+    `at_hub`: its names in a hub's ledger, which has only the inputs that were drawn for review.
+    """
     newest: deque[Decision] = deque(maxlen=MOST_DECISIONS)
     without_input = 0
-    for decision in ledger.scan(config.scope().cascades, since):
+    for decision in ledger.scan(at_hub or config.scope().cascades, since):
         if decision.input is None:
-            without_input += 1
+            without_input += decision.review or not at_hub
         else:
             decision.input = decision.messages = decision.logits = None
             newest.append(decision)
+    if at_hub and not newest:
+        raise RequestError(
+            f"the hub has no inputs of {config.name}; on the devices, set `hub.inputs: review` "
+            "and `ledger.store_inputs: true`"
+        )
     if not config.ledger.store_inputs and not newest:
         raise RequestError(
             "the ledger stores no inputs to learn from; set `ledger: {store_inputs: true}` and "
@@ -147,7 +175,9 @@ def from_ledger(ledger: Ledger, config: Config, since: float = 0.0) -> Lessons:
             raise RequestError("its input has just been deleted")
         return msgspec.json.decode(stored.input)
 
+    fair = even_out(list(newest)) if at_hub else np.ones(len(newest), bool)
     lessons = from_decisions(list(newest), read_input, ledger.horizon().time)
+    lessons = replace(lessons, only_teaches=lessons.only_teaches | ~fair)
     if without_input:
         lessons.notes.append(
             f"{without_input:,} decisions have no stored input; they are left out, and the promise "
