@@ -87,6 +87,15 @@ def test_a_file_of_cloud_answers_is_learned_by_its_own_column_names(site):
     columns = ["--column", "input=x1", "--column", "cloud_prediction=reply"]
     assert site.learn(data, *columns)["source"] == "cloud"
     assert site.learn(data, *columns, source="truth")["cause"] == "no_answers"
+    assert "--column label=" in refusal(
+        "learn", "-c", site.config, data, *columns[:2], "--target", 0.1
+    )
+
+
+def test_two_spellings_of_a_class_are_pointed_out(site):
+    points, labels = site.traffic(300)
+    data = examples(site.folder / "data.jsonl", points, ["Login", *labels[1:]])
+    assert "'login' and 'Login' count as two" in site.learn(data, source="truth")["warnings"][0]
 
 
 @pytest.mark.parametrize("content", ["{", '{"version": 2}'])

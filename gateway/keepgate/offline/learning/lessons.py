@@ -192,6 +192,8 @@ def from_file(
     """Examples as `keepgate score` reads them, with labels or a `cloud_prediction` column."""
     examples = read_examples(path, own_names, config.edge, model, kind, new_classes=True)
     table, exported = examples.table, FORMAT_COLUMN in examples.table
+    if examples.labels is None and "cloud_prediction" not in table:
+        raise table.missing("label or cloud_prediction", "Name yours, as in --column label=intent.")
     nothing, everywhere = [None] * len(table), np.ones(len(table), bool)
 
     def said(name: str) -> list[Any]:

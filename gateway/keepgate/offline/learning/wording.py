@@ -47,7 +47,10 @@ def _obstacle(found: Learning) -> str:
     answers, tuning, cloud = _ANSWERS[found.source], found.tuning, found.source == "cloud"
     match found.obstacle:
         case "no_answers" if cloud:
-            return "There are no cloud answers with a stored input to learn from yet."
+            return (
+                "There are no cloud answers with a stored input to learn from yet. For labels, "
+                "use --source truth."
+            )
         case "no_answers":
             return (
                 "There are no labels with a stored input to certify on. Send some, or learn from "
@@ -116,6 +119,11 @@ def _evidence(teacher: Teacher) -> str:
 
 def warnings(found: Learning, audited: bool) -> list[str]:
     texts, teacher = list(found.warnings), found.teacher
+    spellings: dict[str, str] = {}
+    for name in [*map(class_name, found.classes), *found.rare_classes]:
+        if (first := spellings.setdefault(name.strip().casefold(), name)) != name:
+            texts.append(f"{first!r:.50} and {name!r:.50} count as two classes; use one spelling.")
+            break
     if found.source == "truth" and teacher is not None:
         texts.append(f"The cloud's answers were not learned from: {_evidence(teacher)}.")
     if found.source == "cloud" and not found.obstacle and teacher is not None:
