@@ -94,7 +94,7 @@ def test_a_file_of_cloud_answers_is_learned_by_its_own_column_names(site):
 
 def test_two_spellings_of_a_class_are_pointed_out(site):
     points, labels = site.traffic(300)
-    data = examples(site.folder / "data.jsonl", points, ["Login", *labels[1:]])
+    data = examples(site.folder / "data.jsonl", points, ["Login"] * 4 + labels[4:])
     assert "'login' and 'Login' count as two" in site.learn(data, source="truth")["warnings"][0]
 
 
