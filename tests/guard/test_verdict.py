@@ -16,7 +16,7 @@ from support.gateway import Gateway, own
 START, DAY = 1_700_000_000.0, 86400.0
 
 
-def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
+def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", complaints=0, **guarding):
     """Both sources give the same answers, with the wrong ones spread evenly."""
     ledger = sqlite_ledger(clock=lambda: START)
     truths = ["dog" if n * wrong % labelled < wrong else "cat" for n in range(labelled)]
@@ -34,6 +34,10 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", **guarding):
         ledger.append(rows)
     if truths:
         add_labels(ledger, [Label(id=r.id, label=t) for r, t in zip(rows, truths, strict=False)])
+    if complaints:
+        add_labels(
+            ledger, [Label(id=r.id, label="dog", complaint=True) for r in rows[-complaints:]]
+        )
     follow(ledger, [monitor, guard], START + 1 + later)
     return judged_stats(monitor, guard)
 
@@ -74,6 +78,15 @@ def test_old_labels_do_not_vouch_for_recent_traffic():
     verdict = judge(stats(200, 200, later=3 * DAY))
     assert verdict.state == "qualified"
     assert "No label has come lately" in verdict.doubts[0]
+
+
+@pytest.mark.parametrize("source", ["truth", "cloud"])
+def test_complaints_that_alone_exceed_the_budget_withhold_a_yes(source):
+    assert judge(stats(1000, 900, complaints=50, source=source)).state == "holding"
+    figures = stats(1000, 900, complaints=51, source=source)
+    verdict = judge(figures)
+    assert (verdict.state, figures["sources"][source]["kept_error"]) == ("qualified", 0)
+    assert "51 of 1,000 kept answers (5.1%)" in verdict.doubts[0]
 
 
 def test_an_early_warning_withholds_a_plain_yes():

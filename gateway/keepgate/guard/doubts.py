@@ -25,6 +25,7 @@ def doubts(stats: dict[str, Any]) -> Iterator[Doubt]:
     source, review = stats["guard"]["source"], stats["review"]
     if source == "cloud":
         yield from true_labels_differ(stats)
+    yield from _many_complaints(stats)
     for text in messages(stats, "all", "bursts"):
         yield Doubt(text, "Not proven: requests seem to come in bursts")
     if source == "truth" and review["missing"] != "random":
@@ -53,6 +54,19 @@ def true_labels_differ(stats: dict[str, Any]) -> Iterator[Doubt]:
             "see the mistakes that it shares."
         )
         yield Doubt(text, "Not proven: true labels show more errors than the cloud")
+
+
+def _many_complaints(stats: dict[str, Any]) -> Iterator[Doubt]:
+    """They are no sample, but each is a mistake, so their share is a floor under the error."""
+    complaints, kept = stats["review"]["complaints"], stats["decisions"]["kept"]
+    limit = stats["guard"]["limit"]
+    if limit is not None and complaints > limit * kept:
+        text = (
+            f"{complaints:,} of {kept:,} kept answers ({complaints / kept:.1%}) drew a complaint. "
+            "If those are right, the budget is broken, whatever the other answers were. Check "
+            "some of them, and label recent drawn answers."
+        )
+        yield Doubt(text, "Not proven: complaints alone exceed the budget")
 
 
 def wrong_to_break(stats: dict[str, Any]) -> int | None:

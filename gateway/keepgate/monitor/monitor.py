@@ -18,7 +18,7 @@ from keepgate.monitor.review import review_chance, sustainable
 from keepgate.monitor.running import MonitorLedger, RunningTallies
 from keepgate.monitor.settings import MonitorSettings, ReviewSettings
 from keepgate.monitor.snapshot import Snapshot
-from keepgate.monitor.tallies import BUCKETS, Level, first_bucket
+from keepgate.monitor.tallies import BUCKETS, Apart, Level, first_bucket
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +100,9 @@ class Monitor:
                 **snapshot.missing(self._now),
                 "reached_age": self._age(snapshot.frontier.time),
                 "keep_up": self._keep_up(snapshot),
+                "complaints": round(
+                    snapshot.population.row("apart", "kept", len(Apart))[Apart.COMPLAINTS]
+                ),
             },
             "warnings": warnings,
         }
