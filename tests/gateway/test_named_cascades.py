@@ -1,6 +1,7 @@
 """Several cascades in one gateway."""
 
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -142,6 +143,24 @@ def test_a_flat_config_keeps_its_figures_under_a_name_and_back(tmp_path):
         eventually(lambda: ask(gateway, None).status_code == 200)
         assert truth(gateway.stats())["labels"] == 3
         assert "cascade=" not in gateway.http.get("/metrics").text
+
+
+def test_the_log_names_the_cascade_of_an_alarm_and_of_a_request(tmp_path):
+    cascades = {"quiet": LAX, "loud": LAX | {"guard": {"limit": 0.05}}}
+    with Gateway(tmp_path, {"server": {"log_level": "debug"}, "cascades": cascades}) as gateway:
+        ask(gateway, "quiet")
+        gateway.feedback(
+            [{"id": ask(gateway, "loud").json()["id"], "label": "dog"} for _ in range(30)]
+        )
+        eventually(lambda: "kept_error, alarm" in gateway.log)
+        lines = [json.loads(line) for line in gateway.log.splitlines()]
+
+    def named(words):
+        return [line.get("cascade") for line in lines if words in line["message"]]
+
+    assert named("kept_error, alarm") == ["loud"]
+    assert named("kept (confident)") == ["quiet"] + 30 * ["loud"]
+    assert named("listening") == [None]
 
 
 def test_they_come_change_and_go_live_and_a_broken_one_disturbs_no_other(tmp_path):

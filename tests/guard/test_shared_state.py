@@ -37,6 +37,15 @@ def test_a_restart_keeps_the_thresholds_from_its_first_request(adapted):
     assert restarted.policy == adapted.policy
 
 
+def test_a_flat_config_that_moves_under_a_name_keeps_its_alarm_and_thresholds(adapted):
+    def under(scope):
+        return Guard(adapted.ledger, GuardSettings(**adapted.settings), adapted.policy, scope)
+
+    moved = under(Scope("v1", "doors", inherits=""))
+    assert (moved.policy, moved.history()) == (adapted.guard.policy, adapted.guard.history())
+    assert under(Scope("v1", "twin")).policy == adapted.policy
+
+
 def test_evidence_short_of_an_alarm_survives_restarts_and_edits():
     bench = Bench()
     for round in range(8):

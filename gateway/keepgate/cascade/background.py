@@ -9,6 +9,7 @@ from typing import Any
 from keepgate.cascade.setup import Setup
 from keepgate.core import clock
 from keepgate.core.errors import Unavailable
+from keepgate.core.logs import CASCADE
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
 from keepgate.monitor.savings import Savings
@@ -43,7 +44,9 @@ class FollowerThread:
         self._savings = savings
         self._ledger = ledger
         self._current = current
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="keepgate-follower")
+        self._thread = ThreadPoolExecutor(
+            1, "keepgate-follower", initializer=CASCADE.set, initargs=(current().scope.cascade,)
+        )
         self._next_pass: Future[None] | None = None
         self._chores = Chores()
 

@@ -5,6 +5,8 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -46,7 +48,8 @@ class Batcher:
         """The rows that a new request would wait for."""
         self._sweep: asyncio.TimerHandle | None = None
         self._handed_over: SimpleQueue[list[Job] | None] = SimpleQueue()
-        threading.Thread(target=self._work, name="keepgate-model", daemon=True).start()
+        work = partial(copy_context().run, self._work)
+        threading.Thread(target=work, name="keepgate-model", daemon=True).start()
 
     def assess(
         self, setup: Setup, requests: Sequence[PredictRequest], keep_outputs: bool

@@ -23,6 +23,7 @@ from keepgate.cloud.relay import CallerLeft
 from keepgate.core import clock
 from keepgate.core.decision import Decision
 from keepgate.core.errors import RequestError, Unavailable
+from keepgate.core.logs import CASCADE
 from keepgate.core.memory import VISIT, Tally
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import to_json
@@ -74,6 +75,7 @@ class RequestPath:
             visit.join(self._memory)
         started = time.perf_counter()
         self.pending += count
+        CASCADE.set(setup.scope.cascade)
         try:
             if setup.edge.server is None:
                 rows = await self._batcher.assess(setup, requests, outputs is not None)
@@ -85,9 +87,10 @@ class RequestPath:
             for decision in decisions:
                 decision.latency = time.perf_counter() - started
             await self._recorder.record(decisions)
+            self._note(decisions, time.perf_counter() - started)
         finally:
             self.pending -= count
-        self._note(decisions, time.perf_counter() - started)
+            CASCADE.set("")
         if self.shadow is not None:
             self.shadow(requests, decisions)
         return decisions

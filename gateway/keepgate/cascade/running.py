@@ -13,6 +13,7 @@ from keepgate.cascade.setup import Loaded, Setup, attach
 from keepgate.cloud.audits import Auditor
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.protocol import CloudBackend
+from keepgate.core.logs import CASCADE
 from keepgate.core.policy import finite_or_none
 from keepgate.guard.verdict import judged_stats, verdict_metric
 from keepgate.ledger.protocol import Ledger
@@ -46,7 +47,9 @@ class RunningCascade:
         backend: CloudBackend | None = None,
     ) -> Self:
         self, config = cls(await asyncio.to_thread(attach, loaded, ledger), ledger), loaded.config
-        async with AsyncExitStack() as opened:
+        async with AsyncExitStack() as starting, AsyncExitStack() as opened:
+            # The tasks and threads that begin here keep the name.
+            starting.callback(CASCADE.reset, CASCADE.set(loaded.scope.cascade))
             opened.push_async_callback(self._follower.aclose)
             # The pace of reviews must be known before the first request.
             await self._follower.next_pass()

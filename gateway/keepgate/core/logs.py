@@ -4,7 +4,11 @@ import json
 import logging
 import sys
 import time
+from contextvars import ContextVar
 from datetime import UTC, datetime
+
+CASCADE: ContextVar[str] = ContextVar("cascade", default="")
+"""The named cascade that this task or thread works for. Its log lines say so."""
 
 
 class Throttle:
@@ -30,6 +34,8 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
+        if cascade := CASCADE.get():
+            entry["cascade"] = cascade
         if decision_id := getattr(record, "decision_id", None):
             entry["decision_id"] = decision_id
         if record.exc_info:
@@ -41,7 +47,8 @@ class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         decision_id = getattr(record, "decision_id", None)
         suffix = f" (decision {decision_id})" if decision_id else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{suffix}"
+        message = f"{cascade}: {record.message}" if (cascade := CASCADE.get()) else record.message
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {message}{suffix}"
 
 
 def start_logging() -> None:
