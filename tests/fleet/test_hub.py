@@ -1,7 +1,9 @@
 """Labels, the review queue and the figures, for a whole fleet."""
 
 import time
+from itertools import compress
 
+import numpy as np
 import pytest
 
 from keepgate.core import clock
@@ -209,3 +211,15 @@ async def test_an_extension_raises_alarms_and_talks_to_devices(tmp_path, monkeyp
 def test_a_bad_config_names_the_cause(tmp_path, text, problem):
     with pytest.raises(ConfigError, match=problem):
         load_hub_config(write_config(tmp_path / "hub.yaml", text))
+
+
+async def test_devices_that_differ_are_no_sign_of_bursts(rig):
+    for name, confidence in (("a", 0.99), ("b", 0.85)):
+        device = await rig.device(name, guard={"limit": 0.5})
+        made = await device.decide(300, confidence=confidence, input=None)
+        wrong = np.random.default_rng(0).random(300) < 2 * (1 - confidence)
+        await device.label(compress(made, wrong), "dog")
+        await device.label(compress(made, ~wrong))
+        await device.sync()
+    stats = await rig.get("/v1/stats")
+    assert "bursts" not in [each["code"] for each in stats["warnings"]]

@@ -1,5 +1,6 @@
 """What a device sends, and what the hub makes of it."""
 
+import asyncio
 import json
 import shutil
 import time
@@ -260,3 +261,14 @@ async def test_what_is_no_report_is_refused(rig):
     headers = {"content-type": uplink.CONTENT_TYPE}
     for body in (b"", b"\xc1", json.dumps({}).encode(), msgspec.msgpack.encode({"device": 1})):
         assert (await rig.http.post("/v1/sync", content=body, headers=headers)).status_code == 400
+
+
+async def test_a_refused_report_holds_up_none_that_came_with_it(rig):
+    devices = [await rig.device(name) for name in "abcdef"]
+    for device in devices:
+        await device.sync()
+        await device.label(await device.decide(3))
+    rig.hub.roster.revoke("d")
+    results = await asyncio.gather(*(each.sync() for each in devices), return_exceptions=True)
+    assert [each is not None for each in results] == [name == "d" for name in "abcdef"]
+    assert [each.label for each in rig.hub.ledger.scan()] == ["cat"] * 15

@@ -20,11 +20,17 @@ _NEWS = {
     "resent": "The hub had lost some of its reports, as after a restore, and asked for them again.",
     "misdated": "Some of its decisions had impossible times, and count as made when they arrived.",
 }
+_WARNINGS = {
+    "bursts": "Its requests seem to come in bursts. Give related ones the same `episode`.",
+    "traffic": "Its traffic has changed, which the labels may not show yet.",
+}
 _DOUBTS = {
     "own_alarm": "The device's own alarm is firing on {}.",
     "gap": "Some decisions in this window never arrived from {}, so no figure covers them.",
     "silent": "No word lately from {}, so the latest traffic there is unchecked.",
     "behind": "Many decisions have yet to arrive from {}.",
+    "bursts": "Requests seem to come in bursts on {}, so the intervals may be too narrow.",
+    "traffic": "The traffic has changed on {}, which the labels may not show yet.",
 }
 
 
@@ -71,6 +77,8 @@ def concerns(
         yield Concern("silent", "It has stopped reporting. If it is gone, revoke it.")
     elif standing.backlog >= LARGE_BACKLOG:
         yield Concern("behind", f"It has {standing.backlog:,} decisions still to send.")
+    told = {w for c in device.profile.cascades if cascade in (None, c.name) for w in c.warnings}
+    yield from (Concern(code, text) for code, text in _WARNINGS.items() if code in told)
     if lately("cloned", _CLONE_MEMORY):
         yield Concern("cloned", "Two gateways report under this name. Give each its own.")
     if standing.skew:

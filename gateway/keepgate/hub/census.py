@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keepgate.core.decision import OUTCOMES, Decision
+from keepgate.hub.ledger import FleetScope
+from keepgate.ledger.protocol import Revision
 from keepgate.monitor.changes import TallyChanges
 from keepgate.monitor.estimator import Rate, bounded_rate
 from keepgate.monitor.figures import LABEL_SOURCES, rate_fields
@@ -87,6 +89,13 @@ class _CensusChanges(TallyChanges):
 
 class _CensusTallies(RunningTallies):
     changes_type = _CensusChanges
+
+    def _add_signs_of_bursts(
+        self, changes: TallyChanges, kept: list[tuple[int, Decision]], revised: list[Revision]
+    ) -> None:
+        """A fleet's log has a stretch of one device, then of another. Devices report their own."""
+        if isinstance(self._scope, FleetScope) and self._scope.device is not None:
+            super()._add_signs_of_bursts(changes, kept, revised)
 
 
 class FleetMonitor(Monitor):

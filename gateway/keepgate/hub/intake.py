@@ -1,116 +1,171 @@
-"""Takes in one report: its rows, and the device's new place, in one transaction."""
+"""Takes in reports: their rows, and each device's new place, in one transaction."""
 
-import logging
-from bisect import bisect_right
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
 from keepgate.config.hub import MAX_TAGS, is_name, is_tag_value
 from keepgate.core import clock
 from keepgate.core.decision import Decision
-from keepgate.core.errors import RequestError
+from keepgate.core.errors import KeepgateError, RequestError
 from keepgate.hub import returns
 from keepgate.hub.arrivals import Arrivals, DeviceClock, read_rows
 from keepgate.hub.labels import apply_early_labels
 from keepgate.hub.ledger import HubLedger
-from keepgate.hub.roster import COLUMNS, Device, Roster, Standing, device_from
+from keepgate.hub.places import count_missed, place_of
+from keepgate.hub.roster import COLUMNS, Device, Roster, check_name, device_from
 from keepgate.ledger.database import Session, Unstorable
-from keepgate.ledger.rows import Reviser, insert_many
+from keepgate.ledger.rows import Reviser, insert_many, marks
 from keepgate.monitor.follower import Cursor
 from keepgate.sync.messages import Profile, Receipt, Report
 
-log = logging.getLogger(__name__)
 
-_REMEMBERED = 4
-"""Of a device's ledgers, and of its runs."""
+@dataclass(slots=True)
+class Delivery:
+    """A report, and what became of it."""
+
+    report: Report
+    key: bytes
+    error: Exception | None = None
+    receipt: Receipt | None = None
+    device: Device | None = None
+    """As stored, once the report has been taken."""
+
+
+@dataclass(slots=True)
+class _Opened:
+    delivery: Delivery
+    profile: Profile
+    time: DeviceClock
+    arrivals: Arrivals
+
+
+@dataclass(slots=True)
+class _Entry:
+    """A report within a transaction, which may yet fail."""
+
+    opened: _Opened
+    report: Report
+    device: Device
+    place: Cursor
+    """How far the hub had the device's ledger."""
+    pending: list[returns.Pending] = field(default_factory=list)
+
+    @property
+    def follows_on(self) -> bool:
+        return not Cursor(*self.report.after).beyond(self.place)
 
 
 class Intake:
-    def __init__(self, ledger: HubLedger, roster: Roster) -> None:
+    def __init__(self, ledger: HubLedger, roster: Roster, needs_key: bool) -> None:
         self.received = 0
-        self._ledger, self._roster = ledger, roster
+        self._ledger, self._roster, self._needs_key = ledger, roster, needs_key
 
-    def take(self, report: Report, key: bytes, needs_key: bool) -> tuple[Device, Receipt]:
-        """Blocks. Raises Refusal unless the key is this device's."""
-        known = self._roster.devices.get(report.device)
-        if known is None or known.standing.digest != report.digest or known.refusal(key, needs_key):
+    def take(self, deliveries: Sequence[Delivery]) -> None:
+        """Of different devices. One that is refused holds up no other. Blocks."""
+        group = []
+        for delivery in deliveries:
+            try:
+                group += self._open(delivery)
+            except KeepgateError as error:
+                delivery.error = error
+        try:
+            if group:
+                self._store(group, hurry=True)
+        except Unstorable:
+            for each in group:
+                try:
+                    self._store([each], hurry=False)
+                except KeepgateError as error:
+                    each.delivery.error = error
+
+    def _open(self, delivery: Delivery) -> list[_Opened]:
+        report, access = delivery.report, (delivery.key, self._needs_key)
+        known = self._roster.devices.get(check_name(report.device), Device(report.device))
+        if known.refusal(*access) or not (report.profile or known.standing.digest == report.digest):
             known = self._roster.find(report.device)
         # Before any work is done for it. The transaction checks again, against what is stored.
-        known.check_key(key, needs_key)
+        known.check_key(*access)
         if report.profile is None and known.standing.digest != report.digest:
             # Rows are filed by the profile, so they wait for it.
-            return known, Receipt(place=report.after, digest="")
+            delivery.receipt = Receipt(place=report.after, digest="")
+            return []
         profile = known.profile if report.profile is None else _checked(report.profile)
         time = DeviceClock(report.clock, clock.now())
-        arrivals = read_rows(report, profile, time)
-        try:
-            return self._store(report, (key, needs_key), profile, time, arrivals, all_new=True)
-        except Unstorable:
-            return self._store(report, (key, needs_key), profile, time, arrivals, all_new=False)
+        return [_Opened(delivery, profile, time, read_rows(report, profile, time))]
 
-    def _store(
-        self,
-        report: Report,
-        access: tuple[bytes, bool],
-        profile: Profile,
-        time: DeviceClock,
-        arrivals: Arrivals,
-        all_new: bool,
-    ) -> tuple[Device, Receipt]:
-        name = report.device
+    def _store(self, group: Sequence[_Opened], hurry: bool) -> None:
         with self._ledger.transaction() as session:
-            device, last, early, waiting = _look_up(session, name)
-            device.check_key(*access)
-            standing, digest = device.standing, device.standing.digest
-            place = _place_of(standing, report, time.now)
-            pending = returns.pending(session, name, report.received) if waiting else []
-            if Cursor(*report.after).beyond(place):
-                resume = Cursor(*map(min, place, report.after))
-            else:
-                resume = Cursor(*report.until)
-                insert_many(session, arrivals.new, all_new and report.after[0] >= place.decisions)
-                pending = self._revise(session, report, arrivals.revised, pending, time.now)
-                _count_missed(standing, report, place, arrivals, time)
-                if early and arrivals.new:
-                    with_profile = replace(device, profile=profile)
-                    if apply_early_labels(session, self._ledger, with_profile, last, time.now):
-                        pending = returns.pending(session, name)
-                place = Cursor(*map(max, place, resume))
-            standing.places[report.ledger] = place
-            standing.seen, standing.skew, standing.digest = time.now, time.skew, report.digest
-            standing.backlog = max(report.ends[0] - resume.decisions, 0)
-            if time.guessed:
-                standing.events["misdated"] = time.now
-            _save(session, name, standing, profile if digest != report.digest else None)
-        self.received += len(arrivals.new)
-        receipt = Receipt(
-            place=resume, digest=report.digest, returns=returns.for_device(pending, time.skew)
-        )
-        return replace(device, profile=profile), receipt
+            found, last, early = _look_up(session, [each.delivery.report.device for each in group])
+            entries = [
+                e
+                for each in group
+                for e in self._enter(session, each, *found[each.delivery.report.device])
+            ]
+            taken = [each for each in entries if each.follows_on]
+            new = [decision for each in taken for decision in each.opened.arrivals.new]
+            all_new = hurry and all(each.report.after[0] >= each.place.decisions for each in taken)
+            insert_many(session, new, all_new)
+            now = clock.now()
+            self._revise(session, taken, now)
+            if early and new:
+                devices = {each.device.name: each.device for each in taken}
+                labelled = apply_early_labels(session, self._ledger, devices, last, now)
+                for each in taken:
+                    if each.device.name in labelled:
+                        each.pending = returns.pending(session, each.device.name)
+            changed = [each.device.standing.digest != each.report.digest for each in entries]
+            receipts = list(map(_conclude, entries))
+            _save(session, [each.device for each in entries], changed)
+        self.received += len(new)
+        for each, receipt in zip(entries, receipts, strict=True):
+            each.opened.delivery.device, each.opened.delivery.receipt = each.device, receipt
 
-    def _revise(
-        self,
-        session: Session,
-        report: Report,
-        revised: list[Decision],
-        pending: list[returns.Pending],
-        now: float,
-    ) -> list[returns.Pending]:
-        """Returns the feedback that the device has still to get."""
-        if not revised:
-            return pending
+    def _enter(
+        self, session: Session, opened: _Opened, stored: Device, has_returns: bool
+    ) -> list[_Entry]:
+        delivery, report = opened.delivery, opened.delivery.report
+        if refusal := stored.refusal(delivery.key, self._needs_key):
+            delivery.error = refusal
+            return []
+        place = place_of(stored.standing, report, opened.time.now)
+        pending = returns.pending(session, stored.name, report.received) if has_returns else []
+        return [_Entry(opened, report, replace(stored, profile=opened.profile), place, pending)]
+
+    def _revise(self, session: Session, entries: Sequence[_Entry], now: float) -> None:
         reviser = Reviser(session, self._ledger.database.dialect)
-        by_id = reviser.by_id(each.id for each in revised)
-        own = {id: found for id, found in by_id.items() if found.decision.origin == report.device}
-        pending = returns.drop_overtaken(session, pending, revised)
-        answered = {id for _, id in report.received}
-        awaited = {(each.label.id, each.label.complaint) for each in pending}
-        for theirs in revised:
-            if (found := own.get(theirs.id)) is not None:
-                _merge(found.decision, theirs, theirs.id in answered, awaited)
-        reviser.store_changes(own.values(), now)
-        return pending
+        by_id = reviser.by_id(d.id for each in entries for d in each.opened.arrivals.revised)
+        touched = []
+        for entry in entries:
+            revised = entry.opened.arrivals.revised
+            entry.pending = returns.drop_overtaken(session, entry.pending, revised)
+            answered = {id for _, id in entry.report.received}
+            awaited = {(each.label.id, each.label.complaint) for each in entry.pending}
+            for theirs in revised:
+                found = by_id.get(theirs.id)
+                if found is not None and found.decision.origin == entry.device.name:
+                    _merge(found.decision, theirs, theirs.id in answered, awaited)
+                    touched.append(found)
+        reviser.store_changes(touched, now)
+
+
+def _conclude(entry: _Entry) -> Receipt:
+    """Brings the device's standing up to date."""
+    report, standing, time = entry.report, entry.device.standing, entry.opened.time
+    if entry.follows_on:
+        count_missed(standing, report, entry.place, entry.opened.arrivals, time)
+        resume = Cursor(*report.until)
+    else:
+        resume = Cursor(*map(min, entry.place, report.after))
+    standing.places[report.ledger] = Cursor(*map(max, entry.place, resume))
+    standing.seen, standing.skew, standing.digest = time.now, time.skew, report.digest
+    standing.backlog = max(report.ends[0] - resume.decisions, 0)
+    if time.guessed:
+        standing.events["misdated"] = time.now
+    given = returns.for_device(entry.pending, time.skew)
+    return Receipt(place=resume, digest=report.digest, returns=given)
 
 
 def _merge(
@@ -136,55 +191,33 @@ def _checked(profile: Profile) -> Profile:
     return profile
 
 
-def _look_up(session: Session, name: str) -> tuple[Device, int, bool, bool]:
-    """The device, the ledger's last decision, and whether any labels are early, or wait for it."""
-    query = f"""SELECT {COLUMNS}, (SELECT max(sequence) FROM keepgate_decisions),
-        EXISTS (SELECT 1 FROM keepgate_early_labels),
-        EXISTS (SELECT 1 FROM keepgate_returns WHERE device = wanted.column1)
-        FROM (VALUES (?)) AS wanted LEFT JOIN keepgate_devices ON name = wanted.column1"""
-    [row] = session.execute(query, [name]).fetchall()
-    device = Device(name) if row[0] is None else device_from(row[:4])
-    return device, row[4] or 0, bool(row[5]), bool(row[6])
+def _look_up(
+    session: Session, names: Sequence[str]
+) -> tuple[dict[str, tuple[Device, bool]], int, bool]:
+    """Each device, and whether it has returns; the last decision; whether any label is early."""
+    query = f"""SELECT {COLUMNS}, wanted.column1,
+        EXISTS (SELECT 1 FROM keepgate_returns WHERE device = wanted.column1),
+        (SELECT max(sequence) FROM keepgate_decisions), EXISTS (SELECT 1 FROM keepgate_early_labels)
+        FROM (VALUES {marks(len(names), "(?)")}) AS wanted
+        LEFT JOIN keepgate_devices ON name = wanted.column1"""
+    rows = session.execute(query, names).fetchall()
+    found = {
+        row[4]: (Device(row[4]) if row[0] is None else device_from(row[:4]), bool(row[5]))
+        for row in rows
+    }
+    return found, rows[0][6] or 0, bool(rows[0][7])
 
 
-def _place_of(standing: Standing, report: Report, now: float) -> Cursor:
-    """How far the hub has this ledger. Notes what the report shows to have happened."""
-    events, runs = standing.events, standing.runs
-    is_new_run, is_back = report.run not in runs, report.run in runs[:-1]
-    held = standing.places.pop(report.ledger, None)
-    place = Cursor(*held or (0, 0))
-    if is_back:
-        events["cloned"] = now
-    elif held is None and standing.places:
-        events["wiped"] = now
-    elif is_new_run and place.beyond(Cursor(*report.ends)):
-        # It will give out sequence numbers again that the hub has passed.
-        events["rewound"], place = now, Cursor(*map(min, place, report.after))
-    elif Cursor(*report.after).beyond(place):
-        events["resent"] = now
-    standing.runs = [*(run for run in runs if run != report.run), report.run][-_REMEMBERED:]
-    standing.places = dict(list(standing.places.items())[-_REMEMBERED:])
-    return place
-
-
-def _count_missed(
-    standing: Standing, report: Report, place: Cursor, arrivals: Arrivals, time: DeviceClock
-) -> None:
-    start, end = place.decisions, min(report.until[0], report.pruned)
-    numbers = sorted(arrivals.numbers + arrivals.damaged) if end > start else []
-    deleted = max(end - start - (bisect_right(numbers, end) - bisect_right(numbers, start)), 0)
-    damaged = sum(number > start for number in arrivals.damaged)
-    if deleted or damaged:
-        standing.missed += deleted + damaged
-        latest = time.now if damaged else min(report.pruned_time + time.skew, time.now)
-        standing.events["gap"] = max(latest, standing.events.get("gap", latest))
-        log.warning("%d decisions of %s will never arrive", deleted + damaged, report.device)
-
-
-def _save(session: Session, name: str, standing: Standing, profile: Profile | None) -> None:
-    session.execute(
-        """INSERT INTO keepgate_devices (name, standing, profile) VALUES (?, ?, ?)
-        ON CONFLICT (name) DO UPDATE SET standing = excluded.standing,
-        profile = COALESCE(excluded.profile, keepgate_devices.profile)""",
-        [name, msgspec.json.encode(standing).decode(), profile and msgspec.msgpack.encode(profile)],
-    )
+def _save(session: Session, devices: Sequence[Device], with_profile: Sequence[bool]) -> None:
+    values: list[Any] = []
+    for device, wanted in zip(devices, with_profile, strict=True):
+        profile = msgspec.msgpack.encode(device.profile) if wanted else None
+        values += (device.name, msgspec.json.encode(device.standing).decode(), profile)
+    if values:
+        session.execute(
+            f"""INSERT INTO keepgate_devices (name, standing, profile)
+            VALUES {marks(len(devices), "(?,?,?)")}
+            ON CONFLICT (name) DO UPDATE SET standing = excluded.standing,
+            profile = COALESCE(excluded.profile, keepgate_devices.profile)""",
+            values,
+        )

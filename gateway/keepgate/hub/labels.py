@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from msgspec import Struct, json
@@ -111,7 +111,7 @@ def _ids(session: Session, labels: Sequence[Label], device: str | None) -> list[
 
 
 def _keep_early(session: Session, early: Sequence[_Early], now: float) -> None:
-    forget_early_labels(session, now)
+    session.execute("DELETE FROM keepgate_early_labels WHERE time < ?", [oldest_early(now)])
     [(count,)] = session.execute("SELECT count(*) FROM keepgate_early_labels").fetchall()
     if count + len(early) > MAX_EARLY_LABELS:
         raise Unavailable(
@@ -132,28 +132,27 @@ def _keep_early(session: Session, early: Sequence[_Early], now: float) -> None:
         )
 
 
-def forget_early_labels(session: Session, now: float) -> None:
-    before = now - EARLY_LABEL_DAYS * 86400
-    session.execute("DELETE FROM keepgate_early_labels WHERE time < ?", [before])
+def oldest_early(now: float) -> float:
+    return now - EARLY_LABEL_DAYS * 86400
 
 
 def apply_early_labels(
-    session: Session, ledger: HubLedger, device: Device, after: int, now: float
-) -> bool:
-    """To the decisions past a sequence number, which are all this device's. True if any waited."""
+    session: Session, ledger: HubLedger, devices: Mapping[str, Device], after: int, now: float
+) -> set[str]:
+    """To the decisions past a sequence number, which are these devices'. Returns whose got one."""
     matches = """SELECT early.sequence, early.time, early.label, made.id, made.sequence AS place
         FROM keepgate_decisions AS made JOIN keepgate_early_labels AS early
-        ON early.{0} = made.{0} WHERE made.sequence > ?"""
+        ON early.{0} = made.{0} WHERE made.sequence > ? AND early.time >= ?"""
     query = f"{matches.format('id')} UNION ALL {matches.format('request_key')} ORDER BY 1, 5 DESC"
-    if not (rows := session.execute(query, [after, after]).fetchall()):
-        return False
+    if not (rows := session.execute(query, [after, oldest_early(now)] * 2).fetchall()):
+        return set()
     reviser = Reviser(session, ledger.database.dialect)
     by_id = reviser.by_id({row[3] for row in rows})
     used: set[int] = set()
     given: list[tuple[Decision, Label, float]] = []
     for number, time, stored, id, _ in rows:
         early, decision = json.decode(stored, type=_Early), by_id[id].decision
-        label = early.label
+        label, device = early.label, devices[decision.origin]
         elsewhere = decision.cascade not in label.cascades or early.device not in (
             None,
             device.name,
@@ -172,4 +171,4 @@ def apply_early_labels(
     for part in in_parts(sorted(used)):
         query = f"DELETE FROM keepgate_early_labels WHERE sequence IN ({marks(len(part))})"
         session.execute(query, part)
-    return bool(given)
+    return {decision.origin for decision, _, _ in given}

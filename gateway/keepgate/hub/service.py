@@ -14,7 +14,7 @@ from keepgate.app.service import by_cascade, find_decision
 from keepgate.cascade.background import cancel
 from keepgate.config.server import ServerSettings
 from keepgate.core import clock
-from keepgate.core.errors import KeepgateError, RequestError, Unavailable, UnknownModel
+from keepgate.core.errors import RequestError, Unavailable, UnknownModel
 from keepgate.core.messages import DecisionReply, FeedbackReply, FeedbackRequest
 from keepgate.guard.verdict import state_metric
 from keepgate.http.access import offered_key
@@ -22,9 +22,10 @@ from keepgate.hub import attention
 from keepgate.hub.config import HubConfig
 from keepgate.hub.extension import Alarm, Extension
 from keepgate.hub.fleet import Fleet
-from keepgate.hub.intake import Intake
-from keepgate.hub.labels import store_feedback
+from keepgate.hub.intake import Delivery, Intake
+from keepgate.hub.labels import oldest_early, store_feedback
 from keepgate.hub.ledger import HubLedger
+from keepgate.hub.queue import ReportQueue
 from keepgate.hub.roster import Device, Roster, check_name
 from keepgate.hub.views import View
 from keepgate.hub.watching import Watcher
@@ -51,7 +52,9 @@ class Hub:
             with suppress(Unavailable):
                 await asyncio.to_thread(self.ledger.prepare)
             self.roster = Roster(self.ledger)
-            self._intake = Intake(self.ledger, self.roster)
+            self._intake = Intake(self.ledger, self.roster, needs_key=bool(self.server.keys))
+            self._reports = ReportQueue(self._take)
+            opened.push_async_callback(self._reports.aclose)
             self._watcher = Watcher(self.ledger, self.config, self.roster, self._consumers)
             self._extensions = {each.name: each(self) for each in EXTENSIONS}
             opened.push_async_callback(self._watcher.aclose)
@@ -90,19 +93,25 @@ class Hub:
         return device
 
     async def sync(self, report: Report, headers: dict[bytes, bytes]) -> Receipt:
-        try:
-            return await asyncio.to_thread(self._sync, report, _key(headers))
-        except KeepgateError:
+        await self._reports.deliver(delivery := Delivery(report, _key(headers)))
+        if delivery.error is not None:
             self._refused += 1
-            raise
+            raise delivery.error
+        assert delivery.receipt is not None
+        return delivery.receipt
 
-    def _sync(self, report: Report, key: bytes) -> Receipt:
-        check_name(report.device)
-        device, receipt = self._intake.take(report, key, bool(self.server.keys))
-        for name, part in self._extensions.items() if receipt.digest else ():
-            if (value := part.answer(device, report.extra.get(name))) is not None:
-                receipt.extra[name] = value
-        return receipt
+    def _take(self, deliveries: Sequence[Delivery]) -> None:
+        self._intake.take(deliveries)
+        for each in deliveries:
+            if each.device is None or each.receipt is None:
+                continue
+            for name, part in self._extensions.items():
+                try:
+                    value = part.answer(each.device, each.report.extra.get(name))
+                except Exception as error:
+                    each.error = error
+                else:
+                    each.receipt.extra |= {} if value is None else {name: value}
 
     async def feedback(
         self, items: Sequence[FeedbackRequest], device: str | None = None
@@ -170,7 +179,8 @@ class Hub:
 
     def waiting_labels(self) -> int | None:
         with suppress(Unavailable):
-            return int(self.ledger.read("SELECT count(*) FROM keepgate_early_labels")[0][0])
+            query = "SELECT count(*) FROM keepgate_early_labels WHERE time >= ?"
+            return int(self.ledger.read(query, [oldest_early(clock.now())])[0][0])
         return None
 
     def extras(self) -> dict[str, Any]:

@@ -19,6 +19,16 @@ _NO_THRESHOLDS = Policy(low=0.0, high=0.0)
 """The guard goes by each decision's outcome, and moves nothing."""
 
 
+class _PooledGuard(Guard):
+    """Devices differ and report in turns, which would look like a change of traffic."""
+
+    def _publish(self) -> None:
+        super()._publish()
+        off = {"state": "off", "since": None, "detail": None, "evidence": 0.0}
+        alarms = self._status["alarms"]
+        self._status = self._status | {"alarms": alarms | {"traffic": alarms["traffic"] | off}}
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     name: str
@@ -70,7 +80,7 @@ def open_view(
     if previous and previous.settings == settings:
         guard = previous.guard
     else:
-        guard = Guard(ledger, settings, _NO_THRESHOLDS, scope)
+        guard = (_PooledGuard if device is None else Guard)(ledger, settings, _NO_THRESHOLDS, scope)
     at_random = bool(profiles) and all(each.missing == "random" for each in profiles)
     review = ReviewSettings(missing="random" if at_random else "unknown")
     return View(name, scope, settings, review, profiles, monitor, guard)

@@ -133,6 +133,13 @@ class RunningTallies:
             [row for row in kept if was_drawn(row[1], "truth")],
             [row for row in kept + after if row[1].judgement and was_drawn(row[1], "truth")],
         )
+        self._add_signs_of_bursts(changes, kept, revised)
+
+    def _add_signs_of_bursts(
+        self, changes: TallyChanges, kept: list[tuple[int, Decision]], revised: list[Revision]
+    ) -> None:
+        position = self.position
+        after = [(each.decision_sequence, each.after) for each in revised]
         signed = [(n, each, 1) for n, each in kept + after if each.judgement or each.agreement]
         signed += [(each.decision_sequence, each.before, -1) for each in revised]
         changes.runs([row for row in signed if row[1].episode is None])

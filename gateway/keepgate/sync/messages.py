@@ -43,6 +43,8 @@ class CascadeProfile(Struct, kw_only=True, frozen=True):
     missing: Literal["unknown", "random"] = "unknown"
     alarm: bool = False
     """Of the device's own guard."""
+    warnings: Annotated[list[Word], Meta(max_length=8)] = []
+    """Those that depend on the order of its requests: `bursts` and `traffic`."""
     boxes: dict[str, Any] | None = None
     """`edge.boxes`."""
 

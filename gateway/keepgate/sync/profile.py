@@ -37,5 +37,12 @@ def _cascade(setup: Setup) -> CascadeProfile:
         correctness=config.guard.correctness,
         missing=config.review.missing,
         alarm=setup.guard.status()["alarm"],
+        warnings=_warnings(setup),
         boxes=config.edge.boxes.model_dump(mode="json") if config.edge.boxes else None,
     )
+
+
+def _warnings(setup: Setup) -> list[str]:
+    bursts = any(each["code"] == "bursts" for each in setup.monitor.stats()["warnings"])
+    traffic = setup.guard.status()["alarms"]["traffic"]["state"] == "firing"
+    return ["bursts"] * bursts + ["traffic"] * traffic

@@ -108,7 +108,7 @@ class Uplink:
         async with self._turn:
             if (settings := self._settings()) is None:
                 return False
-            profile = profile_of(settings, self._setups())
+            profile = await asyncio.to_thread(profile_of, settings, self._setups())
             extra = {each.name: each.report() for each in self.passengers}
             parcel, body = await asyncio.to_thread(self._pack, settings, profile, extra)
             receipt = await self._send(body)

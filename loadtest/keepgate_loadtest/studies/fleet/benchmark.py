@@ -36,6 +36,7 @@ from keepgate_models.fashion import to_pixels
 
 _PATIENCE_SECONDS = 300
 _BURSTS = 3
+_BULK_ROWS = 10_000
 Batches = Sequence[Sequence[Decision]]
 
 
@@ -63,12 +64,13 @@ def _counted(server: ChildGateway) -> int:
 
 
 def plain_rate(postgres: Postgres, batches: Batches, by_copy: bool) -> float:
-    """Ready-made rows into the same table with the same indexes, a commit for each batch."""
+    """Ready-made rows into the same table with the same indexes, in large commits."""
     url = postgres.new_database()
     ledger = HubLedger(open_database(LedgerSettings(url=url), "owner"))
     ledger.prepare()
     ledger.close()
-    parts = [list(map(as_row, batch)) for batch in batches]
+    every = [as_row(decision) for batch in batches for decision in batch]
+    parts = [every[start : start + _BULK_ROWS] for start in range(0, len(every), _BULK_ROWS)]
     with psycopg.connect(url) as connection, connection.cursor() as cursor:
         started = time.perf_counter()
         for rows in parts:

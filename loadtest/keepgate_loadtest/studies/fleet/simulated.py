@@ -17,7 +17,7 @@ from keepgate.sync.uplink import HEADERS, compress
 
 _CLASSES = 10
 _LABELLED_SHARE = 0.01
-_CONNECTIONS = 4
+_CONNECTIONS = 100
 
 
 class SimulatedDevice:
