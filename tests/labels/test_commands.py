@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -75,6 +76,17 @@ def test_a_scikit_learn_export_gives_its_own_sets(classifier, options):
     assert [each.raw_confidence for each in said] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("wrapper", [OneVsRestClassifier, MultiOutputClassifier])
+def test_a_plug_in_may_return_the_classifier_itself(wrapper):
+    classifier = wrapper(LogisticRegression()).fit(X[:500], Y[:500])
+    joblib.dump(classifier, "tags.joblib")
+    Path("own.py").write_text("import joblib\nload = lambda edge: joblib.load(edge.model)\n")
+    configure(task="labels", plugin="own.py:load", model="tags.joblib", scores=None)
+    with Cascade(CONFIG) as gate:
+        replies = gate.predict_batch([{"input": row} for row in X[:20]])
+    assert [reply.edge.prediction for reply in replies] == named(classifier.predict(X[:20]))
+
+
 def test_from_init_to_a_certified_gateway_with_figures_for_each_label():
     given = export(OneVsRestClassifier(LogisticRegression())).predict(X[500:2000])
     true = Y[500:2000]
@@ -121,7 +133,7 @@ def test_init_notices_the_signs_and_the_flag_overrides_them():
 @pytest.mark.parametrize(
     "text",
     [
-        'a,b,c,label\n3,-3,3,"pet, indoor"\n-3,3,-3,person\n-3,-3,-3,[]\n3,3,3,pet\n',
+        'a,b,c,label\n3,-3,3,"PET, Indoor"\n-3,3,-3,person\n-3,-3,-3,[]\n3,3,3,pet\n',
         "a;b;c;labels\n3;-3;3;pet|indoor\n-3;3;-3;['person']\n-3;-3;-3;[]\n3;3;3;pet\n",
         'a,b,c,label\n3,-3,3,indoor pet\n-3,3,-3,"[0,1,0]"\n-3,-3,-3,[]\n3,3,3,pet\n',
         "a,b,c,Indoor,person,pet\n3,-3,3,1,0,1\n-3,3,-3,0,1,0\n-3,-3,-3,0,0,0\n3,3,3,0,0,1\n",
@@ -137,7 +149,12 @@ def test_labels_are_read_as_people_write_them(text):
 
 def test_score_speaks_of_empty_and_unknown_labels():
     configure(task="labels")
-    Path("examples.csv").write_text("a,b,c,label\n1,1,1,\n1,1,1,car\n1,1,1,pet\n")
+    text = "a,b,c,label\n1,1,1,\n1,1,1,car\n1,1,1,pet\n"
+    Path("examples.csv").write_text(text)
+    assert "write [] for none" in refusal("score", "examples.csv", "-o", "r.csv")
+    Path("own.csv").write_text("prediction,confidence,label\npet,0.9,pet\npet,0.9,\n")
+    assert "write [] for none" in refusal("report", "own.csv", "-c", CONFIG)
+    Path("examples.csv").write_text(f"{text}1,1,1,[]\n")
     notes = succeed("score", "examples.csv", "-o", "r.csv").err
     assert "write [] if none applies" in notes
     assert "such as 'car'" in notes

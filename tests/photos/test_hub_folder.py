@@ -7,6 +7,7 @@ import pytest
 from keepgate.config.load import load_config
 from support.commands import refusal, succeed
 from support.onnx_models import node, save_model, tensor, word_model
+from support.photos import saved
 
 FOLDER = Path("hub")
 NORMALISED = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.2, 0.3]}
@@ -64,6 +65,14 @@ def test_the_preprocessing_comes_from_the_folder(processor, keys):
     assert edge.image.model_dump(exclude_defaults=True) == usual | keys
     assert "preprocessor_config.json" in printed
     assert "max_side" in Path("keepgate.yaml").read_text()
+
+
+def test_score_reads_webp_files_with_it():
+    export(preprocessor_config={"size": 8}, config={"id2label": ["red", "green", "blue"]})
+    init()
+    Path("photos/green").mkdir(parents=True)
+    Path("photos/green/a.webp").write_bytes(saved(np.full((9, 9, 3), (0, 99, 0), np.uint8), "WEBP"))
+    assert "1 of 1 labelled answers are right" in succeed("score", "photos", "-o", "r.csv").err
 
 
 def test_a_timm_folder_has_it_in_its_config():

@@ -101,7 +101,7 @@ CUT_SHORT = b'--b\r\nContent-Disposition: form-data; name="input"\r\n\r\n' + PHO
             "",
             {"content": b"-", "headers": {"content-type": "multipart/form-data"}},
             400,
-            "boundary",
+            "cannot be read",
         ),
     ],
 )

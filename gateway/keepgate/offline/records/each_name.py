@@ -10,7 +10,7 @@ from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records import cells
 from keepgate.offline.records.confidence import fractions
-from keepgate.offline.records.table import TEXT, Table, column_name
+from keepgate.offline.records.table import FORMAT_COLUMN, TEXT, Table, column_name
 
 _SCORES = ("logits", "probabilities")
 
@@ -36,6 +36,18 @@ def gather_marks(table: Table, kind: AnswerKind) -> Table:
     ]
     rest = {name: column for name, column in table.columns.items() if name not in columns}
     return replace(table, columns=rest | {"label": _as_cells(labels)})
+
+
+def refuse_blank_labels(table: Table, kind: AnswerKind, labels: cells.Coded | None) -> None:
+    """If a blank means "none", leaving those rows out would hide the labels given in error."""
+    if labels is None or not kind.scores_each_name or [] in labels.values:
+        return
+    if table.delimiter and FORMAT_COLUMN not in table and 0 < labels.given.sum() < len(table):
+        raise table.error(
+            int(labels.given.argmin()),
+            "label is empty, which could mean that none applies or that it is unknown; write [] "
+            "for none, or remove the row",
+        )
 
 
 def apply_scores(table: Table, kind: AnswerKind) -> Table:

@@ -19,7 +19,7 @@ from keepgate.offline.records.confidence import (
     of_the_prediction,
     read_confidence,
 )
-from keepgate.offline.records.each_name import apply_scores, gather_marks
+from keepgate.offline.records.each_name import apply_scores, gather_marks, refuse_blank_labels
 from keepgate.offline.records.episodes import read_episodes
 from keepgate.offline.records.files import read_table
 from keepgate.offline.records.judge import (
@@ -197,6 +197,7 @@ def _records(
     confidence, logits = read_confidence(table, kind)
     predictions, labels, cloud = read_answers(table, kind, confidence, logits, classes)
     confidence, logits = of_the_prediction(table, confidence, logits, predictions, classes)
+    refuse_blank_labels(table, kind, labels)
     if isinstance(kind, AsWritten):
         labels = None
     reference = cloud if source == "cloud" else labels

@@ -37,7 +37,7 @@ from keepgate.offline.records.table import (
     is_text,
 )
 from keepgate.offline.scoring.annotated import PHOTOS, Annotated, read_annotated
-from keepgate.offline.scoring.several import check_lists, refuse_lists
+from keepgate.offline.scoring.several import check_lists, refuse_lists, respelt_lists
 from keepgate_models import ModelSettings
 from keepgate_models.inputs.numeric import match_names
 from keepgate_models.loaded_model import LoadedModel
@@ -220,6 +220,7 @@ def _labels(table: Table, kind: AnswerKind, new_classes: bool) -> Coded:
     refuse_lists(table, kind)
     labels = name_classes(cells.answers(table, "label", kind, names or kind.known_names), classes)
     if kind.scores_each_name:
+        labels = respelt_lists(kind, labels)
         check_lists(table, kind, labels)
     if not classes:
         return labels

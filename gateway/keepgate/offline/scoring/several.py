@@ -1,6 +1,7 @@
 """What `score` notices about several labels at once: in the examples, and in the model."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from keepgate.offline.onboarding.hub_folder import declares_several_labels
 from keepgate.offline.records import cells
 from keepgate.offline.records.answers import AsWritten
 from keepgate.offline.records.cells import Coded
+from keepgate.offline.records.each_name import refuse_blank_labels
+from keepgate.offline.records.judge import loosely
 from keepgate.offline.records.table import Table
 from keepgate_calibrators.numerics import are_log_probabilities
 from keepgate_models import ModelSettings
@@ -42,8 +45,21 @@ def refuse_lists(table: Table, kind: AnswerKind) -> None:
         raise table.error(int(found.argmax()), f"the label is not one class; {_REMEDY}")
 
 
+def respelt_lists(kind: AnswerKind, labels: Coded) -> Coded:
+    """In the model's own spelling, where only case, punctuation or Unicode form differs."""
+    known, alike = set(kind.known_names), Counter(map(loosely, kind.known_names))
+    own = {loosely(name): name for name in known if alike[loosely(name)] == 1}
+
+    def respell(name: str) -> str:
+        return name if name in known or re.search(r"\d", name) else own.get(loosely(name), name)
+
+    values = [each and kind.read(list(map(respell, kind.names(each)))) for each in labels.values]
+    return Coded(values, labels.codes)
+
+
 def check_lists(table: Table, kind: AnswerKind, labels: Coded) -> None:
     """Labels that are silently left out, or that no answer could equal."""
+    refuse_blank_labels(table, kind, labels)
     table.note(~labels.given, "have an empty label, and are not judged; write [] if none applies")
     known = set(kind.known_names)
     used = {name for each in labels.values if each is not None for name in kind.names(each)}
