@@ -113,6 +113,17 @@ def test_confidence_is_that_of_the_prediction_given(save, spelling):
     assert records.scores.logits is None
 
 
+def test_a_lone_prob_1_is_the_second_of_two_classes_where_that_is_clear(save):
+    rows = [0.6, 0, True], [0.9, 1, True], [0.2, 0, False]
+    records = read_records(save("prob_1 prediction label", *rows))
+    assert records.confidence == pytest.approx([0.4, 0.9, 0.8])
+    assert records.correct.tolist() == [False, True, True]
+    with pytest.raises(RequestError, match="--column probabilities=prob_1"):
+        read_records(save("prob_1 prediction label", *rows[:2]))
+    with pytest.raises(RequestError):
+        read_records(save("prob_1 prediction label", [0.4, 2, 2], [0.9, 1, 0], [0.7, 0, 0]))
+
+
 def test_classes_counted_from_one_and_ties_keep_their_logits(save):
     rows = ["[0.7,0.2,0.1]", 1, 1], ["[0.1,0.8,0.1]", 2, 1], ["[0.4,0.4,0.2]", 2, 2]
     records = read_records(save("probabilities prediction label", *rows))

@@ -47,6 +47,26 @@ def gather_vectors(table: Table, own_names: Mapping[str, str]) -> Table:
     return table
 
 
+def with_lone_probability(table: Table) -> Table:
+    """`prob_1` with no other score is the second of two classes.
+
+    Unless it is never under a half: then it may as well be the likeliest class's.
+    """
+    found = [match for match in map(NUMBERED["probabilities"].fullmatch, table.columns) if match]
+    scored = any(name in table for name in ("confidence", *NUMBERED))
+    if scored or "label" not in table or [int(match[1]) for match in found] != [1]:
+        return table
+    name = found[0][0]
+    if not (numbers(table, name) < 0.5).any():
+        raise table.missing(
+            f"clear meaning for {name}",
+            f"If it is the probability of class 1, add --column probabilities={name}. If it is "
+            f"that of the prediction, add --column confidence={name}.",
+        )
+    table.notes.append(f"{name} was read as the probability of the second of two classes")
+    return table.renamed({"probabilities": name})
+
+
 def fractions(table: Table, name: str, values: Floats) -> Floats:
     outside = (values < -RANGE_SLACK) | (values > 1 + RANGE_SLACK)
     if outside.any():

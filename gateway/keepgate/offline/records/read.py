@@ -18,6 +18,7 @@ from keepgate.offline.records.confidence import (
     gather_vectors,
     of_the_prediction,
     read_confidence,
+    with_lone_probability,
 )
 from keepgate.offline.records.each_name import apply_scores, gather_marks, refuse_blank_labels
 from keepgate.offline.records.episodes import read_episodes
@@ -83,7 +84,8 @@ def _load(path: FilePath, own_names: Mapping[str, str], keys: Sequence[str], lea
     table = read_table(path, Interest(known, unused))
     table = gather_vectors(table, own_names)
     table = table.renamed({name: own for name, own in own_names.items() if name not in NUMBERED})
-    return table.renamed({one: s for s, one in _PLURALS.items() if s in table and one not in table})
+    plurals = {one: s for s, one in _PLURALS.items() if s in table and one not in table}
+    return with_lone_probability(table.renamed(plurals))
 
 
 def _kind_without_config(table: Table, source: Source) -> AnswerKind:
