@@ -94,8 +94,8 @@ def grouped_bets(
     return log_bets, np.minimum(np.maximum(stake, 1) / scale, 1)[-last:]
 
 
-def error_bet_sizes(limit: float) -> Floats:
-    sizes: Floats = (_ODDS_RATIOS - 1) / (1 + limit * (_ODDS_RATIOS - 1))
+def error_bet_sizes(limit: float, odds_ratios: Floats = _ODDS_RATIOS) -> Floats:
+    sizes: Floats = (odds_ratios - 1) / (1 + limit * (odds_ratios - 1))
     return sizes
 
 

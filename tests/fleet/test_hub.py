@@ -8,9 +8,8 @@ import pytest
 
 from keepgate.core import clock
 from keepgate.core.errors import ConfigError
-from keepgate.hub import labels, service
+from keepgate.hub import labels
 from keepgate.hub.config import load_hub_config
-from keepgate.hub.extension import Alarm, Extension
 from support.fleet import fleet
 from support.gateway import samples, write_config
 
@@ -170,34 +169,6 @@ async def test_metrics_do_not_grow_with_the_fleet(rig):
         series.append(samples((await rig.http.get("/metrics")).text))
     assert series[0].keys() == series[-1].keys()
     assert series[-1]["keepgate_fleet_devices", frozenset({("state", "ok")})] == 3
-
-
-async def test_an_extension_raises_alarms_and_talks_to_devices(tmp_path, monkeypatch):
-    class Echo(Extension):
-        name = "echo"
-
-        def answer(self, device, sent):
-            return [device.name, sent]
-
-        def alarms(self):
-            return [Alarm("edge", "Too many errors.", tag="site=north")]
-
-    class Caller:
-        name, report = "echo", lambda self: 7
-
-        async def receive(self, value, uplink):
-            self.got = value
-
-    monkeypatch.setattr(service, "EXTENSIONS", [Echo])
-    async with fleet(tmp_path) as rig:
-        for name in ("south", "north"):
-            device = await rig.device(name, {"site": name})
-            device.service.uplink.passengers.append(caller := Caller())
-            await device.sync()
-        shown = await rig.get("/v1/fleet")
-    assert caller.got == ["north", 7]
-    assert shown["verdict"]["headline"] == "No, the alarm is firing for site=north"
-    assert [each["device"] for each in shown["devices"] if each["alarm"]] == ["north"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from keepgate.candidates import shadow
+from keepgate.candidates import manifest, shadow
 from keepgate.cascade import batcher, labels, turn
 from keepgate.cloud import breaker
 from keepgate.cloud.settings import AuditSettings, CacheSettings, CloudSettings, PhotoSettings
@@ -16,6 +16,7 @@ from keepgate.http import dispatcher, server, uploads
 from keepgate.http.dashboard import preview
 from keepgate.http.wire import body, connection
 from keepgate.hub import labels as hub_labels
+from keepgate.hub.rollouts import plan
 from keepgate.kinds import catalog, classes, engines, text_judges, values
 from keepgate.kinds.boxes.reading import MAX_BOXES
 from keepgate.ledger import recorder
@@ -91,6 +92,8 @@ CONSTANTS = {
     "one report to a hub": [sync_messages.MAX_ROWS, outbox.PARCEL_BYTES],
     "time for a hub": [uplink.DEADLINE_SECONDS],
     "labels at a hub": [hub_labels.MAX_EARLY_LABELS, hub_labels.EARLY_LABEL_DAYS],
+    "a bundle": [manifest.MAX_BUNDLE_BYTES, manifest.MAX_MANIFEST_BYTES],
+    "labels in one stage": [plan.MAX_STAGE_LABELS],
     "cascades with figures at a hub": [load.MAX_CASCADES],
     "time to drain": [server.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],

@@ -28,6 +28,8 @@ from keepgate.core.messages import (
     describe,
 )
 from keepgate.ledger.protocol import Decisions
+from keepgate.sync.bundles import Bundles
+from keepgate.sync.label_share import LabelShare
 from keepgate.sync.uplink import Uplink
 from keepgate_models.loaded_model import LoadedModel
 
@@ -52,7 +54,7 @@ class Service:
         self.name = os.urandom(6).hex()
         """Marks requests that this gateway passes on, so that it knows one that comes back."""
         self._cascades = Cascades(file, source, only, model)
-        self._watches = source is not None
+        self._path = None if source is None else source[0]
         self._backend = backend
         self._open = AsyncExitStack()
 
@@ -74,6 +76,11 @@ class Service:
                 lambda: cascades.shared.hub,
                 lambda: [cascade.setup for cascade in self.running],
             )
+            self.uplink.passengers.append(LabelShare(lambda: self.running))
+            if self._path is not None:
+                self.uplink.passengers += [
+                    Bundles(self._path, lambda: self.running, self.uplink.call)
+                ]
             self._keeper.upkeep.unsent_since = self.uplink.unsent_since
             opened.push_async_callback(self.uplink.aclose)
             opened.push_async_callback(cancel, asyncio.create_task(self.uplink.run()))
@@ -196,7 +203,7 @@ class Service:
     def _metrics_of(self, slot: Slot) -> Iterable[Metric]:
         if slot.running is not None:
             yield from slot.running.collect()
-        if self._watches:
+        if self._path is not None:
             yield GaugeMetricFamily(
                 "keepgate_config_last_reload_successful",
                 "0 while the config on disk is refused and an older one, or none, is in force.",

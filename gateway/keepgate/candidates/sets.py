@@ -4,6 +4,7 @@ A set's files are written first, under new names. Then one rename replaces the c
 at any point leaves the old set or the new one in force, and a history that says which.
 """
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -107,6 +108,7 @@ class Sets:
         """Returns the name of the set, as the other steps do."""
         with self._alone(expected) as now:
             new = self._tried(now, bundle)
+            now = dataclasses.replace(now, history=self._owning(now.history, bundle))
             self._advance(now, new, bundle.changes, "applied", bundle.reason)
         return new.in_force
 
@@ -121,9 +123,7 @@ class Sets:
             )
             history = self._without_candidate(now.history, f"candidate {name} took its place")
             history = self._noted(history, "shadowed", name, bundle.reason)
-            if self._automatic:
-                history = replace(history, files=sorted({*history.files, *bundle.files}))
-            self._settle(now, replace(history, candidate=candidate))
+            self._settle(now, replace(self._owning(history, bundle), candidate=candidate))
         return name
 
     def promote(self, reason: str, judged: Candidate | None = None) -> str:
@@ -218,13 +218,17 @@ class Sets:
     def _settle(self, now: Standing, history: History) -> None:
         sets = [now.values, *(earlier.values for earlier in history.earlier)]
         sets += [history.candidate.changes] if history.candidate else []
-        used = [name for name in history.files if any(name in each.values() for each in sets)]
+        used = [name for name in history.files if any(_names(each, name) for each in sets)]
         self._save(now, replace(history, files=used))
         for name in set(history.files) - set(used):
             self.path.with_name(name).unlink(missing_ok=True)
 
     def _save(self, now: Standing, history: History, intent: Intent | None = None) -> None:
         write_history(history_file(self.path, now.config), history, intent)
+
+    def _owning(self, history: History, bundle: Bundle) -> History:
+        files = bundle.files if self._automatic else ()
+        return replace(history, files=sorted({*history.files, *files}))
 
     def _without_candidate(self, history: History, reason: str) -> History:
         if (candidate := history.candidate) is None:
@@ -234,6 +238,12 @@ class Sets:
     def _noted(self, history: History, event: Event, name: str | None, reason: str) -> History:
         step = Step(clock.now(), event, name, reason, self._automatic)
         return replace(history, steps=[*history.steps, step][-MOST_STEPS:])
+
+
+def _names(value: object, file: str) -> bool:
+    if isinstance(value, dict):
+        return any(_names(each, file) for each in value.values())
+    return value == file
 
 
 def _require_same(candidate: Candidate, judged: Candidate | None) -> None:

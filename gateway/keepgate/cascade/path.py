@@ -36,6 +36,9 @@ log = logging.getLogger(__name__)
 
 
 class RequestPath:
+    review_factor = 1.0
+    """By which a hub has raised or lowered the share of decisions drawn for review."""
+
     def __init__(
         self, link: CloudLink, auditor: Auditor, recorder: Recorder, gateway_name: str
     ) -> None:
@@ -103,7 +106,9 @@ class RequestPath:
         via: tuple[str, ...],
     ) -> list[Decision]:
         decisions, escalations = [], []
-        review_rate = setup.monitor.review_chance(setup.config.review)
+        review_rate = min(
+            setup.monitor.review_chance(setup.config.review) * self.review_factor, 1.0
+        )
         for request, row in zip(requests, rows, strict=True):
             decision = self._open_decision(setup, request, row)
             decisions.append(decision)

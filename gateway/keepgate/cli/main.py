@@ -18,6 +18,7 @@ COMMANDS = {
     "init": "inspect a model and write a commented config",
     "serve": "run the gateway",
     "hub": "gather the decisions and labels of many devices",
+    "rollout": "offer a signed bundle to a fleet, and stop it if its answers are wrong",
     "devices": "give out, revoke and list the keys of a hub's devices",
     "check": "validate the config, model and calibrator without serving",
     "score": "run the model over labelled examples, writing records",

@@ -1,5 +1,6 @@
 """The config's `hub` section: how a device reports to its fleet's hub."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -42,6 +43,12 @@ def _check_hub_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _check_public_key(text: str) -> str:
+    if not re.fullmatch(r"ed25519:[A-Za-z0-9_-]{43}", text := text.strip()):
+        raise ValueError("give the line that `keepgate rollout key FILE` prints")
+    return text
+
+
 def _as_text(value: Any) -> Any:
     return class_name(value) if isinstance(value, int | float) else value
 
@@ -69,6 +76,10 @@ class HubSettings(Section):
     """`review` sends the stored inputs of decisions drawn for review, unless `local_only`."""
     logits: bool = True
     """Send the stored scores, so that `tune` can fit a calibrator on them."""
+    rollout_key: Annotated[str, AfterValidator(_check_public_key)] | None = None
+    """The public key from `keepgate rollout key`. With it, this device takes signed bundles."""
+    max_review_factor: float = Field(default=10.0, ge=1, le=1000, strict=True)
+    """The most that the hub may multiply the review rate by. 1 leaves the rate alone."""
     tls: TlsSettings = TlsSettings()
     """Whom to trust for an `https` hub, and a client certificate if a proxy asks for one."""
 

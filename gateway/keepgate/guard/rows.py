@@ -46,6 +46,11 @@ def hashed(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=4).digest(), "little")
 
 
+def id_hashes(decisions: Sequence[Decision]) -> NDArray[np.uint64]:
+    digests = b"".join([blake2b(d.id.encode(), digest_size=8).digest() for d in decisions])
+    return np.frombuffer(digests, "<u8")
+
+
 def widened(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
     """Rows of an earlier format, with zeros in the fields that it lacked."""
     wide = np.zeros(len(rows), dtype)
@@ -118,8 +123,7 @@ class RowMaker:
     def labels(self, decisions: Sequence[Decision]) -> Rows:
         """Labelled decisions in the order they were made, which says nothing about their labels."""
         rows = self.traffic(decisions, LABEL)
-        digests = b"".join([blake2b(d.id.encode(), digest_size=8).digest() for d in decisions])
-        rows["id"] = np.frombuffer(digests, "<u8")
+        rows["id"] = id_hashes(decisions)
         by_tool = self.settings.correctness == "tool"
         wrong = {each: not (each.correct_tool if by_tool else each.correct) for each in Grade}
         judgements = [cautious_judgement(d, self.settings.source) for d in decisions]

@@ -47,7 +47,7 @@ def is_silent(device: Device, now: float) -> bool:
 def is_about(alarm: Alarm, device: Device) -> bool:
     name, _, value = (alarm.tag or "").partition("=")
     tagged = device.tags.get(name) == value and device.cascade(alarm.cascade) is not None
-    return tagged or alarm.device == device.name
+    return (tagged and not alarm.traced) or alarm.device == device.name
 
 
 def concerns(

@@ -21,6 +21,8 @@ class Alarm(NamedTuple):
     tag: str | None = None
     """Written like `site=north`."""
     since: float | None = None
+    traced: bool = False
+    """A device with this tag has an alarm of its own, so the others are not marked."""
 
 
 class Host(Protocol):
@@ -30,6 +32,8 @@ class Host(Protocol):
 
     @property
     def views(self) -> dict[str, View]: ...
+
+    def extension(self, name: str) -> Any: ...
 
 
 class Extension:
@@ -44,8 +48,8 @@ class Extension:
         """Asked on every pass over the logs, for each cascade."""
         return []
 
-    def answer(self, device: Device, sent: Any) -> Any:
-        """What to add to a receipt, given what the report held under this name."""
+    def answer(self, device: Device) -> Any:
+        """What to add to a receipt, under this name."""
         return None
 
     def alarms(self) -> list[Alarm]:

@@ -15,6 +15,7 @@ from keepgate.http.dashboard.sign_in import turn_away
 from keepgate.http.router import ADMIN, ANY_KEY, FEEDBACK, OPEN, Route
 from keepgate.http.wire.calls import Answer, Call, Refusal, json_answer
 from keepgate.hub import pages
+from keepgate.hub.bundle_routes import BUNDLE_ROUTES
 from keepgate.hub.judges import kind_on
 from keepgate.hub.service import Hub
 from keepgate.sync import messages
@@ -100,6 +101,7 @@ async def list_routes(hub: Hub, call: Call) -> Answer:
 HUB_ROUTES: tuple[Route, ...] = (
     # The handler checks the device's own key.
     Route("POST", messages.PATH, OPEN, sync),
+    *BUNDLE_ROUTES,
     Route("POST", "/v1/feedback", FEEDBACK, feedback),
     Route("GET", "/v1/decisions/{id}", ANY_KEY, handlers.decision),
     Route("GET", "/v1/stats", ADMIN, stats),

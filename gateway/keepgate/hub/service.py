@@ -22,17 +22,19 @@ from keepgate.hub import attention
 from keepgate.hub.config import HubConfig
 from keepgate.hub.extension import Alarm, Extension
 from keepgate.hub.fleet import Fleet
+from keepgate.hub.fleet_guard import FleetGuard
 from keepgate.hub.intake import Delivery, Intake
 from keepgate.hub.labels import oldest_early, store_feedback
 from keepgate.hub.ledger import HubLedger
 from keepgate.hub.queue import ReportQueue
+from keepgate.hub.rollouts.extension import Rollouts
 from keepgate.hub.roster import Device, Roster, check_name
 from keepgate.hub.views import View
 from keepgate.hub.watching import Watcher
 from keepgate.monitor.follower import Consumer
 from keepgate.sync.messages import Receipt, Report
 
-EXTENSIONS: list[type[Extension]] = []
+EXTENSIONS: list[type[Extension]] = [Rollouts, FleetGuard]
 
 _WORST_FIRST = ("broken", "unknown", "unsure", "defended", "qualified", "holding")
 
@@ -55,8 +57,9 @@ class Hub:
             self._intake = Intake(self.ledger, self.roster, needs_key=bool(self.server.keys))
             self._reports = ReportQueue(self._take)
             opened.push_async_callback(self._reports.aclose)
-            self._watcher = Watcher(self.ledger, self.config, self.roster, self._consumers)
             self._extensions = {each.name: each(self) for each in EXTENSIONS}
+            read = self.extension(FleetGuard.name).reading
+            self._watcher = Watcher(self.ledger, self.config, self.roster, self._consumers, read)
             opened.push_async_callback(self._watcher.aclose)
             await self._watcher.next_pass()
             for work in (self._keeper.run(lambda: (settings, [""])), self._watcher.run()):
@@ -107,7 +110,7 @@ class Hub:
                 continue
             for name, part in self._extensions.items():
                 try:
-                    value = part.answer(each.device, each.report.extra.get(name))
+                    value = part.answer(each.device)
                 except Exception as error:
                     each.error = error
                 else:

@@ -1,10 +1,9 @@
 """A gateway's monitor and guard, on one cascade of the fleet or of one device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keepgate.core.policy import Policy
 from keepgate.guard.guard import Guard
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.verdict import judged_stats
@@ -12,21 +11,9 @@ from keepgate.hub.census import FleetMonitor
 from keepgate.hub.config import HubConfig
 from keepgate.hub.labels import stored_names
 from keepgate.hub.ledger import EVERY_VERSION, FleetScope, HubLedger
+from keepgate.hub.view_guard import Reading, ViewGuard
 from keepgate.monitor.settings import ReviewSettings
 from keepgate.sync.messages import CascadeProfile
-
-_NO_THRESHOLDS = Policy(low=0.0, high=0.0)
-"""The guard goes by each decision's outcome, and moves nothing."""
-
-
-class _PooledGuard(Guard):
-    """Devices differ and report in turns, which would look like a change of traffic."""
-
-    def _publish(self) -> None:
-        super()._publish()
-        off = {"state": "off", "since": None, "detail": None, "evidence": 0.0}
-        alarms = self._status["alarms"]
-        self._status = self._status | {"alarms": alarms | {"traffic": alarms["traffic"] | off}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +50,7 @@ class View:
 def open_view(
     ledger: HubLedger,
     config: HubConfig,
+    read: Callable[[str, str | None], Reading],
     name: str,
     profiles: Sequence[CascadeProfile],
     previous: View | None,
@@ -80,7 +68,7 @@ def open_view(
     if previous and previous.settings == settings:
         guard = previous.guard
     else:
-        guard = (_PooledGuard if device is None else Guard)(ledger, settings, _NO_THRESHOLDS, scope)
+        guard = ViewGuard(ledger, settings, scope, lambda: read(name, device))
     at_random = bool(profiles) and all(each.missing == "random" for each in profiles)
     review = ReviewSettings(missing="random" if at_random else "unknown")
     return View(name, scope, settings, review, profiles, monitor, guard)

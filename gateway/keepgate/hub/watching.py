@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from keepgate.cascade.background import PACE_SECONDS, Chores
 from keepgate.config.load import MAX_CASCADES
@@ -11,6 +12,7 @@ from keepgate.core import clock
 from keepgate.hub.config import HubConfig
 from keepgate.hub.ledger import HubLedger
 from keepgate.hub.roster import DEFAULT_CASCADE, Device, Roster
+from keepgate.hub.view_guard import Reading
 from keepgate.hub.views import View, open_view
 from keepgate.monitor.follower import Consumer, follow
 from keepgate.sync.messages import CascadeProfile
@@ -27,10 +29,12 @@ class Watcher:
         config: HubConfig,
         roster: Roster,
         others: Callable[[View], list[Consumer]],
+        read: Callable[[str, str | None], Reading],
     ) -> None:
         self.views: dict[str, View] = {}
         """By cascade. Until a device reports, one with the default name stands in."""
         self._ledger, self._config, self._roster, self._others = ledger, config, roster, others
+        self._open_view = partial(open_view, ledger, config, read)
         self._chores = Chores()
         self._turn = asyncio.Lock()
         self._next_pass: asyncio.Task[None] | None = None
@@ -74,7 +78,7 @@ class Watcher:
         # The most widely run, so that one device cannot crowd the others out.
         names = sorted(profiles, key=lambda name: (-len(profiles[name]), name))[:MAX_CASCADES]
         self.views = {
-            name: open_view(self._ledger, self._config, name, profiles[name], self.views.get(name))
+            name: self._open_view(name, profiles[name], self.views.get(name))
             for name in names or [DEFAULT_CASCADE]
         }
         for view in self.views.values():
@@ -89,7 +93,7 @@ class Watcher:
         with self._device_lock:
             previous = self._device_views.pop(key, None)
             profiles = [profile] if profile else []
-            view = open_view(self._ledger, self._config, cascade, profiles, previous, device.name)
+            view = self._open_view(cascade, profiles, previous, device.name)
             self._device_views[key] = view
             if len(self._device_views) > _OPEN_DEVICES:
                 self._device_views.popitem(last=False)

@@ -23,6 +23,15 @@ Place = tuple[Number, Number]
 """In a device's two logs: of decisions, and of revisions."""
 
 
+class BundleStatus(Struct, frozen=True):
+    key: Word
+    """Names the public key whose bundles it takes."""
+    in_force: Word | None = None
+    refused: Word = ""
+    """The last offer that it could not use."""
+    problem: Annotated[str, Meta(max_length=300)] = ""
+
+
 class CascadeProfile(Struct, kw_only=True, frozen=True):
     name: Word
     stored_as: tuple[Word, ...]
@@ -43,6 +52,11 @@ class CascadeProfile(Struct, kw_only=True, frozen=True):
     missing: Literal["unknown", "random"] = "unknown"
     alarm: bool = False
     """Of the device's own guard."""
+    review_rate: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    review_room: Annotated[float, Meta(ge=1, le=1000)] = 1.0
+    """The most that the hub may multiply that rate by."""
+    bundles: BundleStatus | None = None
+    """None if it takes none."""
     warnings: Annotated[list[Word], Meta(max_length=8)] = []
     """Those that depend on the order of its requests: `bursts` and `traffic`."""
     boxes: dict[str, Any] | None = None
@@ -97,7 +111,6 @@ class Report(Struct, kw_only=True):
     rows: Rows = Rows()
     received: Annotated[list[tuple[Number, Word]], Meta(max_length=MAX_RETURNS)] = []
     """The number and id of each return that has been dealt with. The rows show the result."""
-    extra: dict[str, Any] = {}
 
 
 class Return(Struct, frozen=True):

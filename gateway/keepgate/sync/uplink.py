@@ -22,7 +22,15 @@ from keepgate.ledger.database import Database
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import Cursor
 from keepgate.sync.line import HubTrouble, Line
-from keepgate.sync.messages import CONTENT_TYPE, MAX_ROWS, PATH, Profile, Receipt, Report
+from keepgate.sync.messages import (
+    CONTENT_TYPE,
+    MAX_ROWS,
+    PATH,
+    CascadeProfile,
+    Profile,
+    Receipt,
+    Report,
+)
 from keepgate.sync.outbox import Outbox, Parcel
 from keepgate.sync.profile import profile_of
 from keepgate.sync.returns import store_returns
@@ -38,13 +46,17 @@ HEADERS = {"content-type": CONTENT_TYPE, "content-encoding": "deflate"}
 
 
 class Passenger(Protocol):
-    """Something else that travels with the reports, under its own name."""
+    """Tells the hub more about each cascade, and acts on what comes back under its own name."""
 
     name: str
 
-    def report(self) -> Any: ...
+    def amend(self, profile: CascadeProfile, settings: HubSettings) -> CascadeProfile:
+        """May block."""
+        ...
 
-    async def receive(self, value: Any, uplink: "Uplink") -> None: ...
+    def receive(self, value: Any, settings: HubSettings) -> None: ...
+
+    async def aclose(self) -> None: ...
 
 
 def compress(report: Report) -> bytes:
@@ -108,16 +120,14 @@ class Uplink:
         async with self._turn:
             if (settings := self._settings()) is None:
                 return False
-            profile = await asyncio.to_thread(profile_of, settings, self._setups())
-            extra = {each.name: each.report() for each in self.passengers}
-            parcel, body = await asyncio.to_thread(self._pack, settings, profile, extra)
+            profile = await asyncio.to_thread(self._profile, settings)
+            parcel, body = await asyncio.to_thread(self._pack, settings, profile)
             receipt = await self._send(body)
             place, self._digest, self._received = Cursor(*receipt.place), receipt.digest, []
             await asyncio.to_thread(self._settle, parcel, place, receipt)
             self._last_success = clock.now()
         for each in self.passengers:
-            if each.name in receipt.extra:
-                await each.receive(receipt.extra[each.name], self)
+            each.receive(receipt.extra.get(each.name), settings)
         return (
             bool(receipt.returns) or parcel.ends.beyond(place) or receipt.digest != profile.digest
         )
@@ -131,9 +141,14 @@ class Uplink:
             self._line = await asyncio.to_thread(Line, settings)
         return await self._line.call(method, path, **request)
 
-    def _pack(
-        self, settings: HubSettings, profile: Profile, extra: dict[str, Any]
-    ) -> tuple[Parcel, bytes]:
+    def _profile(self, settings: HubSettings) -> Profile:
+        profile = profile_of(settings, self._setups())
+        cascades = profile.cascades
+        for each in self.passengers:
+            cascades = [each.amend(cascade, settings) for cascade in cascades]
+        return msgspec.structs.replace(profile, cascades=cascades)
+
+    def _pack(self, settings: HubSettings, profile: Profile) -> tuple[Parcel, bytes]:
         parcel = self._outbox.pack(settings, self._rows, [id for _, id in self._received])
         report = Report(
             device=settings.device,
@@ -149,7 +164,6 @@ class Uplink:
             pruned_time=parcel.horizon.time,
             rows=parcel.rows,
             received=self._received,
-            extra=extra,
         )
         return parcel, compress(report)
 
@@ -213,6 +227,8 @@ class Uplink:
             with suppress(KeepgateError, TimeoutError):
                 async with asyncio.timeout(_LAST_WORD_SECONDS):
                     await self.report()
+        for each in self.passengers:
+            await each.aclose()
         await self._hang_up()
 
     async def _hang_up(self) -> None:

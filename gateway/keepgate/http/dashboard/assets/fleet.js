@@ -3,6 +3,7 @@
 import { call, cause, keepTo, model } from "./api.js";
 import { showCascades } from "./cascades.js";
 import { byId, fill, h } from "./dom.js";
+import { showRollouts } from "./fleet-rollouts.js";
 import { showFleetTables, showFleetTiles } from "./fleet-tables.js";
 import { clock, duration } from "./format.js";
 import { showHistory } from "./history.js";
@@ -11,7 +12,7 @@ import { showAnswer, showGauge } from "./verdict.js";
 
 const POLL_MS = 3000;
 const HIDDEN_POLL_MS = 30_000;
-const PARTS = [showFrame, showGauge, showFleetTiles, showFleetTables, showHistory, showTables];
+const PARTS = [showFrame, showGauge, showFleetTiles, showFleetTables, showRollouts, showHistory, showTables];
 const LEDGER_TROUBLE = ["ledger_incident", "clock_jumped"];
 const FIRST_STEP = {
   state: "unknown",

@@ -1,0 +1,123 @@
+"""A verified bundle on a device: put in force through `Sets`, and taken back through it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from keepgate.candidates.history import MOST_EARLIER, Values
+from keepgate.candidates.manifest import CARRIED, MAX_BUNDLE_BYTES, File, Manifest, with_files
+from keepgate.candidates.packing import file_at, task_of
+from keepgate.candidates.sets import Bundle, Sets, Standing, history_file
+from keepgate.candidates.values import difference, name_of
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.files import read_at_most, write_atomically
+
+FORMAT = 1
+
+
+class Installed(msgspec.Struct, frozen=True):
+    bundle: str
+    set: str
+    """Names the values that a bundle carries, as this device's config has them."""
+    changed: bool
+    """False if those values were in force already, so that there is nothing to take back."""
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Written before each switch. The config says which of these is in force."""
+
+    format: int = FORMAT
+    installed: list[Installed] = []
+    settled: str = ""
+    """The last offer that was put in force. After a change by hand, it is not applied again."""
+
+
+def _carried(values: Values) -> Values:
+    return {key: value for key, value in values.items() if key in CARRIED}
+
+
+def _file(now: Standing) -> Path:
+    return history_file(now.path, now.config).with_suffix(".bundles")
+
+
+def read_record(now: Standing) -> Record:
+    try:
+        record = msgspec.json.decode(_file(now).read_bytes(), type=Record)
+    except FileNotFoundError:
+        return Record()
+    except (msgspec.DecodeError, OSError) as error:
+        raise ConfigError(f"{_file(now)} cannot be read ({error}); restore or delete it") from None
+    if record.format > FORMAT:
+        raise ConfigError(f"a newer keepgate wrote {_file(now)}; upgrade keepgate")
+    return record
+
+
+def _write(now: Standing, record: Record) -> None:
+    write_atomically(_file(now), msgspec.json.format(msgspec.json.encode(record)))
+
+
+def in_force(now: Standing) -> Installed | None:
+    name = name_of(_carried(now.values))
+    return next((each for each in read_record(now).installed[::-1] if each.set == name), None)
+
+
+def localised(now: Standing, manifest: Manifest) -> tuple[Values, list[str]]:
+    """The bundle's values for this device, and the files that it has yet to fetch."""
+    config, missing = now.config, []
+    if (manifest.cascade, manifest.task) != (config.name, task_of(config)):
+        raise RequestError(f"the bundle is for another model or task than {config.name}'s")
+    if config.edge.plugin is not None and "edge.model" in manifest.values:
+        raise RequestError("this device runs a plug-in, which a bundle may not give a model to")
+    written: dict[str, str] = {}
+    with_files(now.values, written.__setitem__)
+
+    def place(key: str, name: str) -> str:
+        for path, value in (
+            (file_at(config, key), written.get(key)),
+            (now.path.parent / name, name),
+        ):
+            if path and value and path.is_file() and _holds(path, manifest.files[name]):
+                return value
+        missing.append(name)
+        return name
+
+    return with_files(manifest.values, place), missing
+
+
+def _holds(path: Path, file: File) -> bool:
+    same_size = path.stat().st_size == file.size
+    return same_size and File.of(read_at_most(path, MAX_BUNDLE_BYTES)) == file
+
+
+def install(
+    sets: Sets, name: str, offer: str, manifest: Manifest, files: Mapping[str, bytes]
+) -> None:
+    now = sets.read()
+    values, missing = localised(now, manifest)
+    for each in missing:
+        manifest.check_file(each, files.get(each, b""))
+    changes = difference(_carried(now.values), values)
+    after = now.changed(changes).values if changes else now.values
+    record, new = read_record(now), Installed(name, name_of(_carried(after)), bool(changes))
+    installed = [*(each for each in record.installed if each != new), new][-2 * MOST_EARLIER :]
+    _write(now, Record(FORMAT, installed, record.settled))
+    if changes:
+        bundle = Bundle(changes, {each: files[each] for each in missing}, f"Bundle {name}.")
+        try:
+            sets.put_in_force(bundle, now.content)
+        except ConfigError:
+            for each in missing:
+                now.path.with_name(each).unlink(missing_ok=True)
+            raise
+    _write(now, Record(FORMAT, installed, offer))
+
+
+def take_back(sets: Sets, name: str) -> None:
+    """Needs nothing from the hub: the earlier set's files are still here."""
+    now = sets.read()
+    if (installed := in_force(now)) is None or installed.bundle != name:
+        return
+    if installed.changed:
+        sets.rollback(f"The hub withdrew bundle {name}.", now.content)
+    _write(now, Record(installed=[e for e in read_record(now).installed if e != installed]))

@@ -1,0 +1,1 @@
+"""Offering a signed bundle to more and more devices, for as long as the labels allow."""

@@ -1,0 +1,141 @@
+"""The fleet guard and rollouts against known truth. All traffic is synthetic.
+
+python -m keepgate_loadtest.studies.fleet_guard [PART...] [--runs N]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from keepgate.guard.rows import pick
+from keepgate.hub.rollouts.plan import Evidence, Rollout, Taker
+from keepgate_loadtest.studies.simulated_fleet import (
+    DEVICES,
+    HEALTHY,
+    LABELS_A_DAY,
+    LIMIT,
+    PER_TAG,
+    SimulatedFleet,
+)
+
+DRIFTS = {
+    "5 devices at 10%, with different tags": (slice(0, DEVICES, 2 * PER_TAG), 0.1),
+    "5 devices at 10%, with one tag": (slice(0, PER_TAG), 0.1),
+    "all 50 at 6%": (slice(None), 0.06),
+}
+_LOOK_DAYS, _MOST_DAYS = 0.5, 60
+
+
+def days_to_alarm(seed: int, drift: str, moves: bool = True) -> tuple[float, float]:
+    """And the labels that a device got each day meanwhile, on average."""
+    fleet = SimulatedFleet([1, seed], moves=moves)
+    for _ in range(4):
+        fleet.run(5)
+    early, labels, days = fleet.guard.state.raised, fleet.labels, 0.0
+    devices, error = DRIFTS[drift]
+    fleet.error[devices] = error
+    while days < _MOST_DAYS and fleet.guard.state.raised == early:
+        fleet.run(_LOOK_DAYS)
+        days += _LOOK_DAYS
+    return days, (fleet.labels - labels) / days / DEVICES
+
+
+def has_false_alarm(seed: int, error: float, days: int = 365) -> bool:
+    """An alarm may come after any label; only the rates stay as they are for five days."""
+    fleet = SimulatedFleet([2, seed], error)
+    for _ in range(days // 5):
+        fleet.run(5)
+        if fleet.guard.state.raised:
+            return True
+    return False
+
+
+def roll_out(seed: int, error: float) -> tuple[Rollout, float, float]:
+    """With the largest share of the fleet that had the bundle, and the days that it took."""
+    fleet = SimulatedFleet([3, seed])
+    fleet.run(7)
+    began, evidence, reach = fleet.now, Evidence(), 0
+    rollout = Rollout(bundle=str(seed), cascade="edge", key="", started=began, since=began)
+    running: set[str] = set()
+    while True:
+        evidence.enter(rollout.stage)
+        takers = {name: Taker(name in running) for name in fleet.names}
+        rollout.step(takers, evidence, LIMIT, fleet.now)
+        if rollout.state != "running":
+            return rollout, reach / DEVICES, (fleet.now - began) / 86400
+        evidence.enter(rollout.stage)
+        running = {*rollout.earlier, *rollout.added}
+        reach, added = max(reach, len(running)), set(rollout.added)
+        fleet.error[[name in running for name in fleet.names]] = error
+        rows, origins = fleet.run(1, rollout.added)
+        own = np.array([name in running for name in origins])
+        evidence.add(pick(rows, own), [name in added for name in origins if name in running])
+
+
+def _spread(values: list[float]) -> str:
+    return "{:g} ({:g})".format(*np.percentile(values, [50, 90], method="higher"))
+
+
+def _delay(drift: str, moves: bool) -> Callable[[int], Iterator[str]]:
+    def part(runs: int) -> Iterator[str]:
+        days, labels = zip(
+            *(days_to_alarm(seed, drift, moves) for seed in range(runs)), strict=True
+        )
+        yield (
+            f"{drift}, labels {'moved' if moves else 'even'}: {_spread(list(days))} days, with "
+            f"{np.average(labels, weights=days):.1f} labels a day for each device"
+        )
+
+    return part
+
+
+def _false_alarms(error: float) -> Callable[[int], Iterator[str]]:
+    def part(runs: int) -> Iterator[str]:
+        count = sum(has_false_alarm(seed, error) for seed in range(runs))
+        yield f"all at {error:.1%}: a false alarm in {count} of {runs} years"
+
+    return part
+
+
+def _rollouts(*errors: float) -> Callable[[int], Iterator[str]]:
+    def part(runs: int) -> Iterator[str]:
+        for error in errors:
+            found = [roll_out(seed, error) for seed in range(runs)]
+            early = sum(each.state == "stopped" and reach < 0.25 for each, reach, _ in found)
+            complete = sum(each.state == "complete" for each, _, _ in found)
+            yield (
+                f"a bundle at {error:.1%}: of {runs}, {early} stopped under a quarter of the fleet "
+                f"and {complete} completed, after {_spread([days for *_, days in found])} days"
+            )
+
+    return part
+
+
+_NAMED = dict(zip(("scattered", "tag", "all"), DRIFTS, strict=True))
+PARTS = {
+    **{name: _delay(drift, moves=True) for name, drift in _NAMED.items()},
+    **{f"{name}_even": _delay(drift, moves=False) for name, drift in _NAMED.items()},
+    "healthy": _false_alarms(HEALTHY),
+    "at_limit": _false_alarms(LIMIT),
+    "bad_bundles": _rollouts(0.1, 0.06),
+    "sound_bundles": _rollouts(0.03, 0.04),
+    "close_bundles": _rollouts(0.045),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--runs", type=int, default=100)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no part is named {unknown.pop()}")
+    print(f"{DEVICES} devices, {LABELS_A_DAY} labels a day each; medians (90th percentiles)")
+    for name in args.parts or PARTS:
+        for line in PARTS[name](args.runs):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
