@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import time
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -17,6 +18,7 @@ from keepgate.sync.line import HubTrouble
 from support.decisions import decision, finish_audits
 from support.fleet import fleet
 
+RELEASED = Path(__file__).parents[1] / "ledger/released/schema-1.sqlite"
 GUARDED = {"guard": {"limit": 0.2}}
 
 
@@ -272,3 +274,13 @@ async def test_a_refused_report_holds_up_none_that_came_with_it(rig):
     results = await asyncio.gather(*(each.sync() for each in devices), return_exceptions=True)
     assert [each is not None for each in results] == [name == "d" for name in "abcdef"]
     assert [each.label for each in rig.hub.ledger.scan()] == ["cat"] * 15
+
+
+async def test_a_ledger_of_the_first_release_is_backfilled(rig):
+    (rig.folder / "a").mkdir()
+    shutil.copyfile(RELEASED, rig.folder / "a" / "keepgate.db")
+    device = await rig.device("a")
+    await device.sync()
+    theirs = {id: (d.time, d.label, d.judgement) for id, d in stored(device.service.ledger).items()}
+    assert {d.id: (d.time, d.label, d.judgement) for d in rig.hub.ledger.scan()} == theirs
+    assert any(label for _, label, _ in theirs.values())

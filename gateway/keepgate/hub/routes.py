@@ -20,6 +20,7 @@ from keepgate.hub.judges import kind_on
 from keepgate.hub.service import Hub
 from keepgate.sync import messages
 
+_SENDER = msgspec.msgpack.Decoder(messages.Sender)
 _REPORT = msgspec.msgpack.Decoder(messages.Report)
 _SYNC_HEADERS = [(b"content-type", messages.CONTENT_TYPE.encode())]
 
@@ -28,11 +29,13 @@ async def sync(hub: Hub, call: Call) -> Answer:
     if call.headers.get(b"content-type") != _SYNC_HEADERS[0][1] or b"origin" in call.headers:
         raise Refusal(415, "only devices post here; add a `hub` section to a device's config")
     try:
+        sender = _SENDER.decode(call.body)
+        if sender.format > messages.FORMAT:
+            raise RequestError("this device's keepgate is newer than the hub's; upgrade the hub")
+        await hub.screen(sender.device, call.headers)
         report = _REPORT.decode(call.body)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise RequestError(f"this is not a device's report ({error!s:.200})") from None
-    if report.format > messages.FORMAT:
-        raise RequestError("this device's keepgate is newer than the hub's; upgrade the hub")
     return Answer(200, msgspec.msgpack.encode(await hub.sync(report, call.headers)), _SYNC_HEADERS)
 
 

@@ -14,7 +14,7 @@ from keepgate.app.service import by_cascade, find_decision
 from keepgate.cascade.background import cancel
 from keepgate.config.server import ServerSettings
 from keepgate.core import clock
-from keepgate.core.errors import RequestError, Unavailable, UnknownModel
+from keepgate.core.errors import KeepgateError, RequestError, Unavailable, UnknownModel
 from keepgate.core.messages import DecisionReply, FeedbackReply, FeedbackRequest
 from keepgate.guard.verdict import state_metric
 from keepgate.http.access import offered_key
@@ -94,6 +94,16 @@ class Hub:
         device = await asyncio.to_thread(self.roster.find, check_name(name))
         device.check_key(_key(headers), bool(self.server.keys))
         return device
+
+    async def screen(self, name: str, headers: dict[bytes, bytes]) -> None:
+        """Like `admit`, but it trusts the roster in memory, so the key must be checked again."""
+        known = self.roster.devices.get(name) or Device(name)
+        try:
+            if known.refusal(_key(headers), bool(self.server.keys)):
+                await self.admit(name, headers)
+        except KeepgateError:
+            self._refused += 1
+            raise
 
     async def sync(self, report: Report, headers: dict[bytes, bytes]) -> Receipt:
         await self._reports.deliver(delivery := Delivery(report, _key(headers)))

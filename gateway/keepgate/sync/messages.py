@@ -90,6 +90,13 @@ class Rows(Struct, frozen=True):
     """By sequence number."""
 
 
+class Sender(Struct):
+    """The part of a report that is read before its key is checked."""
+
+    device: str
+    format: int = FORMAT
+
+
 class Report(Struct, kw_only=True):
     """A device's request. Taking one twice changes nothing."""
 

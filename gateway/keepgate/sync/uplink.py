@@ -60,9 +60,8 @@ class Passenger(Protocol):
 
 
 def compress(report: Report) -> bytes:
-    # Most of it is digits, which gain nothing from short matches.
-    packer = zlib.compressobj(4, strategy=zlib.Z_FILTERED)
-    return packer.compress(msgspec.msgpack.encode(report)) + packer.flush()
+    # Higher levels save a tenth of the bytes for twice the time.
+    return zlib.compress(msgspec.msgpack.encode(report), level=1)
 
 
 class Uplink:

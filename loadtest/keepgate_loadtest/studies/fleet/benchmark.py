@@ -84,14 +84,17 @@ def plain_rate(postgres: Postgres, batches: Batches, by_copy: bool) -> float:
         return sum(map(len, parts)) / (time.perf_counter() - started)
 
 
-def hub_rate(hub: ChildGateway, devices: Sequence[SimulatedDevice], batches: Batches) -> float:
-    """Until every decision is committed, and is in the fleet's figures."""
+def hub_rate(
+    hub: ChildGateway, devices: Sequence[SimulatedDevice], batches: Batches
+) -> tuple[float, float]:
+    """Until every decision is committed, and until it is also in the fleet's figures."""
     reports = [device.report(batch) for device, batch in zip(devices, batches, strict=True)]
     before, count = _counted(hub), sum(map(len, batches))
     started = time.perf_counter()
     asyncio.run(send(hub.url, reports))
+    committed = count / (time.perf_counter() - started)
     _wait(lambda: _counted(hub) == before + count)
-    return count / (time.perf_counter() - started)
+    return committed, count / (time.perf_counter() - started)
 
 
 def first_screen(hub: ChildGateway) -> float:
@@ -104,11 +107,12 @@ def measure_hub(hub: ChildGateway, postgres: Postgres, count: int, rows: int) ->
     screens = []
     for size in (rows // 9, rows // 9 * 9):
         batches = [device.decisions(size) for device in devices]
-        ours = hub_rate(hub, devices, batches)
+        ours, counted = hub_rate(hub, devices, batches)
         screens.append((_counted(hub), first_screen(hub)))
         inserted, copied = (plain_rate(postgres, batches, by_copy) for by_copy in (False, True))
         print(
-            f"{size} decisions a report: the hub takes {ours:,.0f} a second; "
+            f"{size} decisions a report: the hub takes {ours:,.0f} a second "
+            f"({counted:,.0f} with its figures); "
             f"{ours / inserted:.2f} of bulk INSERT ({inserted:,.0f}), "
             f"{ours / copied:.2f} of COPY ({copied:,.0f})",
             flush=True,

@@ -33,7 +33,8 @@ function showFrame({ stats, verdict, fleet }) {
   byId("to-review").href = `review${query}`;
   byId("search").hidden = byId("groups").hidden = device !== null;
   if (device) fill("question", "Is the error budget holding on ", h("bdi", device), "?");
-  showAnswer(Object.values(fleet.counts).some(Boolean) ? verdict : FIRST_STEP);
+  const isNew = stats.window.status === "current" && !Object.values(fleet.counts).some(Boolean);
+  showAnswer(isNew ? FIRST_STEP : verdict);
   const troubles = stats.warnings.filter(({ code }) => LEDGER_TROUBLE.includes(code));
   fill("banners", troubles.map(({ message }) => h("p.banner", message)));
 }
