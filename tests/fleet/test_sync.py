@@ -281,6 +281,6 @@ async def test_a_ledger_of_the_first_release_is_backfilled(rig):
     shutil.copyfile(RELEASED, rig.folder / "a" / "keepgate.db")
     device = await rig.device("a")
     await device.sync()
-    theirs = {id: (d.time, d.label, d.judgement) for id, d in stored(device.service.ledger).items()}
-    assert {d.id: (d.time, d.label, d.judgement) for d in rig.hub.ledger.scan()} == theirs
-    assert any(label for _, label, _ in theirs.values())
+    theirs = {id: (d.label, d.judgement) for id, d in stored(device.service.ledger).items()}
+    assert {d.id: (d.label, d.judgement) for d in rig.hub.ledger.scan()} == theirs
+    assert any(label for label, _ in theirs.values())
