@@ -84,6 +84,7 @@ def test_what_could_be_misread_is_refused(labels, value, cause):
 
 def test_numbered_labels_are_told_from_marks():
     read = Labels([0, 1, 2]).read
+    assert read([1, 0]) == [0, 1]
     assert [read(each) for each in ([0, 1], [0, 1, 1], [2, 1, 0], ["2"], [0, 0, 0])] == [
         *([0, 1], [1, 2], [0, 1, 2], [2], [])
     ]

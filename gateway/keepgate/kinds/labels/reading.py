@@ -39,7 +39,8 @@ class LabelReader:
         fits = len(values) == len(self._own)
         fractions = any(isinstance(each, bool) or each % 1 for each in values)
         if not fractions and self._numbered:
-            if max(values) > 1 or values in ([0], [1], [0, 1]):
+            ids = [[0], [1], [0, 1], *([[1, 0]] if len(self._own) > 2 else [])]
+            if max(values) > 1 or values in ids:
                 return False
             # Of two numbered labels, [0, 1] would be read as ids and [1, 0] as marks.
             fits = fits and len(values) > 2

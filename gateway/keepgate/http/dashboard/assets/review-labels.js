@@ -7,7 +7,7 @@ const KEYS = "1234567890";
 
 export function labelsForm({ answer, offered, ticked, names }, submit) {
   const buttons = new Map();
-  const choices = h("div.choices.ticks");
+  const choices = h("div.choices");
   const isTicked = (name) => buttons.get(name).ariaPressed === "true";
   const tick = (name, on) => {
     buttons.get(name).ariaPressed = String(on);
