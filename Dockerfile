@@ -1,5 +1,5 @@
 FROM python:3.12.11-slim-bookworm AS build
-ARG EXTRAS=image,text,postgres
+ARG EXTRAS=image,text,postgres,rollouts
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/keepgate \

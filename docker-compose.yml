@@ -13,7 +13,7 @@ x-keepgate: &keepgate
   stop_grace_period: 30s
 
 services:
-  # The gateway and the cloud use the image's own health check, on /readyz.
+  # The gateway, the cloud and the hub use the image's own health check, on /readyz.
   gateway:
     <<: *keepgate
     command: serve -c /etc/keepgate/gateway.yaml --host 0.0.0.0 --port 8000 --allow-unauthenticated
@@ -34,6 +34,15 @@ services:
       - ./deploy/compose:/etc/keepgate:ro
       - ./models/keepgate_models/assets:/models:ro
       - cloud-ledger:/var/lib/keepgate
+
+  # The gateway is its one device, and does not wait for it.
+  hub:
+    <<: *keepgate
+    command: hub -c /etc/keepgate/hub.yaml --host 0.0.0.0 --port 8000 --allow-unauthenticated
+    ports: ["127.0.0.1:8100:8000"]
+    volumes:
+      - ./deploy/compose:/etc/keepgate:ro
+      - hub-ledger:/var/lib/keepgate
 
   traffic:
     <<: *keepgate
@@ -93,4 +102,5 @@ services:
 volumes:
   gateway-ledger:
   cloud-ledger:
+  hub-ledger:
   prometheus-data:

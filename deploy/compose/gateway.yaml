@@ -11,6 +11,7 @@ audit: {rate: 0.1}
 review: {rate: 0.5}
 monitor: {window: 15m}
 guard: {source: truth, limit: 0.05, action: adapt}
+hub: {url: "http://hub:8000", device: gateway, tags: {site: compose}, inputs: review}
 ledger:
   url: "sqlite:////var/lib/keepgate/gateway.db"
   store_inputs: true

@@ -133,3 +133,54 @@ groups:
         annotations:
           summary: A device has stopped pushing metrics.
           runbook_url: docs/runbook.md#keepgatedevicesilent
+
+      - alert: KeepgateHubDown
+        expr: up{job="keepgate-hub"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The hub cannot be scraped.
+          runbook_url: docs/runbook.md#keepgatehubdown
+
+      - alert: KeepgateFleetDevicesSilent
+        expr: keepgate_fleet_devices{state="silent"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Some devices have stopped reporting to the hub.
+          runbook_url: docs/runbook.md#keepgatefleetdevicessilent
+
+      - alert: KeepgateFleetLostDecisions
+        expr: delta(keepgate_fleet_missed_decisions[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A device deleted decisions before the hub had them.
+          runbook_url: docs/runbook.md#keepgatefleetlostdecisions
+
+      - alert: KeepgateSyncStalled
+        expr: |
+          keepgate_sync_backlog_decisions > 0
+            unless time() - keepgate_sync_last_success_timestamp_seconds < 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A device has decisions to send, and the hub has taken none for an hour.
+          runbook_url: docs/runbook.md#keepgatesyncstalled
+
+      - alert: KeepgateRolloutStopped
+        expr: |
+          keepgate_rollout_state{state="stopped"} == 1
+            and ignoring (state) time() - keepgate_rollout_since_timestamp_seconds < 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A rollout was stopped within the last day.
+          runbook_url: docs/runbook.md#keepgaterolloutstopped
+
+      - alert: KeepgateRolloutStalled
+        expr: |
+          keepgate_rollout_state{state="running"} == 1
+            and ignoring (state) time() - keepgate_rollout_since_timestamp_seconds > 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A rollout has been in one stage for two weeks.
+          runbook_url: docs/runbook.md#keepgaterolloutstalled

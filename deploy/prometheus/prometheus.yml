@@ -11,3 +11,6 @@ scrape_configs:
   - job_name: keepgate
     static_configs:
       - targets: ["gateway:8000"]
+  - job_name: keepgate-hub
+    static_configs:
+      - targets: ["hub:8000"]

@@ -230,3 +230,83 @@ tests:
       - expr: *DeviceSilent
         eval_time: 100m
         exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: up{job="keepgate-hub", instance="a"}
+        values: 1x9 0x10
+    promql_expr_test:
+      - expr: &HubDown count by (instance) (ALERTS{alertname="KeepgateHubDown", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *HubDown
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_fleet_devices{job="keepgate-hub", instance="a", state="silent"}
+        values: 0x9 2x40
+      - series: keepgate_fleet_devices{job="keepgate-hub", instance="a", state="ok"}
+        values: 5x50
+    promql_expr_test:
+      - expr: &FleetDevicesSilent count by (instance) (ALERTS{alertname="KeepgateFleetDevicesSilent", alertstate="firing"})
+        eval_time: 39m
+        exp_samples: []
+      - expr: *FleetDevicesSilent
+        eval_time: 45m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_fleet_missed_decisions{job="keepgate-hub", instance="a"}
+        values: 40x9 90x10
+    promql_expr_test:
+      - expr: &FleetLostDecisions count by (instance) (ALERTS{alertname="KeepgateFleetLostDecisions", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *FleetLostDecisions
+        eval_time: 12m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_sync_backlog_decisions{job="keepgate", instance="a"}
+        values: 5x100
+      - series: keepgate_sync_last_success_timestamp_seconds{job="keepgate", instance="a"}
+        values: 0+60x9 540x90
+    promql_expr_test:
+      - expr: &SyncStalled count by (instance) (ALERTS{alertname="KeepgateSyncStalled", alertstate="firing"})
+        eval_time: 60m
+        exp_samples: []
+      - expr: *SyncStalled
+        eval_time: 90m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_rollout_state{job="keepgate-hub", instance="a", state="stopped"}
+        values: 0x9 1x10
+      - series: keepgate_rollout_since_timestamp_seconds{job="keepgate-hub", instance="a"}
+        values: 0x9 600x10
+    promql_expr_test:
+      - expr: &RolloutStopped count by (instance) (ALERTS{alertname="KeepgateRolloutStopped", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *RolloutStopped
+        eval_time: 12m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: keepgate_rollout_state{job="keepgate-hub", instance="a", state="running"}
+        values: 1x20
+      - series: keepgate_rollout_since_timestamp_seconds{job="keepgate-hub", instance="a"}
+        values: -1209000x20
+    promql_expr_test:
+      - expr: &RolloutStalled count by (instance) (ALERTS{alertname="KeepgateRolloutStalled", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *RolloutStalled
+        eval_time: 12m
+        exp_samples: [{labels: '{instance="a"}', value: 1}]

@@ -35,7 +35,7 @@ def instruction(name):
 
 
 def test_images_are_pinned_and_ports_are_on_loopback(services):
-    assert set(services) == {"gateway", "cloud", "traffic", "prometheus", "grafana"}
+    assert set(services) == {"gateway", "cloud", "hub", "traffic", "prometheus", "grafana"}
     images = [each["image"] for each in services.values() if "image" in each] + instruction("FROM")
     assert [image for image in images if not re.search(r":v?\d+\.\d+\.\d+", image)] == []
     ports = [port for each in services.values() for port in each.get("ports", [])]
@@ -100,10 +100,10 @@ def metric_names(text):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_stack_runs_natively_and_every_grafana_query_has_an_answer(services, tmp_path):
-    names = ("cloud", "gateway", "prometheus", "traffic")
+    names = ("cloud", "gateway", "hub", "prometheus", "traffic")
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    hosts = {f"{name}:8000": f"127.0.0.1:{ports[name]}" for name in ("cloud", "gateway")}
-    cloud, gateway, prometheus, traffic = (
+    hosts = {f"{name}:8000": f"127.0.0.1:{ports[name]}" for name in ("cloud", "gateway", "hub")}
+    cloud, gateway, hub, prometheus, traffic = (
         Native(services[name], tmp_path / name, ports[name], hosts) for name in names
     )
     python, *check = json.loads(instruction("HEALTHCHECK")[0].partition("CMD ")[2])
@@ -114,11 +114,14 @@ def test_the_stack_runs_natively_and_every_grafana_query_has_an_answer(services,
         output_of(*prometheus.command(program(wget), ready))
         cloud_alone.enter_context(cloud.serve(KEEPGATE, "/readyz"))
         stack.enter_context(gateway.serve(KEEPGATE, "/readyz"))
-        output_of(*gateway.command(sys.executable, check))
+        stack.enter_context(hub.serve(KEEPGATE, "/readyz"))
+        for each in (gateway, hub):
+            output_of(*each.command(sys.executable, check))
         sender = stack.enter_context(subprocess.Popen(traffic.command(KEEPGATE)))
         stack.callback(sender.terminate)
 
         eventually(lambda: len(query(url, "fleet:keepgate_kept_error:ratio")) == 2, 180)
+        eventually(lambda: query(url, "keepgate_fleet_received_decisions_total > 0"), 120)
         # The panel of failures has nothing to show until there is one.
         cloud_alone.close()
         assert subprocess.run(cloud.command(sys.executable, check), capture_output=True).returncode
@@ -136,8 +139,9 @@ def test_the_stack_runs_natively_and_every_grafana_query_has_an_answer(services,
         except AssertionError:
             pytest.fail(f"no answer to {unanswered()}")
 
-        # These exist only with monitor.max_miss.
+        # These exist only with monitor.max_miss, and after a rollout.
         optional = {"keepgate_miss_ratio", "keepgate_miss_goal_ratio"}
+        optional |= {"keepgate_rollout_state", "keepgate_rollout_since_timestamp_seconds"}
         used = metric_names((DEPLOY / "prometheus/alerts.yml").read_text()) - optional
         assert [name for name in used if not query(url, name)] == []
         assert query(url, "keepgate_guard_limit_ratio and on (source) keepgate_kept_error_ratio")

@@ -10,6 +10,9 @@ from keepgate.core.logs import set_log_level, start_logging
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="the gateway's port (8000, or a free one)")
     parser.add_argument("--task", choices=["images", "tools", "chat"], default="images")
+    parser.add_argument(
+        "--fleet", action="store_true", help="a hub and six devices, with a drift and a bad rollout"
+    )
     parser.add_argument("--server", metavar="URL", help="your chat server, for --task chat")
     traffic = parser.add_mutually_exclusive_group()
     traffic.add_argument(
@@ -28,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     start_logging()
     set_log_level("warning")
+    if args.fleet and args.task != "images":
+        raise KeepgateError("the fleet demo runs on images; remove --task")
     if args.task != "tools" and (args.data is not None or args.fetch):
         raise KeepgateError("--data and --fetch are for --task tools; this demo has its own data")
     if args.task == "chat":
@@ -39,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
 
         tools.run(args.port, args.duration, tools_fetch.fetch() if args.fetch else args.data)
         return 0
-    from keepgate_loadtest.demo import images
+    from keepgate_loadtest.demo import fleet, images
 
-    images.run(args.port, args.duration)
+    (fleet if args.fleet else images).run(args.port, args.duration)
     return 0
 
 

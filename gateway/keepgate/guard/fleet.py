@@ -29,7 +29,7 @@ DEVICE = Tier(budget=0.2, shares=DEVICE_SHARES, held=250, memory=25)
 
 _CALM = 1 / 365
 """The money at which a stream is as likely to be in trouble as the whole fleet is to be well."""
-_WHOLE_WEIGHT = 5
+_WHOLE_WEIGHT = 10
 """Uneven labels say less about the whole, whose small rises need every one of them."""
 _ON_TRIAL = 0.7
 """The part of the labels that can move which goes to devices that try a bundle."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from keepgate.app.served import Served
 from keepgate.app.service import Service
 from keepgate.core.errors import KeepgateError
 from keepgate.http.dashboard.handlers import show_overview
@@ -98,11 +99,20 @@ async def perform(
     service = Service.from_path(config)
     as_demo = partial(show_overview, demo={"traffic": bool(controls)})
     routes = [*controls, Route("GET", "/dashboard/overview", ADMIN, as_demo), *ROUTES]
+    await serve_beside(service, routes, listener, lambda: traffic(service))
+
+
+async def serve_beside(
+    service: Served,
+    routes: Sequence[Route],
+    listener: socket.socket,
+    traffic: Callable[[], Awaitable[None]],
+) -> None:
     async with open_server(service, routes=routes) as server:
         if hasattr(signal, "SIGHUP"):
             signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))
         serving = asyncio.create_task(server.serve([listener]))
-        sending = asyncio.ensure_future(traffic(service))
+        sending = asyncio.ensure_future(traffic())
         while not (server.should_exit or sending.done() or serving.done()):
             await asyncio.sleep(0.05)
         sending.cancel()
