@@ -107,6 +107,10 @@ class Monitor:
             "warnings": warnings,
         }
 
+    def warns_of(self, code: str) -> bool:
+        """Far cheaper than `stats`."""
+        return any(each["code"] == code for each in self._snapshot.caveats)
+
     def _age(self, time: float | None) -> float | None:
         return None if time is None else round(max(self._now - time, 0.0), 3)
 

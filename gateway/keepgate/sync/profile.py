@@ -43,6 +43,6 @@ def _cascade(setup: Setup) -> CascadeProfile:
 
 
 def _warnings(setup: Setup) -> list[str]:
-    bursts = any(each["code"] == "bursts" for each in setup.monitor.stats()["warnings"])
+    bursts = setup.monitor.warns_of("bursts")
     traffic = setup.guard.status()["alarms"]["traffic"]["state"] == "firing"
     return ["bursts"] * bursts + ["traffic"] * traffic
