@@ -32,7 +32,7 @@ def benchmark(*arguments):
 def test_the_benchmark_reports_every_target():
     lines, verdicts = benchmark(MLSERVER)
     assert len(verdicts) == len(TARGETS) + 4
-    assert any("keepgate, OIP JSON | mlserver-tuned, OIP JSON |" in line for line in lines)
+    assert any("keepgate, OIP JSON | mlserver, OIP JSON |" in line for line in lines)
 
 
 def test_another_build_runs_alone_beside_this_one():

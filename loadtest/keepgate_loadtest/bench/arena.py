@@ -3,10 +3,12 @@
 import subprocess
 from collections.abc import Mapping
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ruamel.yaml import YAML
 
 import keepgate
 import keepgate_calibrators
@@ -32,6 +34,8 @@ BODIES = 64
 GATEWAYS = KEEPGATE, BASELINE = "keepgate", "baseline"
 MLSERVERS = MLSERVER, TUNED = "mlserver", "mlserver-tuned"
 FLOORS = "plain", "empty"
+FOUR = "keepgate-four"
+CASCADES = ("a", "b", "c", "d")
 
 
 class Arena:
@@ -69,6 +73,9 @@ class Arena:
         cloud_url = self._cloud.url + ("/hung-cloud" if cloud_hangs else "/cloud")
         config = write_gateway_config(folder, cloud_url)
         stage.write_config(config, {"cloud": {"url": cloud_url}, "audit": {"rate": 0}})
+        if name == FOUR:
+            cascade = YAML(typ="safe").load(config)
+            config.write_bytes(to_json({"cascades": dict.fromkeys(CASCADES, cascade)}))
         if name == BASELINE:
             return enter(peers.other_build(self._homes[name], config, pinned))
         child = enter(ChildGateway(config, launcher=pinned))
@@ -80,6 +87,12 @@ class Arena:
         if quarter_escalated:
             inputs[::4] = self.escalated[: BODIES // 4]
         bodies = [to_json({"input": pixels}) for pixels in inputs]
+        return Load(f"{url}/v1/predict", bodies, connections, JSON)
+
+    def spread(self, url: str, connections: int) -> Load:
+        """Each request goes to the next of the four cascades."""
+        named = zip(self.kept, cycle(CASCADES))
+        bodies = [to_json({"input": pixels, "model": name}) for pixels, name in named]
         return Load(f"{url}/v1/predict", bodies, connections, JSON)
 
     def oip(self, url: str, connections: int) -> Load:
@@ -95,18 +108,19 @@ class Arena:
     def check_honest(self) -> None:
         """A gateway that is fast because it skips its work voids the run."""
         for (name, cloud_hangs), server in self._servers.items():
-            if name in GATEWAYS and not cloud_hangs:
-                with Client(server.url) as client:
-                    decisions = client.stats()["decisions"]
-                if decisions["fallback"] or decisions["abstained"]:
-                    raise KeepgateError(f"{name} left requests unanswered: {decisions}")
+            if name in (*GATEWAYS, FOUR) and not cloud_hangs:
+                for cascade in CASCADES if name == FOUR else [None]:
+                    with Client(server.url, model=cascade) as client:
+                        decisions = client.stats()["decisions"]
+                    if decisions["fallback"] or decisions["abstained"]:
+                        raise KeepgateError(f"{name} left requests unanswered: {decisions}")
                 require_all_recorded(server)
 
     def resident_bytes(self) -> dict[str, int]:
         return {
             name: resident_bytes_of(server.pid)
             for (name, cloud_hangs), server in self._servers.items()
-            if name not in FLOORS and not cloud_hangs
+            if name not in (*FLOORS, FOUR) and not cloud_hangs
         }
 
     def installed_bytes(self) -> dict[str, dict[str, int]]:

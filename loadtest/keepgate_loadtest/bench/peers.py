@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,9 +66,10 @@ def mlserver(
     folder: Path,
     launcher: Sequence[str] = (),
     tuned: bool = False,
+    bare: Mapping[str, object] | None = None,
 ) -> AbstractContextManager[Peer]:
     """MLServer with one ONNX model, no workers and no access log. `tuned` also turns off its
-    metrics and compression."""
+    metrics and compression. With `bare`, it serves a `Bare` model that has those arguments."""
     folder.mkdir(exist_ok=True)
     http, grpc, metrics = free_ports(3)
     # All three of its servers listen on every interface unless `host` says otherwise.
@@ -79,11 +80,13 @@ def mlserver(
     served = {
         "name": name,
         "implementation": "runtime.OnnxRuntime",
-        "parameters": {"uri": str(model)},
+        "parameters": {"uri": str(model), "extra": bare or {}},
     }
     (folder / "settings.json").write_text(json.dumps(settings))
     (folder / "model-settings.json").write_text(json.dumps(served))
-    shutil.copyfile(Path(__file__).with_name("mlserver_runtime.py"), folder / "runtime.py")
+    runtime = "mlserver_runtime.py" if bare is None else "mlserver_bare.py"
+    shutil.copyfile(Path(__file__).with_name(runtime), folder / "runtime.py")
+    shutil.copyfile(Path(__file__).with_name("bare.py"), folder / "bare.py")
     command = [*launcher, str(environment.absolute() / "bin" / "mlserver"), "start", "."]
     return running(command, http, f"/v2/models/{name}/ready", folder)
 

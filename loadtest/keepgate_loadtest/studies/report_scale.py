@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -33,6 +33,7 @@ SHAPES = {
     "export.npz": "the same",
 }
 _BLOCK_ROWS = 50_000
+_THIS_BUILD = (sys.executable, "-m", "keepgate")
 
 
 def _blocks(shape: str, rows: int) -> Iterator[Block]:
@@ -97,9 +98,16 @@ def _write(path: Path, rows: int) -> None:
         write_records(path, _blocks(path.stem, rows))
 
 
-def measure(path: Path) -> tuple[float, float, float]:
+def _write_apart(path: Path, rows: int) -> None:
+    # A child starts with its parent's peak memory, so the parent must stay small.
+    writer = multiprocessing.Process(target=_write, args=(path, rows))
+    writer.start()
+    writer.join()
+
+
+def measure(path: Path, program: Sequence[str] = _THIS_BUILD) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak megabytes of one report."""
-    command = [sys.executable, "-m", "keepgate", "report", str(path), "--html", f"{path}.html"]
+    command = [*program, "report", str(path), "--html", f"{path}.html"]
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -110,13 +118,34 @@ def measure(path: Path) -> tuple[float, float, float]:
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
 
 
+def compare(path: Path, baseline: Path, rounds: int) -> None:
+    # PYTHONPATH would make the other build run this one's code.
+    other = ("env", "-u", "PYTHONPATH", str(baseline))
+    runs = np.array([[measure(path), measure(path, other)] for _ in range(rounds)])
+    print(f"| {path.name} | This build | Baseline | Ratio | Target | Met |")
+    print("|---|--:|--:|--:|--:|---|")
+    for name, column, target in ("seconds", 0, 0.5), ("CPU seconds", 1, 0.5), ("peak MB", 2, 1):
+        ours, theirs = runs[:, :, column].T
+        ratio = np.median(ours / theirs)
+        cells = f"{median(ours):.1f} | {median(theirs):.1f} | {ratio:.2f} | ≤ {target}"
+        print(f"| {name} | {cells} | {'yes' if ratio <= target else 'no'} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the largest size")
     described = "; ".join(f"{name}: {columns}" for name, columns in SHAPES.items())
     parser.add_argument("--shape", choices=SHAPES, action="append", help=described)
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    parser.add_argument("--baseline", type=Path, help="compare with this other keepgate command")
+    written = "for --baseline: a file named as one of the shapes, written if it is not there"
+    parser.add_argument("--file", type=Path, default=Path("export.csv"), help=written)
     args = parser.parse_args()
+    if args.baseline:
+        if not args.file.exists():
+            _write_apart(args.file, args.rows)
+        compare(args.file, args.baseline, args.rounds)
+        return
     sizes = [args.rows // 4, args.rows // 2, args.rows]
     print("| File | Rows | Seconds | CPU seconds | Peak MB | CPU time, over the size before |")
     print("|---|---|---|---|---|---|")
@@ -124,10 +153,7 @@ def main() -> None:
         for shape in args.shape or SHAPES:
             path, before = Path(folder) / shape, None
             for rows in sizes:
-                # A child starts with its parent's peak memory, so the parent must stay small.
-                writer = multiprocessing.Process(target=_write, args=(path, rows))
-                writer.start()
-                writer.join()
+                _write_apart(path, rows)
                 runs = [measure(path) for _ in range(args.rounds)]
                 seconds, cpu, megabytes = map(median, zip(*runs, strict=True))
                 growth = "" if before is None else f"{cpu / before:.2f}×"

@@ -2,19 +2,18 @@
 
 import argparse
 import asyncio
-import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
 from keepgate.core.parsing import to_json
 from keepgate_loadtest.bench.arena import (
     BASELINE,
     FLOORS,
+    FOUR,
     GATEWAYS,
     KEEPGATE,
     MLSERVER,
@@ -23,6 +22,7 @@ from keepgate_loadtest.bench.arena import (
     Arena,
 )
 from keepgate_loadtest.bench.rig import split_cores
+from keepgate_loadtest.bench.rounds import RATIO_HEADING, interleave, print_rates, ratio_cells
 from keepgate_loadtest.bench.wrk import Burst, Load
 from keepgate_loadtest.load.generator import Generator, Phase, Plan, open_session
 
@@ -31,7 +31,7 @@ ESCALATIONS_PER_SECOND = 200
 
 # Each case's description, and the servers that can run it.
 CASES = {
-    "json": ("JSON", GATEWAYS + FLOORS),
+    "json": ("JSON", (FOUR, *GATEWAYS, *FLOORS)),
     "oip": ("OIP JSON", GATEWAYS + MLSERVERS),
     "binary": ("OIP binary", GATEWAYS),
     "lone": ("1 connection", GATEWAYS + MLSERVERS),
@@ -44,26 +44,27 @@ CLOUD_CASES = ("quarter", "healthy", "hung")
 Trial = tuple[str, str]
 """A server and a case."""
 
-# keepgate's case, the figure, what it is set against, and the target for their ratio.
-TARGETS: list[tuple[str, str, Trial, float]] = [
-    ("json", "throughput", (MLSERVER, "oip"), 3.5),
-    ("oip", "throughput", (MLSERVER, "oip"), 3.5),
-    ("binary", "throughput", (MLSERVER, "oip"), 5.0),
-    ("lone", "p50", (MLSERVER, "lone"), 0.75),
-    ("quarter", "throughput", (MLSERVER, "quarter"), 1.5),
-    ("hung", "p99", (KEEPGATE, "healthy"), 2.0),
+# What is measured, the figure, what it is set against, and the target for their ratio.
+TARGETS: list[tuple[Trial, str, Trial, float]] = [
+    ((KEEPGATE, "json"), "throughput", (TUNED, "oip"), 3.5),
+    ((KEEPGATE, "oip"), "throughput", (TUNED, "oip"), 3.5),
+    ((KEEPGATE, "binary"), "throughput", (TUNED, "oip"), 5.0),
+    ((KEEPGATE, "lone"), "p50", (TUNED, "lone"), 1.0),
+    ((KEEPGATE, "lone"), "p99", (TUNED, "lone"), 2.0),
+    ((KEEPGATE, "quarter"), "throughput", (TUNED, "quarter"), 1.5),
+    ((KEEPGATE, "hung"), "p99", (KEEPGATE, "healthy"), 2.0),
+    ((FOUR, "json"), "throughput", (KEEPGATE, "json"), 0.9),
 ]
 
 
-def _comparisons() -> Iterator[tuple[str, str, Trial, float | None]]:
+def _comparisons() -> Iterator[tuple[Trial, str, Trial, float | None]]:
     yield from TARGETS
-    for case, figure, (server, theirs), _ in TARGETS:
-        if server == MLSERVER:
-            yield case, figure, (TUNED, theirs), None
+    for ours, figure, (server, case), _ in TARGETS:
+        if server == TUNED:
+            yield ours, figure, (MLSERVER, case), None
     for case in CASES:
-        yield case, "throughput", (BASELINE, case), 1.0
-    for server in (*MLSERVERS, BASELINE):
-        yield "lone", "p99", (server, "lone"), None
+        yield (KEEPGATE, case), "throughput", (BASELINE, case), 1.0
+    yield (KEEPGATE, "lone"), "p99", (BASELINE, "lone"), None
 
 
 def _name(trial: Trial) -> str:
@@ -76,6 +77,8 @@ def _name(trial: Trial) -> str:
 def _load(arena: Arena, server: str, case: str) -> Load:
     url = arena.server(server, cloud_hangs=case == "hung").url
     connections = 1 if case == "lone" else 32
+    if server == FOUR:
+        return arena.spread(url, connections)
     if server in MLSERVERS or case == "oip":
         return arena.oip(url, connections)
     if case == "binary":
@@ -91,8 +94,6 @@ async def _escalate(arena: Arena, url: str, seconds: int) -> None:
 
 
 def _burst(arena: Arena, trial: Trial, load: Load, seconds: int, folder: Path) -> Burst:
-    # The last server's background work must not run on this one's time.
-    time.sleep(0.6)
     server, case = trial
     if case not in ("healthy", "hung"):
         return load.run(seconds, folder)
@@ -107,43 +108,20 @@ def _burst(arena: Arena, trial: Trial, load: Load, seconds: int, folder: Path) -
 def _interleave(
     arena: Arena, trials: list[Trial], rounds: int, seconds: int, folder: Path
 ) -> dict[Trial, list[Burst]]:
-    """A shared host's speed wanders within seconds, so what is compared runs close together."""
     loads = {trial: _load(arena, *trial) for trial in trials}
     for load in loads.values():
         load.run(1, folder)
-    bursts: dict[Trial, list[Burst]] = {trial: [] for trial in trials}
-    for number in range(rounds):
-        print(f"round {number + 1} of {rounds}", file=sys.stderr)
-        # Every other round runs backward, so that no server always goes first.
-        for trial in reversed(trials) if number % 2 else trials:
-            bursts[trial].append(_burst(arena, trial, loads[trial], seconds, folder))
-    return bursts
-
-
-def _verdict(figure: str, ratio: float, target: float | None) -> str:
-    if target is None:
-        return "| | |"
-    met, sign = (ratio >= target, "≥") if figure == "throughput" else (ratio <= target, "≤")
-    return f"| {sign} {target:g} | {'yes' if met else 'no'} |"
+    runs = {t: partial(_burst, arena, t, load, seconds, folder) for t, load in loads.items()}
+    return interleave(runs, rounds)
 
 
 def _report(bursts: dict[Trial, list[Burst]], sizes: dict[str, dict[str, int]]) -> None:
-    print("| Server and load | Requests/s | p50, ms | p99, ms |\n|---|--:|--:|--:|")
-    for trial, rounds in bursts.items():
-        rate, p50, p99 = (
-            median(getattr(b, f) for b in rounds) for f in ("throughput", "p50", "p99")
-        )
-        print(f"| {_name(trial)} | {rate:,.0f} | {p50 * 1000:.2f} | {p99 * 1000:.2f} |")
-    print("\n| Figure | Against | Ratio (range) | Target | Met |\n|---|---|--:|--:|---|")
-    for case, figure, against, target in _comparisons():
-        if (KEEPGATE, case) in bursts and against in bursts:
-            pairs = zip(bursts[KEEPGATE, case], bursts[against], strict=True)
-            ratios = [getattr(ours, figure) / getattr(theirs, figure) for ours, theirs in pairs]
-            ratio = median(ratios)
-            print(
-                f"| {figure}: {_name((KEEPGATE, case))} | {_name(against)} | {ratio:.2f} "
-                f"({min(ratios):.2f}–{max(ratios):.2f}) {_verdict(figure, ratio, target)}"
-            )
+    print_rates({_name(trial): rounds for trial, rounds in bursts.items()})
+    print(f"\n{RATIO_HEADING}")
+    for ours, figure, theirs, target in _comparisons():
+        if ours in bursts and theirs in bursts:
+            cells = ratio_cells(figure, bursts[ours], bursts[theirs], target)
+            print(f"| {figure}: {_name(ours)} | {_name(theirs)} | {cells}")
     for name, by_server in sizes.items():
         ours = by_server.pop(KEEPGATE)
         for server, theirs in by_server.items():
@@ -159,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("mlserver", type=Path, nargs="?", help=f"MLServer's environment; {TUNED} is beside it")
     add("--baseline", type=Path, metavar="EXECUTABLE", help="another build's keepgate command")
-    rivals = (BASELINE, *MLSERVERS, *FLOORS)
+    rivals = (BASELINE, *MLSERVERS, FOUR, *FLOORS)
     add("--against", nargs="+", choices=rivals, help="default: all that the arguments locate")
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
     add("--rounds", type=int, default=15)
@@ -174,7 +152,7 @@ def _rivals(
     homes = {BASELINE: args.baseline} if args.baseline else {}
     if args.mlserver:
         homes |= {MLSERVER: args.mlserver, TUNED: args.mlserver.absolute().with_name(TUNED)}
-    rivals = args.against or [*homes, *FLOORS]
+    rivals = args.against or [*homes, FOUR, *FLOORS]
     if BASELINE in rivals and not (args.baseline and args.baseline.is_file()):
         parser.error("--baseline must name another build's executable, such as VENV/bin/keepgate")
     for name in set(rivals) & set(MLSERVERS):
