@@ -60,8 +60,15 @@ class Coded:
         return self.apply(lambda value: value is not None)
 
 
+def _is_constant(column: Column) -> bool:
+    """Many of an export's columns are. The sample spares most others the full comparison."""
+    return len(column) > 1 and all((part == column[:1]).all() for part in (column[::1000], column))
+
+
 def factorize(cells: list[Any] | Column) -> Coded:
     """Number hashable values in their order of appearance."""
+    if not isinstance(cells, list) and _is_constant(cells):
+        return Coded(cells[:1].tolist(), np.zeros(len(cells), np.intp))
     index: dict[Any, int] = defaultdict(count().__next__)
     codes = np.empty(len(cells), np.intp)
     for start in range(0, len(cells), _BLOCK_ROWS):
@@ -115,6 +122,8 @@ def numbers(table: Table, name: str, parse: Callable[[str], float] = parse_numbe
         raise table.error(0, f"{name} holds several numbers; give one for each row")
     if not is_text(column):
         return column.astype(np.float64)
+    if _is_constant(column):
+        return np.repeat(numbers(table.take(np.arange(1)), name, parse), len(column))
     if name != "confidence":
         _refuse_thousands(table, name, column)
     with suppress(ValueError):

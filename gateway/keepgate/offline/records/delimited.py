@@ -2,19 +2,23 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import TextIO
+from os import SEEK_CUR
+from typing import IO, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.errors import RequestError
+from keepgate.offline.records.regular_rows import split_regular
 from keepgate.offline.records.table import TEXT, Column, Interest, Table, column_name, stack_blocks
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
 _BLOCK_CELLS = 30_000
+_BLOCK_BYTES = 2**20
 _NEWLINE = re.compile(r"\r\n|\r|\n")
 
 
@@ -86,7 +90,7 @@ def _fit(name: str, line: int, row: list[str], width: int, named: int) -> list[s
     return (row + [""] * width)[:width]
 
 
-def _trimmed(cells: tuple[str, ...]) -> Column:
+def _trimmed(cells: Sequence[str]) -> Column:
     """Padding is dropped, except after the apostrophe that marks a cell as literal."""
     column, joined = np.array(cells, dtype=TEXT), "".join(cells)
     if joined.split(maxsplit=1) == [joined]:
@@ -121,25 +125,54 @@ def _rows_that_are(columns: Mapping[str, Column], cells: Sequence[str]) -> NDArr
     return same
 
 
+def _regular_blocks(
+    utf8: IO[bytes], titles: str, delimiter: str, names: list[str]
+) -> Iterator[dict[str, Column]]:
+    """The named columns after the `titles`, up to the first block of lines that is not regular."""
+    utf8.seek(0)
+    marked = utf8.read(len(BOM_UTF8)) == BOM_UTF8
+    utf8.seek(marked * len(BOM_UTF8) + len(titles.encode()))
+    wanted = [index for index, column in enumerate(names) if column]
+    while data := utf8.read(_BLOCK_BYTES) + utf8.readline():
+        if not (found := split_regular(data, delimiter, len(names), wanted)):
+            utf8.seek(-len(data), SEEK_CUR)
+            return
+        yield {names[i]: _trimmed(c) if isinstance(c, list) else c for i, c in found.items()}
+
+
+def _blocks(
+    name: str, stream: TextIO, titles: list[str], delimiter: str, names: list[str], named: int
+) -> Iterator[tuple[NDArray[np.int64], dict[str, Column]]]:
+    """The named columns, with each row's line. The `csv` module reads what is not regular."""
+    width, skipped = len(names), len(titles)
+    if stream.encoding == "utf_8_sig":
+        for columns in _regular_blocks(stream.buffer, "".join(titles), delimiter, names):
+            count = len(next(iter(columns.values())))
+            yield skipped + 1 + np.arange(count), columns
+            skipped += count
+        if not stream.buffer.read(1):
+            return
+    for lines, rows in _batches(name, stream, delimiter, skipped, 1 + _BLOCK_CELLS // width):
+        if set(map(len, rows)) != {width}:
+            pairs = zip(lines.tolist(), rows, strict=True)
+            rows = [r if len(r) == width else _fit(name, n, r, width, named) for n, r in pairs]
+        cells = zip(names, zip(*rows, strict=True), strict=True)
+        yield lines, {column: _trimmed(texts) for column, texts in cells if column}
+
+
 def read_delimited(name: str, stream: TextIO, interest: Interest) -> Table:
     """Read a seekable stream. Titles above the header and empty rows are skipped."""
     opening = list(islice(stream, _HEADER_SEARCH_LINES))
     skipped, delimiter = _find_header(opening, interest.known)
     _, (header,) = next(_batches(name, stream, delimiter, skipped, 1))
     names = _column_names(name, skipped + 1, header, interest.known)
-    width = len(names)
     named = max(index for index, column in enumerate(names) if column) + 1
     unused = interest.unused(names)
     names = ["" if column in unused else column for column in names]
     titles = [cell.strip() for cell, column in zip(header, names, strict=True) if column]
 
     blocks, numbers = [], []
-    for lines, rows in _batches(name, stream, delimiter, skipped, 1 + _BLOCK_CELLS // width):
-        if set(map(len, rows)) != {width}:
-            pairs = zip(lines.tolist(), rows, strict=True)
-            rows = [r if len(r) == width else _fit(name, n, r, width, named) for n, r in pairs]
-        cells = zip(names, zip(*rows, strict=True), strict=True)
-        columns = {column: _trimmed(texts) for column, texts in cells if column}
+    for lines, columns in _blocks(name, stream, opening[:skipped], delimiter, names, named):
         # The header comes first, and again wherever two files were joined end to end.
         data = ~(_rows_that_are(columns, titles) | _rows_that_are(columns, [""] * len(titles)))
         data &= lines > skipped + 1

@@ -1,5 +1,6 @@
 """Opening a CSV, JSON Lines or NPZ file as a Table. The content decides the format."""
 
+import codecs
 import gc
 import gzip
 import io
@@ -170,6 +171,16 @@ def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
     return Table(((name, "row"),), columns, np.arange(1, rows + 1))
 
 
+def _encoding(stream: IO[bytes]) -> str:
+    """Only a file that is not UTF-8 is read whole for this."""
+    with suppress(UnicodeError):
+        for _ in codecs.iterdecode(iter(lambda: stream.read(2**18), b""), "utf_8"):
+            pass
+        return "utf_8_sig"
+    stream.seek(0)
+    return match_text(stream.read()).encoding
+
+
 def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
     start = stream.read(4096)
     stream.seek(0)
@@ -180,8 +191,7 @@ def _read(name: str, stream: IO[bytes], interest: Interest) -> Table:
     for mark, kind in _OTHER_FORMATS.items():
         if start.startswith(mark):
             raise RequestError(f"{name} is {kind}; save the rows as CSV, JSON Lines or NPZ")
-    # Only the encoding is kept, so that a large file is not held in memory while it is parsed.
-    encoding = match_text(stream.read()).encoding.replace("utf_8", "utf_8_sig")
+    encoding = _encoding(stream)
     stream.seek(0)
     with io.TextIOWrapper(stream, encoding=encoding, newline="") as text:
         opening = "".join(text.read(65536).split())

@@ -66,7 +66,7 @@ def join_columns(parts: Sequence[Column | int]) -> Column:
     """Stack the parts of one column. A number stands for that many empty cells."""
     arrays = [part for part in parts if not isinstance(part, int)]
     if len(parts) == len(arrays) == 1:
-        return arrays[0]
+        return np.require(arrays[0], requirements="W")
     kinds = {(array.dtype.kind, array.shape[1:]) for array in arrays}
     if len(kinds) == 1:
         kind, shape = kinds.pop()

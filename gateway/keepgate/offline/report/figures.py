@@ -34,7 +34,7 @@ class Answers:
     def __len__(self) -> int:
         return len(self.confidence)
 
-    def take(self, rows: Bools | NDArray[np.intp]) -> "Answers":
+    def take(self, rows: Bools | NDArray[np.intp] | slice) -> "Answers":
         cloud = None if self.cloud_correct is None else self.cloud_correct[rows]
         episode = None if self.episode is None else self.episode[rows]
         return Answers(self.confidence[rows], self.correct[rows], self.weight[rows], cloud, episode)
@@ -158,12 +158,14 @@ def _scan(answers: Answers) -> list[ScanPoint]:
     )
     escalated = np.minimum(np.cumsum(np.bincount(steps, weight, STEPS + 2)) / total, 1)
     cloud_right = _cloud_right(answers, steps)
+    # In this order, what a threshold keeps comes first.
+    ranked = answers.take(np.argsort(-steps.astype(np.int8), kind="stable"))
     points = []
     for i, threshold in enumerate(THRESHOLDS.tolist()):
         error = low = high = math.nan
         if rows[i]:
             error = wrong_mass[i] / mass[i]
-            kept = answers.take(steps > i)
+            kept = ranked.take(slice(int(rows[i])))
             low, high = Tally.of(kept.correct, kept.weight, kept.episode).interval
         overall = float((mass[i] - wrong_mass[i] + cloud_right[i]) / total)
         share = float(escalated[i]) if rows[i] else 1.0
