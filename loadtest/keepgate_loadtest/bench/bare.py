@@ -24,9 +24,8 @@ class Bare:
         self._session = onnxruntime.InferenceSession(model, options)
         self._input = self._session.get_inputs()[0].name
         self._mean, self._std = (np.array(x, np.float32)[:, None, None] for x in (MEAN, STD))
-        self._tokenizer: Any = tokenizer and Tokenizer.from_file(tokenizer)
-        if hasattr(self._tokenizer, "compile"):
-            self._tokenizer = self._tokenizer.compile()
+        loaded: Any = Tokenizer.from_file(tokenizer) if tokenizer else None
+        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
 
     def scores(self, example: str) -> Any:
         feed = self._text(example) if self._tokenizer else self._photo(example)
