@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import gammaln, logsumexp
 
 from keepgate_calibrators.checks import Bools
 from keepgate_calibrators.episodes import Codes, episode_totals
@@ -64,11 +64,18 @@ def chance_of_worse(worse: Tally, better: Tally) -> float:
     rows, others, all_wrong = wrong + right, other_wrong + other_right, wrong + other_wrong
     here = np.arange(wrong, min(rows, all_wrong) + 1)
     ways = _log_choose(rows, here) + _log_choose(others, all_wrong - here)
-    return min(1.0, math.exp(logsumexp(ways) - float(_log_choose(rows + others, all_wrong))))
+    return min(
+        1.0, math.exp(scipy.special.logsumexp(ways) - float(_log_choose(rows + others, all_wrong)))
+    )
 
 
 def _log_choose(n: int, k: NDArray[np.int_] | int) -> Floats:
-    return np.asarray(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1), dtype=np.float64)
+    return np.asarray(
+        scipy.special.gammaln(n + 1)
+        - scipy.special.gammaln(k + 1)
+        - scipy.special.gammaln(n - k + 1),
+        dtype=np.float64,
+    )
 
 
 def holm(p_values: list[float]) -> list[float]:

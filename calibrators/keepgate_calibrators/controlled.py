@@ -14,7 +14,7 @@ therefore keeps it on target (Angelopoulos et al. 2023). A useless proxy gets a 
 import math
 
 import numpy as np
-from scipy.special import betaincinv
+import scipy
 
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.scores import Floats
@@ -91,6 +91,6 @@ def _labels_for(rate: float, high: float) -> float:
     few, many = 0.1, _MOST_LABELS
     while many > few * (1 + 1e-6):
         labels = math.sqrt(few * many)
-        enough = betaincinv(labels * rate + 1, labels * (1 - rate), 0.975) <= high
+        enough = scipy.special.betaincinv(labels * rate + 1, labels * (1 - rate), 0.975) <= high
         few, many = (few, labels) if enough else (labels, many)
     return many

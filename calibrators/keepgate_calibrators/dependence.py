@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable
 from itertools import islice
 
-from scipy.special import bdtr, pdtrc
+import scipy
 
 NEAR = 4
 """An input is "in a row" with this many before it, so that a few sources may take turns."""
@@ -43,7 +43,7 @@ def repeats_in_a_row(rows: float, near: float, far: float) -> bool:
         return False
     # Rows that match both ways say nothing, and there are at least this many.
     both = max(0, near + far - round(rows))
-    return bool(bdtr(far - both, near + far - 2 * both, 0.5) < _CHANCE)
+    return bool(scipy.special.bdtr(far - both, near + far - 2 * both, 0.5) < _CHANCE)
 
 
 def errors_in_runs(rows: float, wrong: float, after_wrong: float) -> bool:
@@ -59,4 +59,4 @@ def beyond_chance(pairs: float, expected: float, wrong: float) -> bool:
     if pairs - expected < max(1, _LEAST_EFFECT * (wrong - expected)):
         return False
     # Under a shuffle the count is hypergeometric, and a Poisson tail is wider than that.
-    return bool(pdtrc(round(pairs) - 1, expected) < _CHANCE)
+    return bool(scipy.special.pdtrc(round(pairs) - 1, expected) < _CHANCE)

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, gammaln, ndtri, xlog1py, xlogy
 
 from keepgate_calibrators.scores import Floats
 
@@ -47,7 +47,7 @@ def _upper_share(
     if rest[0] == 0:
         return 1.0
     mass, squares = part[0] + max_weight, part[1] + max_weight**2
-    share = float(betaincinv(mass**2 / squares, rest[0] ** 2 / rest[1], 1 - tail))
+    share = float(scipy.special.betaincinv(mass**2 / squares, rest[0] ** 2 / rest[1], 1 - tail))
     scaled = share * squares / mass
     return scaled / (scaled + (1 - share) * rest[1] / rest[0])
 
@@ -66,7 +66,7 @@ def noise_limit(
         return mean
     # A sum of absolute gaps is skewed; Wilson and Hilferty's cube gives a gamma's quantile.
     spread = variance / (9 * mean**2)
-    return mean * max(1 - spread + float(ndtri(level)) * math.sqrt(spread), 1) ** 3
+    return mean * max(1 - spread + float(scipy.special.ndtri(level)) * math.sqrt(spread), 1) ** 3
 
 
 def _noise(sum_w: ArrayLike, sum_w2: ArrayLike, sum_w_confidence: ArrayLike) -> tuple[float, float]:
@@ -90,6 +90,16 @@ def _binomial_deviation(rows: Floats, chance: Floats) -> Floats:
     """De Moivre's closed form for E|X − np|; the normal limit is too high for sparse bins."""
     rare = np.minimum(chance, 1 - chance)
     k = np.floor(rows * rare) + 1
-    log_choose = gammaln(rows + 1) - gammaln(k + 1) - gammaln(rows - k + 1)
-    deviation: Floats = 2 * k * np.exp(log_choose + xlogy(k, rare) + xlog1py(rows - k + 1, -rare))
+    log_choose = (
+        scipy.special.gammaln(rows + 1)
+        - scipy.special.gammaln(k + 1)
+        - scipy.special.gammaln(rows - k + 1)
+    )
+    deviation: Floats = (
+        2
+        * k
+        * np.exp(
+            log_choose + scipy.special.xlogy(k, rare) + scipy.special.xlog1py(rows - k + 1, -rare)
+        )
+    )
     return deviation

@@ -61,6 +61,15 @@ def test_power_durability_syncs_every_commit(path, durability, synchronous):
     assert sql(path, "PRAGMA journal_mode") == [("wal",)]
 
 
+def test_upkeep_moves_the_log_into_the_file_so_that_no_commit_has_to(path, tmp_path):
+    ledger, copy = sqlite_ledger(path), tmp_path / "without its log.db"
+    for done in (300, 600):
+        ledger.append([decision() for _ in range(300)])
+        ledger._database.tend()
+        copy.write_bytes(path.read_bytes())
+        assert sql(copy, "SELECT count(*) FROM keepgate_decisions") == [(done,)]
+
+
 def test_a_path_that_cannot_be_used_is_a_config_error(tmp_path):
     with pytest.raises(ConfigError, match=r"check ledger\.url"):
         sqlite_ledger(tmp_path)

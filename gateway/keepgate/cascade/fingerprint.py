@@ -10,7 +10,8 @@ from keepgate.core.errors import RequestError
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import to_body
 
-_BYTES_READ, _ITEMS_READ = 8192, 32
+_BYTES_READ, _ITEMS_READ = 4096, 32
+"""Over 5 KiB, zlib would give up the GIL in the middle of a batch."""
 _MASK = 0xFFFF
 """So few bits that countless inputs share each value."""
 

@@ -16,6 +16,7 @@ from keepgate.app.served import Served
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import KeepgateError
 from keepgate.core.memory import give_back_large_blocks
+from keepgate.core.threads import shorten_turns
 from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
 from keepgate.http.router import Route
@@ -85,6 +86,7 @@ async def open_server(
         # At the default of 700, each pass walks the inputs of the requests in flight, to no end.
         gc.set_threshold(50_000)
         give_back_large_blocks()
+        shorten_turns()
         yield server
     finally:
         sweeping.cancel()

@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import os
 import queue
-import sys
 import threading
 import time
 from collections import deque
@@ -17,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from keepgate.core.decision import Decision
 from keepgate.core.errors import Unavailable
+from keepgate.core.threads import give_way
 from keepgate.ledger import codec
 from keepgate.ledger.database import Unstorable
 from keepgate.ledger.protocol import DecisionWriter
@@ -128,11 +127,8 @@ class Recorder:
             log.error("stopping with %d decisions unrecorded: %s", left, self.problem)
 
     def _work(self) -> None:
-        if sys.platform == "linux":
-            # When woken, this thread lets the event loop finish its turn: cutting in would only
-            # bounce off the GIL, and make for smaller groups.
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # Cutting in would only bounce off the GIL, and make for smaller groups.
+        give_way()
         running = True
         while running:
             running = self._wakeups.get()

@@ -36,6 +36,7 @@ _DIALECT = Dialect(
     has_meta_table="SELECT 1 FROM sqlite_master WHERE name = 'keepgate_meta'",
 )
 _FAILURES = (sqlite3.Error, OSError)
+_ROWS_PER_CHECKPOINT = 200
 
 
 def _code(error: BaseException) -> int:
@@ -76,6 +77,7 @@ class SqliteDatabase:
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
         self._next_scrub = 0.0
+        self._checkpointed_rows = 0
         self._closed = False
         try:
             self._connect()
@@ -140,13 +142,16 @@ class SqliteDatabase:
     def tend(self) -> FullDisk | None:
         if self._in_memory:
             return None
-        roomy = self._reserve.fill()
+        roomy, due = self._reserve.fill(), self._prepare_checkpoint()
         with self._write_lock:
             try:
                 writer = self._live_writer((LOG, INDEX))
                 if roomy and self._full_since is not None:
                     self._full_since = None
                     self._fit_to_disk(writer)
+                if due:
+                    writer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                    self._checkpointed_rows = writer.total_changes
             except _FAILURES as error:
                 raise self._failed(error) from error
             if self._full_since is None:
@@ -159,6 +164,21 @@ class SqliteDatabase:
     def close(self) -> None:
         self._closed = True
         self._disconnect()
+
+    def _prepare_checkpoint(self) -> bool:
+        """Whether one is due. Left to SQLite, a commit would wait for the whole log to be flushed.
+
+        The writer makes it, under its lock: before SQLite 3.51.3, a checkpoint on another
+        connection can race with a commit, and lose it.
+        """
+        with self._write_lock:
+            rows = 0 if self._writer is None else self._writer.total_changes
+        if 0 <= rows - self._checkpointed_rows < _ROWS_PER_CHECKPOINT:
+            return False
+        # The second flush takes what came during the first.
+        self._files.flush_log()
+        self._files.flush_log()
+        return True
 
     def _live_writer(self, companions: Sequence[str] = (LOG,)) -> sqlite3.Connection:
         """SQLite would go on committing to a deleted file, so look before every write."""

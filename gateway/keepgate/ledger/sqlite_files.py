@@ -21,6 +21,11 @@ class Files:
         """The file of this name is no longer the one that is open."""
         return self._inode(suffix) != self._opened[suffix]
 
+    def flush_log(self) -> None:
+        """Only the log may be opened here: closing another file would drop SQLite's locks on it."""
+        with suppress(OSError), Path(self._name + LOG).open("r+b") as file:
+            os.fsync(file)
+
     def set_aside(self, suffixes: Sequence[str], why: str) -> str:
         kept = f"{self._name}.{why}-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
         for suffix in suffixes:

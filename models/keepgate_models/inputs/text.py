@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from keepgate_models.inputs.numeric import Feed, NumericInput, unwrap
@@ -63,7 +64,10 @@ class TextInput(NumericInput):
         encoding = self._encode([as_text(text, "input")[:limit] for text in texts])
         if not encoding.ids:
             raise InputError("input has no tokens; send some text")
-        return super().read({name: getattr(encoding, f) for name, f in self._fields.items()})
+        return {
+            name: np.array([getattr(encoding, field)], self.tensors[name].dtype)
+            for name, field in self._fields.items()
+        }
 
     def samples(self) -> list[Feed]:
         return [self.read(text) for text in ("it is good", "it is bad", "it is here")]

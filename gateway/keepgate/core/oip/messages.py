@@ -16,8 +16,7 @@ class Tensor(Struct, omit_defaults=True, gc=False):
     shape: Shape
     parameters: dict[str, Any] | None = None
     data: Raw = Raw()
-    """Parsed only once its datatype is known. Empty for a binary tensor. In a tensor that is being
-    sent, it holds the values themselves."""
+    """JSON text, parsed only once its datatype is known. Empty for a binary tensor."""
 
 
 class RequestedOutput(Struct, omit_defaults=True, gc=False):

@@ -179,11 +179,11 @@ def write_tensor(name: str, values: Array, binary: list[bytes] | None) -> Tensor
 
 
 def write_values(
-    name: str, datatype: str, shape: list[int], values: Any, binary: list[bytes] | None
+    name: str, datatype: str, shape: list[int], values: list[Any], binary: list[bytes] | None
 ) -> Tensor:
-    """The same from a flat list. In JSON it stands as it is, to be encoded with the message."""
+    """The same from a flat list."""
     if binary is None:
-        return Tensor(name, datatype, shape, None, values)
+        return Tensor(name, datatype, shape, None, msgspec.Raw(msgspec.json.encode(values)))
     if datatype == "BYTES":
         encoded = [value if type(value) is bytes else value.encode() for value in values]
         binary.append(b"".join([_LENGTH.pack(len(value)) + value for value in encoded]))

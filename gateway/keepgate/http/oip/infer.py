@@ -38,16 +38,14 @@ _REQUEST = Parser[InferRequest](
 _OPTIONS = Parser[PredictRequest](
     PredictRequest, '"parameters": {"slice": "a", "local_only": true}'
 )
-_COLUMNS = {name: column for column, name in enumerate(served.GATEWAY_OUTPUTS)}
-_DATATYPES = tuple(served.GATEWAY_OUTPUTS.values())
 _OPTION_NAMES = ("key", "slice", "episode", "local_only")
 
 
 class _Output(NamedTuple):
     name: str
     binary: bool
-    column: int | None = None
-    """Its place among the gateway's outputs; None for one of the model's own."""
+    ours: served.GatewayOutput | None = None
+    """None for one of the model's own."""
 
 
 async def infer(service: Service, call: Call) -> Answer:
@@ -64,14 +62,14 @@ async def infer(service: Service, call: Call) -> Answer:
             f"row {error.index} (a shape's first dimension counts the rows): {error.problem}"
         ) from None
 
-    replies = list(map(reply_to, decisions))
-    columns, shape = list(zip(*map(served.gateway_values, replies), strict=True)), [len(rows)]
+    replies, shape = list(map(reply_to, decisions)), [len(rows)]
     response = InferResponse([], name, request.id)
     binary: list[bytes] = []
-    for output, as_binary, column in wanted:
+    for output, as_binary, ours in wanted:
         sink = binary if as_binary else None
-        if column is not None:
-            tensor = write_values(output, _DATATYPES[column], shape, columns[column], sink)
+        if ours is not None:
+            column = list(map(ours.value_of, replies))
+            tensor = write_values(output, ours.datatype, shape, column, sink)
         elif (values := _stack(own_rows, replies, output)) is not None:
             tensor = write_tensor(output, values, sink)
         else:
@@ -127,8 +125,9 @@ def _wanted_outputs(request: InferRequest, model: LoadedModel) -> tuple[Sequence
     wanted = {}
     for output in request.outputs:
         name, parameters = output.name, output.parameters or {}
-        column = None if name in own_names else _COLUMNS.get(name.removeprefix(served.PREFIX))
-        if name not in own_names and column is None:
+        bare_name = name.removeprefix(served.PREFIX)
+        ours = None if name in own_names else served.GATEWAY_OUTPUTS.get(bare_name)
+        if name not in own_names and ours is None:
             known = ", ".join(each.name for each in _every_output(own_names, binary))
             raise RequestError(f"there is no output {reprlib.repr(name)}; use any of {known}")
         if parameters.get("classification") or "shared_memory_region" in parameters:
@@ -136,15 +135,15 @@ def _wanted_outputs(request: InferRequest, model: LoadedModel) -> tuple[Sequence
                 "the classification and shared memory extensions are not supported; "
                 "ask for the output `prediction`, in the reply"
             )
-        wanted[name] = _Output(name, parameters.get("binary_data", binary) is True, column)
+        wanted[name] = _Output(name, parameters.get("binary_data", binary) is True, ours)
     return list(wanted.values()), not wanted.keys().isdisjoint(own_names)
 
 
 @lru_cache(maxsize=8)
 def _every_output(own_names: tuple[str, ...], binary: bool) -> Sequence[_Output]:
-    ours = enumerate(served.gateway_output_names(own_names))
+    ours = zip(served.gateway_output_names(own_names), served.GATEWAY_OUTPUTS.values(), strict=True)
     return [_Output(name, binary) for name in own_names] + [
-        _Output(name, binary, column) for column, name in ours
+        _Output(name, binary, output) for name, output in ours
     ]
 
 

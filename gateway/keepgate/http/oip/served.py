@@ -1,8 +1,9 @@
 """A cascade seen as a model: its name, its inputs and its outputs."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from keepgate.app.service import Service
 from keepgate.cascade.setup import Setup
@@ -17,21 +18,27 @@ PREFIX = "keepgate_"
 """Names a gateway's output even where the model has one of the same name."""
 
 
+class GatewayOutput(NamedTuple):
+    datatype: str
+    value_of: Callable[[Reply], Any]
+
+
+def _prediction(reply: Reply) -> str:
+    return "" if reply.prediction is None else class_name(reply.prediction)
+
+
+def _confidence(reply: Reply) -> float:
+    return math.nan if reply.confidence is None else reply.confidence
+
+
 GATEWAY_OUTPUTS = {
-    "prediction": "BYTES",
-    "confidence": "FP64",
-    "outcome": "BYTES",
-    "reason": "BYTES",
-    "decision_id": "BYTES",
-    "review": "BOOL",
+    "prediction": GatewayOutput("BYTES", _prediction),
+    "confidence": GatewayOutput("FP64", _confidence),
+    "outcome": GatewayOutput("BYTES", attrgetter("outcome")),
+    "reason": GatewayOutput("BYTES", attrgetter("reason")),
+    "decision_id": GatewayOutput("BYTES", attrgetter("id")),
+    "review": GatewayOutput("BOOL", attrgetter("review")),
 }
-
-
-def gateway_values(reply: Reply) -> tuple[Any, ...]:
-    """In the order of GATEWAY_OUTPUTS."""
-    confidence = math.nan if reply.confidence is None else reply.confidence
-    text = "" if reply.prediction is None else class_name(reply.prediction)
-    return text, confidence, reply.outcome, reply.reason, reply.id, reply.review
 
 
 def find_model(service: Service, name: str) -> tuple[Setup, LoadedModel]:
@@ -64,6 +71,6 @@ def describe_outputs(model: LoadedModel) -> list[TensorMetadata]:
     own = [_batched(model, info) for info in model.outputs]
     names = gateway_output_names([tensor.name for tensor in own])
     return own + [
-        TensorMetadata(name, datatype, [-1])
-        for name, datatype in zip(names, GATEWAY_OUTPUTS.values(), strict=True)
+        TensorMetadata(name, output.datatype, [-1])
+        for name, output in zip(names, GATEWAY_OUTPUTS.values(), strict=True)
     ]

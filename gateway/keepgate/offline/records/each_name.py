@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
@@ -56,7 +56,7 @@ def apply_scores(table: Table, kind: AnswerKind) -> Table:
     if source is None or not kind.scores_each_name:
         return table
     scores = cells.vectors(table, source).astype(np.float64)
-    scores = expit(scores) if source == "logits" else fractions(table, source, scores)
+    scores = scipy.special.expit(scores) if source == "logits" else fractions(table, source, scores)
     names = list(kind.known_names) or [str(at) for at in range(scores.shape[1])]
     if len(names) != scores.shape[1]:
         raise table.error(
