@@ -117,7 +117,7 @@ def _require_same_answers(url: str, model: bare.Bare, examples: Sequence[str]) -
 def _measure(
     case: Case, mlserver: Path | None, rounds: int, pinned: Launcher
 ) -> dict[str, list[Burst]]:
-    tokenizer = case.tokenizer and str(case.tokenizer)
+    tokenizer = str(case.tokenizer) if case.tokenizer else None
     model = bare.Bare(str(case.model), tokenizer)
     with TemporaryDirectory() as name, ExitStack() as stack:
         gateway = stack.enter_context(ChildGateway(_config(case, Path(name)), launcher=pinned))

@@ -118,10 +118,10 @@ def _interleave(
 def _report(bursts: dict[Trial, list[Burst]], sizes: dict[str, dict[str, int]]) -> None:
     print_rates({_name(trial): rounds for trial, rounds in bursts.items()})
     print(f"\n{RATIO_HEADING}")
-    for ours, figure, theirs, target in _comparisons():
-        if ours in bursts and theirs in bursts:
-            cells = ratio_cells(figure, bursts[ours], bursts[theirs], target)
-            print(f"| {figure}: {_name(ours)} | {_name(theirs)} | {cells}")
+    for trial, figure, rival, target in _comparisons():
+        if trial in bursts and rival in bursts:
+            cells = ratio_cells(figure, bursts[trial], bursts[rival], target)
+            print(f"| {figure}: {_name(trial)} | {_name(rival)} | {cells}")
     for name, by_server in sizes.items():
         ours = by_server.pop(KEEPGATE)
         for server, theirs in by_server.items():
