@@ -12,6 +12,7 @@ from keepgate_loadtest.studies import fleet_guard as study
 from keepgate_models.bundled import model_path
 from support.fleet import fleet
 from support.gateway import write_config
+from support.postgres import Postgres
 
 pytest.importorskip("cryptography")
 
@@ -153,6 +154,30 @@ async def test_a_device_goes_by_its_own_key_whatever_the_hub_says(desk):
     shown = await desk.settle()
     assert shown["state"] == "stopped" and "signature" in shown["message"]
     assert device.path.read_bytes() == before
+
+
+@pytest.mark.slow
+async def test_replicas_on_postgresql_share_a_rollout(tmp_path, capsys):
+    with Postgres() as postgres:
+        config = {"guard": {"limit": 0.05}, "ledger": {"url": postgres.new_database()}}
+        async with fleet(tmp_path / "1", config) as first, fleet(tmp_path / "2", config) as second:
+            desks = [Desk(rig, tmp_path, capsys) for rig in (first, second)]
+
+            async def settle():
+                for each in desks:
+                    await each.settle()
+                return [(await each.rig.get("/v1/fleet"))["rollouts"][0] for each in desks]
+
+            for each, name in zip(desks, "ab", strict=True):
+                await each.device(name)
+            desks[0].start(0.7)
+            await settle()
+            [canary] = [device for each in desks for device in each.having(0.7)]
+            await answer(canary, 120)
+            assert [(s["stage"], s["devices"]) for s in await settle()] == [(3, 2)] * 2
+            [other] = {*first.devices, *second.devices} - {canary}
+            await answer(other, 5, wrong=15)
+            assert [(s["state"], s["devices"]) for s in await settle()] == [("stopped", 0)] * 2
 
 
 def test_a_stage_that_proves_nothing_in_time_stops():

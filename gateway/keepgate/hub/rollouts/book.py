@@ -30,6 +30,11 @@ class Book(msgspec.Struct):
         found = (each for each in reversed(self.rollouts) if each.cascade == cascade)
         return next((each for each in found if each.state in states), None)
 
+    def current(self, cascade: str) -> Rollout | None:
+        """None also once withdrawals have gone back past the bundles that are still stored."""
+        found = self.latest(cascade, "complete")
+        return found if found and found.bundle in self.files else None
+
     def last_try(self, bundle: str | None) -> Rollout | None:
         return next((each for each in reversed(self.rollouts) if each.bundle == bundle), None)
 
@@ -65,7 +70,7 @@ def describe(book: Book, devices: Mapping[str, Device], most: int) -> list[dict[
                 "bundle": each.bundle,
                 "cascade": each.cascade,
                 "state": each.state,
-                "current": each is book.latest(each.cascade, "complete"),
+                "current": each is book.current(each.cascade),
                 "started": each.started,
                 "since": each.since,
                 "stage": each.stage + 1,
@@ -183,7 +188,7 @@ def _check_start(book: Book, new: Rollout, again: bool) -> None:
             f"bundle {running.bundle} is being rolled out to {new.cascade}; wait for it, or run "
             "`keepgate rollout stop`"
         )
-    current = book.latest(new.cascade, "complete")
+    current = book.current(new.cascade)
     if current and (current.bundle, current.key) == (new.bundle, new.key):
         raise RequestError(f"bundle {new.bundle} is the current one already")
     if (tried := book.last_try(new.bundle)) and tried.state == "stopped" and not again:

@@ -136,7 +136,7 @@ class Rollouts(Extension):
         book = self.book
         wanted = book.latest(cascade, "running")
         if wanted is None or device not in self._offered.get(wanted.offer, ()):
-            wanted = book.latest(cascade, "complete")
+            wanted = book.current(cascade)
         if wanted is not None and wanted.bundle == status.in_force:
             return None
         # A bundle that the book does not know is left alone: the hub may have lost its ledger.
