@@ -194,3 +194,28 @@ async def test_devices_that_differ_are_no_sign_of_bursts(rig):
         await device.sync()
     stats = await rig.get("/v1/stats")
     assert "bursts" not in [each["code"] for each in stats["warnings"]]
+
+
+BOX = {"label": "person", "score": 0.9, "box": [0, 0, 10, 10]}
+
+
+@pytest.mark.parametrize(
+    ("edge", "answer", "right", "wrong"),
+    [
+        ({"task": "text"}, "Paris.", "paris", "Rome"),
+        ({"task": "labels", "labels": ["a", "b"]}, ["a", "b"], ["b", "a"], ["a"]),
+        ({"task": "boxes", "boxes": {"question": "count"}}, [BOX], [BOX], [BOX, BOX]),
+        ({"task": "tools"}, [{"name": "a"}], [{"name": "a", "arguments": {}}], []),
+    ],
+)
+async def test_the_hub_judges_built_in_kinds_as_the_device_does(rig, edge, answer, right, wrong):
+    device = await rig.device("a", edge=edge)
+    made = await device.decide(2, prediction=answer)
+    await device.sync()
+    assert (await rig.post("/dashboard/review", {"reviewer": "r"}))["item"]["form"] != "json"
+    given = [{"id": made[0].id, "label": right}, {"id": made[1].id, "label": wrong}]
+    assert await rig.post("/v1/feedback", given) == {"accepted": 2}
+    at_once = [rig.hub.ledger.get(each.id).judgement for each in made]
+    assert [each.grade.correct for each in at_once] == [True, False]
+    await device.sync()
+    assert [on_both(rig, device, each).judgement for each in made] == at_once

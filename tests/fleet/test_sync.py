@@ -9,12 +9,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from keepgate.config.hub import HubSettings
 from keepgate.core.messages import FeedbackRequest, PredictRequest
 from keepgate.hub import arrivals
 from keepgate.ledger.retention import prune
 from keepgate.ledger.settings import LedgerSettings
 from keepgate.sync import uplink
-from keepgate.sync.line import HubTrouble
+from keepgate.sync.line import HubTrouble, read_key
 from support.decisions import decision, finish_audits
 from support.fleet import fleet
 
@@ -284,3 +285,25 @@ async def test_a_ledger_of_the_first_release_is_backfilled(rig):
     theirs = {id: (d.label, d.judgement) for id, d in stored(device.service.ledger).items()}
     assert {d.id: (d.label, d.judgement) for d in rig.hub.ledger.scan()} == theirs
     assert any(label for label, _ in theirs.values())
+
+
+async def test_by_size_even_labelled_rows_that_the_hub_has_go_before_unsent_ones(rig):
+    device = await rig.device("a")
+    ledger, now, large = device.service.ledger, time.time(), b"1" * 20_000
+    ledger.append(
+        [decision(time=now - 9, input=large, label="cat", label_time=now) for _ in range(40)]
+    )
+    await device.sync()
+    ledger.append(unsent := [decision(time=now, input=large) for _ in range(30)])
+    while prune(
+        ledger, LedgerSettings(max_size=1_000_000), now, device.service.uplink.unsent_since()
+    ):
+        pass
+    left = [each.id for each in ledger.scan()]
+    assert len(left) < 50 and left[-30:] == [each.id for each in unsent]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_is_read_however_it_was_saved(tmp_path, encoding):
+    (file := tmp_path / "hub.key").write_bytes(f"{'ab12' * 12}\r\n".encode(encoding))
+    assert read_key(HubSettings(url="http://127.0.0.1", device="a", key_file=file)) == "ab12" * 12

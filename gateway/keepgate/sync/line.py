@@ -10,6 +10,7 @@ from keepgate.cloud.settings import HEADER_TEXT
 from keepgate.cloud.transport import AiohttpTransport
 from keepgate.config.hub import HubSettings
 from keepgate.core.errors import ConfigError, KeepgateError
+from keepgate_models.text import decode_text
 
 MAX_REPLY_BYTES = 2**30
 
@@ -24,9 +25,11 @@ def read_key(settings: HubSettings) -> str | None:
     if settings.key_file is not None:
         source = f"hub.key_file: {settings.key_file}"
         try:
-            key = settings.key_file.read_text("utf-8-sig", errors="replace")
+            key = decode_text(settings.key_file.read_bytes())
         except OSError as error:
             raise ConfigError(f"{source} cannot be read: {error.strerror}") from None
+        except UnicodeError:
+            key = ""
     elif settings.key_env is not None:
         source, key = "the variable that hub.key_env names", os.environ.get(settings.key_env, "")
     else:
