@@ -38,7 +38,8 @@ def find_bursts(
         return None
     episode = np.arange(len(confidence))
     earlier = _repeated(inputs)
-    shuffled = inputs[np.lexsort((np.random.default_rng(0).random(len(section)), section))]
+    order = np.argsort(np.random.default_rng(0).random(len(section)))
+    shuffled = inputs[order[np.argsort(section[order], kind="stable")]]
     near, far = (int((rows != episode).sum()) for rows in (earlier, _repeated(shuffled)))
     # A few inputs that take turns from start to end are a pattern, and no burst.
     far = max(far, _repeats_far_apart(inputs))

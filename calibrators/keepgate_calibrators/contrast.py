@@ -32,7 +32,7 @@ class Tally:
     def of(cls, correct: Bools, weight: Floats, episode: Codes | None = None) -> Self:
         _, wrong, right = episode_totals(np.zeros(len(weight), np.intp), episode, correct, weight)
         squares, heaviest = wrong @ wrong, (wrong + right).max(initial=0)
-        sums = (weight.sum(), weight[~correct].sum(), squares + right @ right, squares, heaviest)
+        sums = (weight.sum(), wrong.sum(), squares + right @ right, squares, heaviest)
         return cls(len(weight), *map(float, sums))
 
     @property

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -18,7 +18,7 @@ from keepgate.kinds.base import AnswerKind
 from keepgate.offline.records.escape import NO_VALUE, SPREADSHEET_ERROR, to_cell, unescape
 from keepgate.offline.records.files import parse_json
 from keepgate.offline.records.printed import bare, parse_number, parse_vector
-from keepgate.offline.records.table import Column, Table, as_text, is_text
+from keepgate.offline.records.table import Column, Table, as_text, is_one_cell, is_text
 from keepgate_calibrators.scores import Floats
 
 _TRUE = {"1", "true", "t", "yes", "y", "correct", "right", "wahr", "vrai", "verdadero", "ja", "oui"}
@@ -60,14 +60,9 @@ class Coded:
         return self.apply(lambda value: value is not None)
 
 
-def _is_constant(column: Column) -> bool:
-    """Many of an export's columns are. The sample spares most others the full comparison."""
-    return len(column) > 1 and all((part == column[:1]).all() for part in (column[::1000], column))
-
-
 def factorize(cells: list[Any] | Column) -> Coded:
     """Number hashable values in their order of appearance."""
-    if not isinstance(cells, list) and _is_constant(cells):
+    if not isinstance(cells, list) and is_one_cell(cells):
         return Coded(cells[:1].tolist(), np.zeros(len(cells), np.intp))
     index: dict[Any, int] = defaultdict(count().__next__)
     codes = np.empty(len(cells), np.intp)
@@ -122,8 +117,9 @@ def numbers(table: Table, name: str, parse: Callable[[str], float] = parse_numbe
         raise table.error(0, f"{name} holds several numbers; give one for each row")
     if not is_text(column):
         return column.astype(np.float64)
-    if _is_constant(column):
-        return np.repeat(numbers(table.take(np.arange(1)), name, parse), len(column))
+    if is_one_cell(column):
+        first = replace(table, columns={name: column[:1].copy()})
+        return np.repeat(numbers(first, name, parse), len(column))
     if name != "confidence":
         _refuse_thousands(table, name, column)
     with suppress(ValueError):
@@ -176,7 +172,10 @@ def truths(table: Table, name: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_
 
 def texts(table: Table, name: str) -> Coded:
     """Each row's text; None where the cell is empty."""
-    return parse_cells(table, name, lambda cell: unescape(cell) or None)
+    if name not in table.parsed:
+        table.parsed[name] = parse_cells(table, name, lambda cell: unescape(cell) or None)
+    coded: Coded = table.parsed[name]
+    return coded
 
 
 def _parse_value(cell: str) -> Any:

@@ -69,9 +69,8 @@ def _sections(records: Records) -> Codes:
         # Rows that were read from equal cells share one object.
         identity = np.fromiter(map(id, values), np.uint64, len(values))
         stretch = np.concatenate([[0], np.cumsum(identity[1:] != identity[:-1])])
-        most = min(
-            len(np.unique(identity)) * len(records.table.files), len(values) / _SMALLEST_SECTION
-        )
-        if 1 < stretch[-1] + 1 <= most:
+        count = stretch[-1] + 1
+        few = 1 < count <= len(values) / _SMALLEST_SECTION
+        if few and count <= len(np.unique(identity)) * len(records.table.files):
             return stretch
     return np.zeros(len(records), np.intp)

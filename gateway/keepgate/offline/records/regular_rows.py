@@ -70,7 +70,7 @@ def _words(windows: NDArray[np.uint8], starts: Places, lengths: Places) -> Colum
     if longest > _LONGEST_WORD:
         return None
     if not longest:
-        return np.zeros(len(starts), TEXT)
+        return np.broadcast_to(np.zeros(1, TEXT), len(starts))
     letters = windows[starts, :longest]
     if lengths.min() < longest:
         letters *= _MASKS[:, :longest].take(lengths, axis=0)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from keepgate.core.errors import RequestError
 
 Column = NDArray[Any]
-"""Numbers (one or more to a row), or cells of text as a CSV file holds them."""
+"""Numbers (one or more to a row), or cells of text as a CSV file holds them. Read-only."""
 
 TEXT = np.dtypes.StringDType()
 FORMAT_COLUMN = "keepgate_format"
@@ -52,6 +52,11 @@ def is_text(column: Column) -> bool:
     return column.dtype.kind == "T"
 
 
+def is_one_cell(column: Column) -> bool:
+    """Whether it repeats a cell that is stored once, as many of an export's columns do."""
+    return len(column) > 0 and column.strides == (0,)
+
+
 def as_text(column: Column) -> Column:
     """Numbers as the cells that read back to the same values. NaN is an empty cell."""
     if is_text(column):
@@ -66,7 +71,11 @@ def join_columns(parts: Sequence[Column | int]) -> Column:
     """Stack the parts of one column. A number stands for that many empty cells."""
     arrays = [part for part in parts if not isinstance(part, int)]
     if len(parts) == len(arrays) == 1:
-        return np.require(arrays[0], requirements="W")
+        return arrays[0]
+    if len(parts) == len(arrays) > 0 and all(map(is_one_cell, arrays)):
+        first = arrays[0][:1]
+        if all(array[0] == first[0] for array in arrays):
+            return np.broadcast_to(first, sum(map(len, arrays)))
     kinds = {(array.dtype.kind, array.shape[1:]) for array in arrays}
     if len(kinds) == 1:
         kind, shape = kinds.pop()
@@ -90,6 +99,8 @@ class Table:
     """Set for delimited text."""
     notes: list[str] = field(default_factory=list)
     """What the reader assumed or left out, for the user to see."""
+    parsed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Keeps what `cells.texts` has made of a column."""
 
     def __len__(self) -> int:
         return len(self.lines)
