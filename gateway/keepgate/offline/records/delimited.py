@@ -4,7 +4,7 @@ import csv
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 from os import SEEK_CUR
 from typing import IO, TextIO
 
@@ -133,7 +133,9 @@ def _regular_blocks(
     marked = utf8.read(len(BOM_UTF8)) == BOM_UTF8
     utf8.seek(marked * len(BOM_UTF8) + len(titles.encode()))
     wanted = [index for index, column in enumerate(names) if column]
-    while data := utf8.read(_BLOCK_BYTES) + utf8.readline():
+    # The header is a block of its own, or no column of the first would be constant.
+    sizes = chain([0], repeat(_BLOCK_BYTES))
+    while data := utf8.read(next(sizes)) + utf8.readline():
         if not (found := split_regular(data, delimiter, len(names), wanted)):
             utf8.seek(-len(data), SEEK_CUR)
             return
@@ -178,8 +180,9 @@ def read_delimited(name: str, stream: TextIO, interest: Interest) -> Table:
         data &= lines > skipped + 1
         if not data.all():
             lines, columns = lines[data], {key: column[data] for key, column in columns.items()}
-        blocks.append((len(lines), columns))
-        numbers.append(lines)
-    if not any(map(len, numbers)):
+        if len(lines):
+            blocks.append((len(lines), columns))
+            numbers.append(lines)
+    if not numbers:
         raise RequestError(f"{name} has a header (line {skipped + 1}) but no rows under it")
     return Table(((name, "line"),), stack_blocks(blocks), np.concatenate(numbers), None, delimiter)
