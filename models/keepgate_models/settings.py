@@ -87,7 +87,7 @@ class ImageSettings(_Settings):
     """Default: rgb, or grey for a model with one channel."""
     layout: Literal["chw", "hwc"] | None = None
     """Channels first or last. Default: read from the model's input shape."""
-    reduced_decode: bool = True
+    reduced_decode: bool = False
     """Decode a JPEG of over 4 million pixels at no more than the size that the model needs."""
     max_pixels: _Count = MAX_PIXELS
     """A larger image is refused before it is decoded."""

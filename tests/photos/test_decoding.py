@@ -35,7 +35,7 @@ def test_a_reduced_decode_shows_the_same_picture(build, monkeypatch, orientation
     decoded, in_mode = [], photo._in_mode
     monkeypatch.setattr(photo, "_in_mode", lambda i, m: decoded.append(i.size) or in_mode(i, m))
     file = saved(ramps(401, 297), orientation=orientation, quality=95)
-    reduced, full = build(**framing), build(**framing, reduced_decode=False)
+    reduced, full = build(**framing, reduced_decode=True), build(**framing)
     assert np.abs(seen(reduced, file) - seen(full, file)).mean() < 1.5
     assert [max(size) for size in decoded] == [51, 401]
     assert reduced.fingerprint != full.fingerprint
@@ -43,7 +43,11 @@ def test_a_reduced_decode_shows_the_same_picture(build, monkeypatch, orientation
 
 def test_a_photo_of_ordinary_size_is_decoded_in_full(build):
     file = saved(ramps(640, 480))
-    assert np.array_equal(seen(build(), file), seen(build(reduced_decode=False), file))
+    assert np.array_equal(seen(build(), file), seen(build(reduced_decode=True), file))
+
+
+def test_spelling_out_the_full_decode_keeps_the_fingerprint(build):
+    assert build(reduced_decode=False).fingerprint == build().fingerprint
 
 
 def test_a_bad_webp_is_refused_by_cause(build):

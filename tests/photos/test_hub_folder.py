@@ -62,7 +62,7 @@ def test_the_preprocessing_comes_from_the_folder(processor, keys):
     export(preprocessor_config=processor | NORMALISED)
     edge, printed = init()
     usual = {"mean": NORMALISED["image_mean"], "std": NORMALISED["image_std"], "layout": "chw"}
-    assert edge.image.model_dump(exclude_defaults=True) == usual | keys
+    assert edge.image.model_dump(exclude_defaults=True) == usual | keys | {"reduced_decode": True}
     assert "preprocessor_config.json" in printed
     assert "max_side" in Path("keepgate.yaml").read_text()
 

@@ -128,7 +128,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("-c", "--config", type=Path, help="take the edge model from this config")
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args(arguments)
-    edge = {"model": str(model_path("fashion-cnn")), "image": {"size": 28, "channels": "grey"}}
+    image = {"size": 28, "channels": "grey", "reduced_decode": True}
+    edge = {"model": str(model_path("fashion-cnn")), "image": image}
     if args.config:
         edge = load_config(args.config).edge.model_dump(mode="json", exclude_unset=True)
     photo = args.photo.read_bytes() if args.photo else synthetic_photo()

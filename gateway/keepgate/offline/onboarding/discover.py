@@ -79,7 +79,7 @@ def load_with_preprocessing(edge: dict[str, Any], ask: Ask, notes: list[str]) ->
     """With the `image` keys that were saved beside the model, if it can be served with them."""
     try:
         if saved := saved_preprocessing(edge["model"]):
-            edge["image"] = saved[0]
+            edge["image"] = saved[0] | {"reduced_decode": True}
             model = load_checked(edge, ask)
             notes.append(f"The preprocessing comes from {saved[1]}.")
             return model

@@ -24,7 +24,8 @@ edge:
 
 IMAGE_HINT = """\
   # To send photos, give the preprocessing that the model was trained with:
-  # image: {resize: 256, size: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  # image: {resize: 256, size: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225], \
+reduced_decode: true}
 """
 
 _SCALING = "#   image: {max_side: 1024}  # scale photos down before they are sent\n"
