@@ -53,7 +53,7 @@ def test_the_first_screen_answers_with_the_interval(browser, healthy):
         expect(page.locator("#gauge .scale")).to_be_in_viewport()
         expect(page.locator("#tiles")).to_contain_text("Served error7.6%")
         expect(row(page, "#slices", "camera-2")).to_contain_text("30.0%")
-        expect(page.locator("canvas")).to_have_count(5)
+        expect(page.locator("canvas")).to_have_count(6)
         drawn = "Chart.getChart(document.querySelector('#%s canvas')).data.datasets[0].data"
         assert {point["y"] for point in page.evaluate(drawn % "raw-chart")} == {0.7, 0.98}
         for absent in ("#demo", "#tools", "#misses"):
@@ -119,7 +119,7 @@ def test_anchors_sliders_and_focus_serve_the_keyboard(browser, healthy):
 
 def test_charts_begin_with_the_first_decision_and_shares_have_no_idle_zeros(browser, healthy):
     with visit(browser, healthy.url) as page:
-        expect(page.locator("canvas")).to_have_count(5)
+        expect(page.locator("canvas")).to_have_count(6)
         start = "Chart.getChart(document.querySelector('#error-chart canvas')).scales.x.min"
         assert healthy.started <= page.evaluate(start) <= time.time()
         spell = """async values => {
@@ -152,7 +152,7 @@ def test_it_works_under_a_proxy_s_prefix(browser, healthy):
         route.fulfill(response=route.fetch(url=route.request.url.replace("/edge-7/", "/")))
 
     with visit(browser, f"{healthy.url}/edge-7/", proxy=forward) as page:
-        expect(page.locator("canvas")).to_have_count(5)
+        expect(page.locator("canvas")).to_have_count(6)
         expect(page.locator("#what-if-result")).to_contain_text("of 500")
 
 

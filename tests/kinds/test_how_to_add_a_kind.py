@@ -41,6 +41,6 @@ def test_the_page_takes_spans_from_one_small_file_to_the_review_queue(tmp_path, 
         assert [span["type"] for span in replies[0]["prediction"]] == ["PERSON", "PLACE"]
         eventually(lambda: gateway.stats()["sources"]["truth"]["labels"] == 2)
         assert gateway.stats()["sources"]["truth"]["kept_error"] == 0
-        queue = gateway.http.get("/dashboard/review").text
+        queue = gateway.http.post("/dashboard/review", json={"reviewer": "one"}).text
         assert [each["id"] in queue for each in replies[:3]] == [False, False, True]
         assert "PERSON 0-1, PLACE 3-4" in queue

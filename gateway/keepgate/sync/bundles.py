@@ -5,9 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import httpx
 import msgspec
 from msgspec.structs import replace
 
@@ -21,6 +20,9 @@ from keepgate.config.hub import HubSettings
 from keepgate.core.errors import KeepgateError, RequestError
 from keepgate.sync.line import HubTrouble
 from keepgate.sync.messages import BundleStatus, CascadeProfile, Word
+
+if TYPE_CHECKING:
+    import httpx
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Bundles:
         self,
         path: Path,
         running: Callable[[], Sequence[RunningCascade]],
-        call: Callable[[str, str], Awaitable[httpx.Response]],
+        call: Callable[[str, str], Awaitable["httpx.Response"]],
     ) -> None:
         self._path, self._running, self._call = path, running, call
         self._slots: dict[str, _Slot] = {}

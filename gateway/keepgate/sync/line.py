@@ -1,16 +1,16 @@
 """Calls from a device to its hub. No message here quotes the key."""
 
 import os
-from typing import Any
-
-import httpx
+from typing import TYPE_CHECKING, Any
 
 from keepgate.cloud.credentials import tls_context
 from keepgate.cloud.settings import HEADER_TEXT
-from keepgate.cloud.transport import AiohttpTransport
 from keepgate.config.hub import HubSettings
 from keepgate.core.errors import ConfigError, KeepgateError
 from keepgate_models.text import decode_text
+
+if TYPE_CHECKING:
+    import httpx
 
 MAX_REPLY_BYTES = 2**30
 
@@ -41,6 +41,11 @@ def read_key(settings: HubSettings) -> str | None:
 
 class Line:
     def __init__(self, settings: HubSettings) -> None:
+        # A gateway with no hub and no cloud is spared the HTTP libraries' memory.
+        import httpx
+
+        from keepgate.cloud.transport import AiohttpTransport
+
         self.settings = settings
         try:
             tls = tls_context(settings.tls) if settings.url.lower().startswith("https:") else None
@@ -50,8 +55,10 @@ class Line:
 
     async def call(
         self, method: str, path: str, headers: dict[str, str] | None = None, **request: Any
-    ) -> httpx.Response:
+    ) -> "httpx.Response":
         """Raises HubTrouble unless the reply is a 200. The caller sets the deadline."""
+        import httpx
+
         if (key := read_key(self.settings)) is not None:
             headers = {**(headers or {}), "authorization": f"Bearer {key}"}
         url = self.settings.url

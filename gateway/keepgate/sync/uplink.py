@@ -8,9 +8,8 @@ import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import httpx
 import msgspec
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -34,6 +33,9 @@ from keepgate.sync.messages import (
 from keepgate.sync.outbox import Outbox, Parcel
 from keepgate.sync.profile import profile_of
 from keepgate.sync.returns import store_returns
+
+if TYPE_CHECKING:
+    import httpx
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +133,7 @@ class Uplink:
             bool(receipt.returns) or parcel.ends.beyond(place) or receipt.digest != profile.digest
         )
 
-    async def call(self, method: str, path: str, **request: Any) -> httpx.Response:
+    async def call(self, method: str, path: str, **request: Any) -> "httpx.Response":
         """With this device's key. Raises HubTrouble unless the reply is a 200."""
         if (settings := self._settings()) is None:
             raise HubTrouble("the config has no hub")
