@@ -36,7 +36,7 @@ _DIALECT = Dialect(
     has_meta_table="SELECT 1 FROM sqlite_master WHERE name = 'keepgate_meta'",
 )
 _FAILURES = (sqlite3.Error, OSError)
-_ROWS_PER_CHECKPOINT = 200
+_ROWS_PER_CHECKPOINT = 600
 
 
 def _code(error: BaseException) -> int:
@@ -214,7 +214,7 @@ class SqliteDatabase:
         """On a full disk the file stops growing, so that what is free is left to its log."""
         full = self._full_since is not None
         writer.execute(f"PRAGMA max_page_count = {1 if full else 2**30}").fetchall()
-        writer.execute(f"PRAGMA wal_autocheckpoint = {50 if full else 4000}").fetchall()
+        writer.execute(f"PRAGMA wal_autocheckpoint = {50 if full else 5000}").fetchall()
 
     def _meet_full_disk(self) -> None:
         if self._full_since is None:
