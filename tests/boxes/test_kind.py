@@ -130,6 +130,12 @@ def test_other_spellings(spelt):
     assert kind(labels=["person", "dog"]).read([spelt]) == [box(0.9)]
 
 
+@pytest.mark.parametrize("name", ["cafe\u0301 sign", "caf\xe9\xa0sign", "Caf\xe9_Sign"])
+def test_a_class_is_the_same_however_its_accents_and_spaces_are_typed(name):
+    read = kind(labels=["person", "caf\xe9 sign"]).read([box(0.9, name)])
+    assert read == [box(0.9, "caf\xe9 sign")]
+
+
 @pytest.mark.parametrize(
     ("question", "value", "cause"),
     [

@@ -4,6 +4,7 @@ import base64
 import json
 
 import pytest
+from PIL import Image
 
 from support.commands import refusal, succeed
 from support.detectors import LAYOUTS, NAMES, box, fixed_model, photo
@@ -115,3 +116,31 @@ def test_yolo_files_beside_the_photos_use_the_models_names(save, command):
 def test_a_bad_yolo_line_is_named(save, command, line):
     save("a.txt", LINE + line)
     assert "a.txt, line 2" in refusal(*command, save("a.jpg").parent)
+
+
+def test_webp_photos_are_read_and_other_formats_are_named(save, command):
+    folder = save("a.txt", LINE).parent
+    for name in ("a.webp", "b.bmp"):
+        Image.new("RGB", (256, 128)).save(folder / name)
+    rows, notes = scored(command, folder)
+    assert [row["label"] for row in rows] == [PERSON]
+    assert "left out, such as b.bmp" in notes
+
+
+@pytest.mark.parametrize("names", ["", "dog\n\nperson\n"])
+def test_a_blank_class_name_is_refused(save, command, names):
+    save("a.txt", LINE), save("classes.txt", names)
+    assert "classes.txt must name one class" in refusal(*command, save("a.jpg").parent)
+
+
+def test_a_damaged_coco_file_in_a_folder_is_named(save, command):
+    save("labels.json", f"// exported\n{json.dumps(coco())}")
+    assert "labels.json is not COCO" in refusal(*command, save("a.jpg").parent)
+
+
+def test_labels_with_other_names_than_the_models_are_pointed_out(save, command):
+    folder = save("a.jpg").parent
+    save("a.txt", LINE)
+    assert "no label shows" not in scored(command, folder)[1]
+    save("classes.txt", "pedestrian")
+    assert "no label shows person" in scored(command, folder)[1]

@@ -1,6 +1,7 @@
 """One spelling for a list of boxes, as detectors' libraries, clouds and people write them."""
 
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class BoxReader:
         self._asked, self._needs_geometry = asked, needs_geometry
         self._labels = list(map(class_name, labels))
         self._known = {*self._labels, *asked}
-        self._spellings = {name.casefold(): name for name in (*self._labels, *asked)}
+        self._spellings = {_plain(name): name for name in (*self._labels, *asked)}
         self._named = bool(self._known) and not any(name.isdecimal() for name in self._known)
 
     def read(self, value: Sequence[Any] | Mapping[str, Any]) -> list[Box]:
@@ -81,7 +82,12 @@ class BoxReader:
                 f"a box's label is the id {name:.20}; give its name, or list every class in "
                 "edge.labels, in order"
             )
-        return self._spellings.get(name.casefold(), name)
+        return self._spellings.get(_plain(name), name)
+
+
+def _plain(name: str) -> str:
+    """The same for every way to type a name's case, accents and spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _check_count(count: int) -> None:

@@ -13,9 +13,11 @@ from ruamel.yaml.error import YAMLError
 
 from keepgate.core.errors import RequestError
 from keepgate_models.class_names import class_names
+from keepgate_models.photo_files import FORMATS
 from keepgate_models.text import decode_text
 
 PHOTOS = (".png", ".jpg", ".jpeg", ".webp")
+_OTHER_PHOTOS = (".avif", ".bmp", ".dng", ".gif", ".heic", ".tif", ".tiff")
 _NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
 _QUARTER_TURNS = (5, 6, 7, 8)
 _ORIENTATION = 0x0112
@@ -87,14 +89,15 @@ def _is_coco(path: Path) -> bool:
     if path.suffix.lower() != ".json":
         return False
     text = _text(path)
-    return text.lstrip().startswith("{") and '"images"' in text and '"annotations"' in text
+    # A damaged one counts, so that it is named and not passed over. A list is a table.
+    return not text.lstrip().startswith("[") and '"images"' in text and '"annotations"' in text
 
 
 def _upright_size(photo: Path) -> tuple[int, int]:
     from PIL import Image
 
     try:
-        with Image.open(photo, formats=["PNG", "JPEG"]) as image:
+        with Image.open(photo, formats=["PNG", "JPEG", "WEBP"]) as image:
             turned = image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
             return (image.height, image.width) if turned else image.size
     except (OSError, ValueError, Image.DecompressionBombError) as error:
@@ -155,7 +158,8 @@ def _photo_folder(path: Path, first: str) -> Path:
 
 
 def _from_yolo(folder: Path, model_labels: Sequence[Any] | None) -> Annotated:
-    photos = [path for path in _visible(folder) if path.suffix.lower() in PHOTOS]
+    visible = _visible(folder)
+    photos = [path for path in visible if path.suffix.lower() in PHOTOS]
     if not photos:
         raise RequestError(f"{folder} has no photos; give it {', '.join(PHOTOS)} files")
     trained_on = [
@@ -167,6 +171,11 @@ def _from_yolo(folder: Path, model_labels: Sequence[Any] | None) -> Annotated:
             f"those that it has not seen, such as {photos[trained_on.index(False)].parent}"
         )
     found = Annotated(photos, [photo.relative_to(folder).as_posix() for photo in photos])
+    if others := [path for path in visible if path.suffix.lower() in _OTHER_PHOTOS]:
+        found.notes.append(
+            f"{len(others):,} photos are not {FORMATS} files, and are left out, "
+            f"such as {others[0].name}"
+        )
     files = list(map(_label_file, photos))
     if not any(files):
         return found
@@ -197,7 +206,10 @@ def _yolo_names(folder: Path, label_file: Path) -> tuple[list[Any], str]:
     folders = [folder, *label_file.parents[:3]]
     for path in filter(Path.is_file, (each / name for each in folders for name in _NAME_FILES)):
         if not path.suffix.startswith(".y"):
-            return [line.strip() for line in _text(path).strip().splitlines()], str(path)
+            lines = [line.strip() for line in _text(path).strip().splitlines()]
+            if not lines or not all(lines):
+                raise RequestError(f"{path} must name one class on each line, with none blank")
+            return lines, str(path)
         try:
             names = class_names(YAML(typ="safe", pure=True).load(_text(path))["names"])
         except (YAMLError, KeyError, TypeError, RecursionError):

@@ -222,6 +222,8 @@ def _labels(table: Table, kind: AnswerKind, new_classes: bool) -> Coded:
     if kind.scores_each_name:
         labels = respelt_lists(kind, labels)
         check_lists(table, kind, labels)
+    if kind.annotates_photos:
+        _note_unseen_classes(table, kind, labels)
     if not classes:
         return labels
 
@@ -246,6 +248,16 @@ def _labels(table: Table, kind: AnswerKind, new_classes: bool) -> Coded:
         )
     table.note(foreign, "have a label that the model cannot predict, and count as wrong")
     return labels
+
+
+def _note_unseen_classes(table: Table, kind: AnswerKind, labels: Coded) -> None:
+    """Under another name in the labels, an object that the model misses would count as right."""
+    shown = {name for each in labels.values if each is not None for name in kind.names(each)}
+    if kind.known_names and labels.given.any() and shown.isdisjoint(kind.known_names):
+        table.notes.append(
+            f"no label shows {' or '.join(kind.known_names):.200}, so every empty answer counts "
+            "as right; if the labels have another name for it, rename it there"
+        )
 
 
 def _refuse_image(read: Callable[[int], Any], row: int) -> Any:
