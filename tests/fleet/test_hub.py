@@ -219,3 +219,9 @@ async def test_the_hub_judges_built_in_kinds_as_the_device_does(rig, edge, answe
     assert [each.grade.correct for each in at_once] == [True, False]
     await device.sync()
     assert [on_both(rig, device, each).judgement for each in made] == at_once
+
+
+async def test_a_hub_with_no_device_says_how_to_join(rig):
+    assert "Add a `hub` section" in (await rig.get("/v1/fleet"))["verdict"]["detail"]
+    await (await rig.device("a")).sync()
+    assert "Add a `hub` section" not in (await rig.get("/v1/fleet"))["verdict"]["detail"]

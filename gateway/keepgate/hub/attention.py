@@ -108,6 +108,8 @@ def qualify(
         where = f" for {_some(list(filter(None, places)))}" if all(places) else ""
         headline = f"No, the alarm is firing{where}"
         verdict |= {"state": "broken", "headline": headline, "detail": alarms[0].message}
+    elif not found and not any(stats["decisions"].values()):
+        verdict["detail"] = "No device has reported. Add a `hub` section to a gateway's config."
     elif warnings and verdict["state"] == "holding":
         verdict |= {"state": "qualified", "headline": "Within budget, with reservations"}
     return stats | {"verdict": verdict, "warnings": [*warnings, *stats["warnings"]]}
