@@ -10,6 +10,8 @@ from keepgate_calibrators.rivals import RISK, Sample, Side
 
 _STOP_RISK = 0.02
 """Stricter than for going on, because every stage can stop a sound bundle."""
+_GENTLER = 4
+"""Scales down the bets on too many errors, or even the smallest would lose on a slight excess."""
 
 
 class Proof(NamedTuple):
@@ -27,7 +29,7 @@ def prove(labels: Rows, limit: float) -> Proof:
     in_order = np.argsort(np.argsort(firsts))[numbers]
     sample = Sample(labels["stake"].astype(np.float64), in_order, heaviest=1.0)
     side = Side(np.ones(len(labels), dtype=bool), labels["wrong"].astype(np.float64))
-    if sample.error_over(side, limit) >= RISK / _STOP_RISK:
+    if sample.proof(side.wrong - limit, _GENTLER * limit) >= RISK / _STOP_RISK:
         return Proof("over", 0.0)
     proof = sample.error_under(side, limit)
     progress = float(np.clip(1 - np.log(proof) / np.log(RISK), 0, 1))

@@ -98,16 +98,15 @@ def _false_alarms(error: float) -> Callable[[int], Iterator[str]]:
     return part
 
 
-def _rollouts(*errors: float) -> Callable[[int], Iterator[str]]:
+def _rollouts(error: float) -> Callable[[int], Iterator[str]]:
     def part(runs: int) -> Iterator[str]:
-        for error in errors:
-            found = [roll_out(seed, error) for seed in range(runs)]
-            early = sum(each.state == "stopped" and reach < 0.25 for each, reach, _ in found)
-            complete = sum(each.state == "complete" for each, _, _ in found)
-            yield (
-                f"a bundle at {error:.1%}: of {runs}, {early} stopped under a quarter of the fleet "
-                f"and {complete} completed, after {_spread([days for *_, days in found])} days"
-            )
+        found = [roll_out(seed, error) for seed in range(runs)]
+        early = sum(each.state == "stopped" and reach < 0.25 for each, reach, _ in found)
+        complete = sum(each.state == "complete" for each, _, _ in found)
+        yield (
+            f"a bundle at {error:.1%}: of {runs}, {early} stopped under a quarter of the fleet "
+            f"and {complete} completed, after {_spread([days for *_, days in found])} days"
+        )
 
     return part
 
@@ -118,9 +117,7 @@ PARTS = {
     **{f"{name}_even": _delay(drift, moves=False) for name, drift in _NAMED.items()},
     "healthy": _false_alarms(HEALTHY),
     "at_limit": _false_alarms(LIMIT),
-    "bad_bundles": _rollouts(0.1, 0.06),
-    "sound_bundles": _rollouts(0.03, 0.04),
-    "close_bundles": _rollouts(0.045),
+    **{f"bundle_{percent}": _rollouts(percent / 100) for percent in (10, 6, 4.5, 4, 3)},
 }
 
 
