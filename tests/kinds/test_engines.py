@@ -7,8 +7,10 @@ import pytest
 
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Evidence, Policy, Reason, decide
+from keepgate.kinds import engines
 from keepgate.kinds.catalog import Catalog
 from keepgate.kinds.class_or_calls import ClassOrCalls
+from keepgate.kinds.classes import Classes
 from support.toolcalls import (
     START,
     TOOLS,
@@ -188,3 +190,22 @@ def test_real_needle_replies():
     lines = (Path(os.environ["KEEPGATE_DATA"]) / "needle3-responses.jsonl").read_text().splitlines()
     reasons = [reason(json.loads(line)["response"]) for line in lines]
     assert reasons == [Reason.CONFIDENT] * 4 + [Reason.EDGE_WARNING] * 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "prediction", "confidence"),
+    [
+        (None, 2, 0.7),
+        (None, "2", 0.7),
+        (None, 1, 0.7),
+        (None, 0, 0.1),
+        ([1, 2, 3], 2, 0.7),
+        ([0, 1, 2], 2, 0.2),
+    ],
+)
+def test_an_engine_may_number_its_classes_from_one(labels, prediction, confidence):
+    logits = np.log([0.1, 0.7, 0.2]).tolist()
+    edge = {"prediction": prediction, "logits": logits}
+    answer = engines.read_edge_answer(edge, Classes(labels))
+    assert answer.confidence == pytest.approx(confidence)
+    assert answer.logits == (logits if confidence == 0.7 else None)

@@ -172,7 +172,7 @@ def test_a_cutoff_that_cannot_apply_is_refused(tmp_path, keys, cause):
 
 @pytest.mark.parametrize(
     ("labels", "prediction", "position"),
-    [(NAMES, "pet", 2), (NAMES, 0, 0), (None, 2, 2), (None, "0", 0), ([2, 1, 0], 0, 2)],
+    [(NAMES, "pet", 2), (NAMES, 0, 0), ([0, 1, 2], 2, 2), (None, "0", 0), ([2, 1, 0], 0, 2)],
 )
 def test_an_engines_confidence_is_that_of_its_own_prediction(labels, prediction, position):
     said = {"prediction": prediction, "logits": [0, 3, 1]}

@@ -108,13 +108,13 @@ class AnswerKind:
         """The kind that offers a chat model only these of `classes`, or none of them."""
         return self
 
-    def position(self, answer: Any, count: int) -> int | None:
+    def position(self, answer: Any, logits: list[float]) -> int | None:
         """Where the answer stands among a model's scores, if that is known."""
         return None
 
     def weigh(self, answer: Any, logits: list[float]) -> tuple[float, bool]:
         """The answer's raw confidence, and whether it is the top of the logits' softmax."""
-        top, at = max(logits), self.position(answer, len(logits))
+        top, at = max(logits), self.position(answer, logits)
         behind = 0.0 if at is None else logits[at] - top
         return math.exp(behind) / math.fsum(math.exp(each - top) for each in logits), not behind
 

@@ -81,8 +81,8 @@ class ClassOrCalls(AnswerKind):
     def among(self, positions: Sequence[int]) -> AnswerKind:
         return self._classes.among(positions) if self._expected is self._classes else self
 
-    def position(self, answer: Any, count: int) -> int | None:
-        return self._kind_of(answer).position(answer, count)
+    def position(self, answer: Any, logits: list[float]) -> int | None:
+        return self._kind_of(answer).position(answer, logits)
 
     def mismatch(self, answer: Any, edge: Any) -> str | None:
         classifies = bool(self.classes) if edge is None else self._kind_of(edge) is self._classes

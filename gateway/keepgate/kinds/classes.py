@@ -49,10 +49,13 @@ class Classes(AnswerKind):
     def names(self, answer: Any) -> Sequence[str]:
         return (class_name(answer),)
 
-    def position(self, answer: Any, count: int) -> int | None:
-        name = class_name(answer)
+    def position(self, answer: Any, logits: list[float]) -> int | None:
+        name, count = class_name(answer), len(logits)
         if name in self._names:
             return self._names[name] if len(self._names) == count else None
+        if not self._names and name == str(logits.index(max(logits)) + 1):
+            # It may as well be the likeliest class of an engine that numbers them from 1.
+            return None
         if name in _BITS and count == 2:
             return int(_BITS[name])
         return int(name) if name.isdecimal() and len(name) < 9 and int(name) < count else None
