@@ -2,11 +2,14 @@
 
 import copy
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from keepgate import Cascade, ConfigError, RequestError, UnknownDecision
+from keepgate.cascade.background import FollowerThread
 from keepgate.config.load import validate_file
 from support.clouds import FaultyCloud, reply
 from support.commands import keepgate
@@ -233,3 +236,24 @@ def test_one_that_is_slow_to_load_or_to_answer_holds_up_no_other(tmp_path):
             (tmp_path / "load").touch()
             (tmp_path / "answer").touch()
         assert gateway.decision(waiting.result().json()["id"])["prediction"] == "cat"
+
+
+def test_stopping_waits_for_a_cascade_that_was_just_removed(tmp_path, monkeypatch, caplog):
+    saving, saved = threading.Event(), []
+    save = FollowerThread._save
+
+    def save_late(self, setup):
+        if setup.scope.cascade == "lax":
+            saving.set()
+            # Long enough for a stop that does not wait to close the ledger.
+            time.sleep(0.5)
+        save(self, setup)
+        saved.append(setup.scope.cascade)
+
+    monkeypatch.setattr(FollowerThread, "_save", save_late)
+    with Cascade(config := write_config(tmp_path / "keepgate.yaml", TWO)) as gate:
+        gate.predict("x", edge=UNSURE, model="lax")
+        write_config(config, {"cascades": {"strict": STRICT}})
+        assert saving.wait(20)
+    assert sorted(saved) == ["lax", "strict"]
+    assert "the ledger is closed" not in caplog.text

@@ -63,7 +63,9 @@ class Cascades:
         model: LoadedModel | None,
     ) -> None:
         self._source, self._only, self._own_model = source, only, model
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._watcher: asyncio.Task[None] | None = None
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._closing = False
         self._shared_files = watch({}, file.shared)
         self.shared = file.shared
         self._in_force = Written(source[1] if source else b"", file.shared.server)
@@ -98,7 +100,7 @@ class Cascades:
         _require_one(self.slots, lambda slot: slot.running)
         if self._source is not None:
             watcher = Watcher(*self._source, self._shared_files, self._apply_file)
-            self._keep(asyncio.create_task(watcher.run()))
+            self._watcher = asyncio.create_task(watcher.run())
             for slot in self.slots.values():
                 self._watch(slot, self._source[1])
 
@@ -112,9 +114,11 @@ class Cascades:
             slot.attending = asyncio.create_task(slot.attendant.run())
 
     async def aclose(self) -> None:
-        for task in list(self._tasks):
-            await cancel(task)
-        await asyncio.gather(*(_stop(slot) for slot in self.slots.values()))
+        self._closing = True
+        if self._watcher is not None:
+            await cancel(self._watcher)
+        # A removed cascade is not cancelled: it must finish with the ledger before that closes.
+        await asyncio.gather(*self._retiring, *(_stop(slot) for slot in self.slots.values()))
 
     def problem_of(self, slot: Slot) -> str | None:
         return self.problem or slot.problem
@@ -138,9 +142,11 @@ class Cascades:
         files.update(named | loaded.model_files)
         return loaded
 
-    def _keep(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _retire(self, slot: Slot) -> None:
+        """Requests that have begun are answered first."""
+        while slot.running is not None and slot.running.path.pending and not self._closing:
+            await asyncio.sleep(0.05)
+        await _stop(slot)
 
     def _watch(self, slot: Slot, content: bytes, load_first: bool = False) -> None:
         assert self._source is not None
@@ -207,7 +213,8 @@ class Cascades:
             self._watch(slot, content, load_first=not replacing)
         for slot in removed:
             log.info("cascade %s is no longer served", slot.name)
-            self._keep(asyncio.create_task(_retire(slot)))
+            self._retiring.add(task := asyncio.create_task(self._retire(slot)))
+            task.add_done_callback(self._retiring.discard)
 
     async def _apply_cascade(self, slot: Slot, content: bytes | None, files: Files) -> bool:
         try:
@@ -269,12 +276,3 @@ async def _stop(slot: Slot) -> None:
         await cancel(slot.attending)
     if slot.running is not None:
         await slot.running.aclose()
-
-
-async def _retire(slot: Slot) -> None:
-    """Requests that have begun are answered first."""
-    try:
-        while slot.running is not None and slot.running.path.pending:
-            await asyncio.sleep(0.05)
-    finally:
-        await _stop(slot)
