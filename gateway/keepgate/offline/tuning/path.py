@@ -23,6 +23,10 @@ _MISS_AIM = 0.6
 _ERROR_AIM = 0.8
 """Certified thresholds land at about these shares of their goals."""
 _FEWEST_TO_AIM = 100
+_NEAREST_SHARE = 0.1
+_ROUNDING_ROOM = 0.05
+"""Rounding may move a threshold by this much of the span of that share of the kept rows."""
+_FLOAT_NOISE = 1e-13
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +62,16 @@ class Path:
 
 
 def shorten(threshold: float, confidence: Floats) -> float:
-    """The threshold rounded down to few digits, but not so far that it keeps another row."""
-    below = confidence[confidence < threshold].max(initial=-1.0)
+    """The threshold rounded down to few digits, but not so far that it keeps another row.
+
+    Nor is it moved far against the spacing of the nearest rows. Where a calibrator is almost flat,
+    the fourth digit can span every raw confidence, and no row need lie below to stop it.
+    """
+    above = confidence[confidence > threshold]
+    nearest = np.abs((above if len(above) else confidence[confidence < threshold]) - threshold)
+    reach = float(np.quantile(nearest, _NEAREST_SHARE)) if len(nearest) else 0.0
+    lowest = threshold - max(_ROUNDING_ROOM * reach, _FLOAT_NOISE)
+    below = confidence[confidence < threshold].max(initial=lowest)
     for digits in range(4, 16):
         for short in (round(threshold, digits), math.floor(threshold * 10**digits) / 10**digits):
             if below < short <= threshold:
