@@ -4,6 +4,7 @@ import random
 
 import pytest
 from pytest import approx
+from scipy.stats import binomtest
 
 from keepgate.core.decision import Scope
 from keepgate.core.policy import Policy
@@ -129,3 +130,16 @@ def test_the_warning_of_few_labels_stays_beside_an_alarm(live):
     figures = stats(live)
     figures["guard"]["alarm"] = True
     assert any('"complaint": true' in text for text in judge(figures).doubts)
+
+
+@pytest.mark.parametrize(
+    ("failed", "expected"), [(0, "holding"), (10, "holding"), (100, "qualified")]
+)
+def test_failed_audits_count_as_disagreements(live, failed, expected):
+    audited = {"review": False, "cloud_chance": 1.0, "cloud_drawn": True}
+    live.decide(1000 - failed, cloud_prediction="cat", **audited)
+    live.decide(failed, **audited)
+    figures = stats(live, "cloud", missing="random")
+    assert (figures["verdict"]["state"], figures["audit"]["unanswered"]) == (expected, failed)
+    exact = binomtest(failed, 1000).proportion_ci().high
+    assert figures["audit"]["kept_error_high"] == approx(exact, abs=0.002)

@@ -25,6 +25,8 @@ def stats(kept, labelled=0, wrong=0, *, later=0.0, outcome="kept", complaints=0,
     audited = {"cloud_chance": 1.0, "cloud_drawn": True}
     answers = truths + [None] * (kept - labelled)
     rows = [decision(**common, **audited, cloud_prediction=answer) for answer in answers]
+    for row in rows[kept - complaints :]:
+        row.cloud_drawn = False
     version = decision().edge_version
     settings = GuardSettings(**{"limit": 0.05, **guarding})
     guard = Guard(ledger, settings, Policy(high=0.5), Scope(version))
@@ -82,8 +84,8 @@ def test_old_labels_do_not_vouch_for_recent_traffic():
 
 @pytest.mark.parametrize("source", ["truth", "cloud"])
 def test_complaints_that_alone_exceed_the_budget_withhold_a_yes(source):
-    assert judge(stats(1000, 900, complaints=50, source=source)).state == "holding"
-    figures = stats(1000, 900, complaints=51, source=source)
+    assert judge(stats(1000, 949, complaints=50, source=source)).state == "holding"
+    figures = stats(1000, 949, complaints=51, source=source)
     verdict = judge(figures)
     assert (verdict.state, figures["sources"][source]["kept_error"]) == ("qualified", 0)
     assert "51 of 1,000 kept answers (5.1%)" in verdict.doubts[0]

@@ -35,6 +35,7 @@ def doubts(stats: dict[str, Any]) -> Iterator[Doubt]:
             waiting = f"{review['recent']:,} drawn kept answers, over half, still await a label."
             yield Doubt(waiting + _keep_up(stats))
     if source == "cloud":
+        yield from _missing_audits(stats)
         yield from map(Doubt, about_kept(stats, "low_response"))
     yield from map(Doubt, about_kept(stats, "never_drawn"))
     window = stats["window"]["seconds"]
@@ -94,6 +95,18 @@ def missing_labels(stats: dict[str, Any]) -> str | None:
         "them, or set review: {missing: random} if being skipped has nothing to do with being "
         f"wrong.{_keep_up(stats)}"
     )
+
+
+def _missing_audits(stats: dict[str, Any]) -> Iterator[Doubt]:
+    audit, limit = stats["audit"], stats["guard"]["limit"]
+    if limit is not None and audit["unanswered"] and audit["kept_error_high"] > limit:
+        text = (
+            f"{audit['unanswered']:,} audits have failed or still wait, and they may be the hard "
+            "cases. If the cloud would have disagreed with all of them, disagreement could be "
+            f"{audit['kept_error_high']:.1%}. Mend the cloud, or lower audit.rate to what it can "
+            "answer."
+        )
+        yield Doubt(text, "Not proven: the audits with no answer could break the budget")
 
 
 def _keep_up(stats: dict[str, Any]) -> str:

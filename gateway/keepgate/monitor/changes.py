@@ -84,8 +84,7 @@ class TallyChanges:
             reachable, inverse = chance > 0, _inverse(chance)
             drawn = rows.column(drawn_field) * reachable
             rows.add(f"{source}/draw", [drawn, reachable, inverse])
-            if source == "truth":
-                rows.add("truth/drawn", [drawn, drawn * inverse], by_slice=False)
+            rows.add(f"{source}/drawn", [drawn, drawn * inverse], by_slice=False)
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Everything that a label or a cloud answer bears on."""

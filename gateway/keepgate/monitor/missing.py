@@ -1,4 +1,4 @@
-"""What the kept answers that were drawn for review, and have no label, could hide."""
+"""What the kept answers that were drawn for review or audit, and have no label, could hide."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -63,11 +63,11 @@ class Frontier(msgspec.Struct, frozen=True):
         return self.count - self.marks[first].before, self.weight - self.marks[first].weight
 
 
-def kept_draws(blocks: Blocks) -> Floats:
+def kept_draws(blocks: Blocks, source: str = "truth") -> Floats:
     """The columns of `Sum` over the labels, then the number and the weight of the draws."""
-    labels = blocks.get(("truth", EVERY_SLICE, "kept"), np.zeros((1, len(Sum)))).sum(axis=0)
-    drawn = blocks.get(("truth/draw", EVERY_SLICE, "kept"), np.zeros((1, len(Draw))))[0]
-    count, weight = blocks.get(("truth/drawn", EVERY_SLICE, "kept"), np.zeros((1, 2)))[0]
+    labels = blocks.get((source, EVERY_SLICE, "kept"), np.zeros((1, len(Sum)))).sum(axis=0)
+    drawn = blocks.get((f"{source}/draw", EVERY_SLICE, "kept"), np.zeros((1, len(Draw))))[0]
+    count, weight = blocks.get((f"{source}/drawn", EVERY_SLICE, "kept"), np.zeros((1, 2)))[0]
     # A checkpoint of the first release has no weights, so take the mean one.
     weight += (drawn[Draw.DRAWN] - count) * drawn[Draw.REACHABLE] / max(drawn[Draw.DRAWN], 1)
     return np.array([*labels, drawn[Draw.DRAWN], weight])

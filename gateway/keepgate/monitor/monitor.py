@@ -104,6 +104,7 @@ class Monitor:
                     snapshot.population.row("apart", "kept", len(Apart))[Apart.COMPLAINTS]
                 ),
             },
+            "audit": snapshot.missing_audits,
             "warnings": warnings,
         }
 

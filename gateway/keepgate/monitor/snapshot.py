@@ -79,6 +79,19 @@ class Snapshot:
         return missing_labels(kept, truth["kept_error_high"], self._level, draws, older, recent)
 
     @cached_property
+    def missing_audits(self) -> dict[str, Any]:
+        """The same for audits. None is excused: one that waits may be one that keeps failing."""
+        high = self.summary["sources"]["cloud"]["kept_error_high"]
+        if high is None:
+            return dict.fromkeys(("unanswered", "kept_error_high"))
+        kept, draws = (
+            self.population.samples["cloud"].strata["kept"],
+            kept_draws(self.total, "cloud"),
+        )
+        found = missing_labels(kept, high, self._level, draws, draws, (0, 0.0))
+        return {"unanswered": found["overdue"], "kept_error_high": found["kept_error_high"]}
+
+    @cached_property
     def unsliced(self) -> dict[str, Any] | None:
         """None unless some requests name a slice and some do not."""
         if not self.summary["slices"] and self.summary["other_slices"] is None:
