@@ -13,6 +13,7 @@ from keepgate.core.logs import CASCADE
 from keepgate.core.threads import give_way
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
+from keepgate.monitor.lag import Lag
 from keepgate.monitor.savings import Savings
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,10 @@ class FollowerThread:
         )
         self._thread.submit(give_way)
         self._next_pass: Future[None] | None = None
-        self._chores = Chores()
+        self._chores, self._lag = Chores(), Lag()
 
     def next_pass(self) -> asyncio.Future[None]:
+        self._current().monitor.lag = self._lag
         # Readers share a pass only if it has not begun, so each sees its own writes.
         waiting = self._next_pass
         if waiting is None or waiting.running() or waiting.done():
@@ -79,7 +81,10 @@ class FollowerThread:
         setup = self._current()
         self._savings.scope = setup.scope
         consumers = [setup.monitor, setup.guard, self._savings]
-        self._chores.attempt("following the ledger", follow, self._ledger, consumers, clock.now())
+        with self._lag.timing_a_pass():
+            self._chores.attempt(
+                "following the ledger", follow, self._ledger, consumers, clock.now()
+            )
 
     def _save(self, setup: Setup) -> None:
         attempt = self._chores.attempt

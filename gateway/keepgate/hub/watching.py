@@ -15,6 +15,7 @@ from keepgate.hub.roster import DEFAULT_CASCADE, Device, Roster
 from keepgate.hub.view_guard import Reading
 from keepgate.hub.views import View, open_view
 from keepgate.monitor.follower import Consumer, follow
+from keepgate.monitor.lag import Lag
 from keepgate.sync.messages import CascadeProfile
 
 _PACE_SECONDS = 4 * PACE_SECONDS
@@ -35,7 +36,7 @@ class Watcher:
         """By cascade. Until a device reports, one with the default name stands in."""
         self._ledger, self._config, self._roster, self._others = ledger, config, roster, others
         self._open_view = partial(open_view, ledger, config, read)
-        self._chores = Chores()
+        self._chores, self._lag = Chores(), Lag()
         self._turn = asyncio.Lock()
         self._next_pass: asyncio.Task[None] | None = None
         self._passes: set[asyncio.Task[None]] = set()
@@ -53,7 +54,8 @@ class Watcher:
     async def _pass(self) -> None:
         async with self._turn:
             self._next_pass = None
-            await asyncio.to_thread(self._follow)
+            with self._lag.timing_a_pass():
+                await asyncio.to_thread(self._follow)
 
     async def run(self) -> None:
         while True:
@@ -85,6 +87,7 @@ class Watcher:
             self._chores.attempt(f"following {view.name}", self._follow_view, view)
 
     def _follow_view(self, view: View) -> None:
+        view.monitor.lag = self._lag
         follow(self._ledger, [view.monitor, view.guard, *self._others(view)], clock.now())
 
     def of_device(self, device: Device, cascade: str) -> View:

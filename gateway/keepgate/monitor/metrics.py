@@ -62,7 +62,7 @@ def figure_metrics(stats: dict[str, Any]) -> list[Metric]:
     goals = [([name], miss["goal"]) for name, miss in sources["truth"]["misses"].items()]
     metrics.append(_gauge("miss_goal_ratio", "The goal in monitor.max_miss.", ["class"], goals))
     current = stats["window"]["status"] == "current"
-    text = "0 while the figures are being rebuilt, or the ledger cannot be read."
+    text = "0 while the figures are being rebuilt or are behind, or the ledger cannot be read."
     metrics.append(_gauge("monitor_current", text, [], [([], current)]))
     for key in _BY_SLICE:
         samples = [

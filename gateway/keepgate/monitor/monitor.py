@@ -14,6 +14,7 @@ from keepgate.core.errors import Unavailable
 from keepgate.monitor import metrics, views
 from keepgate.monitor.caveats import LOW_RESPONSE
 from keepgate.monitor.follower import Follower
+from keepgate.monitor.lag import Lag
 from keepgate.monitor.review import review_chance, sustainable
 from keepgate.monitor.running import MonitorLedger, RunningTallies
 from keepgate.monitor.settings import MonitorSettings, ReviewSettings
@@ -39,6 +40,8 @@ class Monitor:
     ) -> None:
         self._ledger, self._settings, self._scope = ledger, settings, scope
         self._level = level
+        self.lag: Lag | None = None
+        """Set by whatever keeps calling `catch_up`."""
         self._lock = threading.Lock()
         self._running: RunningTallies | None = None
         self._snapshot = Snapshot(settings, level)
@@ -73,9 +76,8 @@ class Monitor:
         snapshot = self._snapshot
         status = "rebuilding" if not snapshot.complete else "current"
         warnings = snapshot.caveats
-        if self._problem is not None:
+        if message := self._why_stale(snapshot):
             status = "stale"
-            message = f"The figures are not being updated: {self._problem}."
             warnings = [{"source": "all", "code": status, "message": message}, *warnings]
         elif not snapshot.complete:
             message = "The figures are being rebuilt from the ledger, and are unknown until then."
@@ -107,6 +109,16 @@ class Monitor:
             "audit": snapshot.missing_audits,
             "warnings": warnings,
         }
+
+    def _why_stale(self, snapshot: Snapshot) -> str | None:
+        if (problem := self._problem) is not None:
+            return f"The figures are not being updated: {problem}."
+        if snapshot.complete and self.lag is not None and self.lag.behind:
+            return (
+                "The figures have fallen behind the ledger, and lack the latest decisions and "
+                "labels. The machine is too busy, or the ledger is slow to read."
+            )
+        return None
 
     def warns_of(self, code: str) -> bool:
         """Far cheaper than `stats`."""
@@ -151,7 +163,7 @@ class Monitor:
         snapshot = self._snapshot
         yield from metrics.figure_metrics(self.stats())
         # Partial or stale sums would be averaged with those of the replicas that are current.
-        if snapshot.complete and self._problem is None:
+        if snapshot.complete and not self._why_stale(snapshot):
             yield from metrics.fleet_metrics(
                 snapshot.population, self._level, snapshot.ledger, self._scope.edge_version
             )
