@@ -174,7 +174,8 @@ def _npz(name: str, stream: IO[bytes], interest: Interest) -> Table:
 def _encoding(stream: IO[bytes]) -> str:
     """Only a file that is not UTF-8 is read whole for this."""
     with suppress(UnicodeError):
-        for _ in codecs.iterdecode(iter(lambda: stream.read(2**18), b""), "utf_8"):
+        # After parts this large, glibc reuses the reader's arrays and does not map each anew.
+        for _ in codecs.iterdecode(iter(lambda: stream.read(2**23), b""), "utf_8"):
             pass
         return "utf_8_sig"
     stream.seek(0)
