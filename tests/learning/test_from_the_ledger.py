@@ -66,6 +66,20 @@ def test_escalations_alone_certify_nothing_for_the_kept_traffic(site):
     assert kept < 0.7 and wrong < 0.1
 
 
+def test_a_set_whose_kept_answers_nobody_checked_is_not_taken_for_broken(site):
+    """It keeps two thirds, all right. A head can be certified only for the other third."""
+    points, labels = site.traffic(1500, spread=0.3, classes=2)
+    points = [[x, y + 9 if row % 3 == 0 else y - 30] for row, (x, y) in enumerate(points)]
+    linear_model(site.folder / "old.onnx", [[0, 0], [0, -900]])
+    edge = {"model": "old.onnx", "scores": "logits", "labels": ["other", "refund"]}
+    policy = {"high": 0, "always_escalate": ["other"]}
+    write_config(site.config, {"edge": edge, "policy": policy, "ledger": {"store_inputs": True}})
+    site.send(points, labels)
+    found = site.learn("--features", "input", "--write")
+    assert found["kept_before"] == pytest.approx(2 / 3, abs=0.02)
+    assert (found["cause"], found["head_file"]) == ("not_better", None)
+
+
 def test_no_head_is_certified_for_requests_that_the_cloud_may_never_see(site):
     site.send(*site.traffic(900), local_only=[row % 3 == 0 for row in range(900)])
     found = site.learn()

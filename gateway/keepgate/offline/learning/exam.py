@@ -46,7 +46,9 @@ class Exam:
         rows = sample.records.table.columns[_ROW]
         keeps, weight = self.old_keeps[rows], sample.weight
         right, share = self.old_right[rows][keeps], float(weight[keeps].sum() / weight.sum())
-        if not keeps.any() or 1 - np.average(right, weights=weight[keeps]) <= goal.target:
+        # A row with no answer counts against a new head, but shows nothing against the old set.
+        seen = self.records.known[rows][keeps]
+        if not seen.any() or np.average(~right[seen], weights=weight[keeps][seen]) <= goal.target:
             return share, share
         episode = sample.records.episode
         certificate = certify(
