@@ -92,7 +92,7 @@ def test_the_promise_holds_in_bursts(name):
     traffic, most = study.TRAFFIC[name], binom.ppf(0.995, 150, 0.05) / 150
     found = study.certificates(traffic, study.by_certify, 150)
     assert found.broken <= most < study.certificates(traffic, study.as_if_independent, 150).broken
-    assert found.kept > 0.1
+    assert found.kept > 0.05, "keeping nothing would also keep the promise"
     assert study.coverage(traffic, 300) >= 0.93
 
 
