@@ -12,9 +12,9 @@ from keepgate.config.schema import EdgeSettings
 from keepgate.config.server import ServerSettings
 from keepgate.core import json_size, memory, messages, parsing
 from keepgate.core.oip.messages import MAX_RANK
-from keepgate.http import dispatcher, server, uploads
+from keepgate.http import dispatcher, uploads
 from keepgate.http.dashboard import preview
-from keepgate.http.wire import body, connection
+from keepgate.http.wire import body, connection, connections
 from keepgate.hub import labels as hub_labels
 from keepgate.hub.rollouts import plan
 from keepgate.kinds import catalog, classes, engines, text_judges, values
@@ -47,11 +47,11 @@ SECTIONS = {
 }
 # By how each row starts: the numbers in its limit, apart from a config key's default.
 CONSTANTS = {
-    "connections": [connection.SPARE_CONNECTIONS, 3, 4],
+    "connections": [connections.SPARE_CONNECTIONS, 3, 4],
     "URL and headers": [connection.MAX_HEAD_BYTES, connection.MAX_HEADERS],
     "requests sent ahead": [connection.MAX_PIPELINED],
     "time for headers": [connection.STALL_SECONDS],
-    "time between requests": [server.KEEP_ALIVE_SECONDS],
+    "time between requests": [connection.KEEP_ALIVE_SECONDS],
     "time for a body": [body.READ_SECONDS],
     "JSON in a body": [json_size.MAX_OBJECTS, json_size.MAX_PARSED_BYTES],
     "parts of a form": [uploads.MAX_FORM_PARTS],
@@ -95,7 +95,7 @@ CONSTANTS = {
     "a bundle": [manifest.MAX_BUNDLE_BYTES, manifest.MAX_MANIFEST_BYTES],
     "labels in one stage": [plan.MAX_STAGE_LABELS],
     "cascades with figures at a hub": [load.MAX_CASCADES],
-    "time to drain": [server.DRAIN_SECONDS],
+    "time to drain": [connections.DRAIN_SECONDS],
     "the config": [bounds.MAX_CONFIG_BYTES, bounds.MAX_EXPANDED_BYTES, load.MAX_CASCADES],
     "what `learn`": [lessons.MOST_DECISIONS, split.MOST_FITTED, split.MOST_HELD],
     "a head": [training.MOST_CLASSES, features.MOST_FEATURES],
@@ -123,4 +123,4 @@ def test_every_number_in_the_table_is_the_codes():
 def test_the_systemd_unit_has_files_enough_for_every_connection():
     unit = (ROOT / "deploy/systemd/keepgate.service").read_text()
     files = int(re.search(r"^LimitNOFILE=(\d+)", unit, re.MULTILINE)[1])
-    assert files * 3 // 4 > ServerSettings().max_pending + connection.SPARE_CONNECTIONS
+    assert files * 3 // 4 > ServerSettings().max_pending + connections.SPARE_CONNECTIONS

@@ -1,28 +1,22 @@
 """A hub and its devices in this process. The devices report only when a test says so."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import httpx
-import uvicorn
 
 from keepgate.app.service import Service
 from keepgate.core.messages import FeedbackRequest, PredictRequest
 from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
 from keepgate.http.server import listen
-from keepgate.http.wire.connection import Connections
+from keepgate.http.wire.connections import Connections
 from keepgate.hub.config import load_hub_config
 from keepgate.hub.routes import HUB_ROUTES
 from keepgate.hub.service import Hub
 from keepgate.sync.uplink import Uplink
 from support.gateway import own, write_config
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self):
-        return nullcontext()
 
 
 class Device:
@@ -71,17 +65,15 @@ class Fleet:
         await self.hub.start()
         listener = listen("127.0.0.1", self.port)
         self.port = listener.getsockname()[1]
-        app, http = Dispatcher(self.hub, HUB_ROUTES, Access), Connections(lambda: 1000).protocol
-        options = {"interface": "asgi3", "ws": "none", "lifespan": "off", "log_config": None}
-        self._server = _Server(uvicorn.Config(app, http=http, access_log=False, **options))
-        self._serving = asyncio.create_task(self._server.serve([listener]))
+        self._server = Connections(Dispatcher(self.hub, HUB_ROUTES, Access), lambda: 1000)
+        self._serving = asyncio.create_task(self._server.serve(listener))
         self.http = httpx.AsyncClient(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
     async def stop(self):
         hub, self.hub = self.hub, None
         if hub is not None:
             await self.http.aclose()
-            self._server.should_exit = True
+            self._server.stopping.set()
             await self._serving
             await hub.aclose()
 

@@ -1,4 +1,4 @@
-"""The ASGI application: finds each request's route, checks the caller, and runs the handler.
+"""Finds each request's route, checks the caller, and runs the handler.
 
 There is no web framework, because its routing and dependency layers cost more than a small model.
 """
@@ -13,7 +13,8 @@ from keepgate.core.memory import VISIT, Budget, Visit
 from keepgate.http.access import Access
 from keepgate.http.router import Route, Router
 from keepgate.http.wire.body import read_body
-from keepgate.http.wire.calls import SENT, Call, Message, Receive, Refusal, Send, WrongKey, stopping
+from keepgate.http.wire.calls import SENT, Call, Refusal, WrongKey, stopping
+from keepgate.http.wire.exchange import Exchange
 
 MAX_HOPS = 8
 
@@ -46,36 +47,30 @@ class Dispatcher:
 
         return apply
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        route, path = self._router.find(scope["method"], scope["path"])
-        headers, body, posted = dict(scope["headers"]), b"", route.method == "POST"
-        VISIT.set(visit := Visit(self._memory, scope["state"]["caller"]))
+    async def __call__(self, exchange: Exchange) -> None:
+        route, path = self._router.find(exchange.method, exchange.path)
+        headers, posted = exchange.headers, route.method == "POST"
+        VISIT.set(visit := Visit(self._memory, exchange.caller))
         try:
             self._access.check(route.rights, headers)
             via = self._hops(headers[b"x-keepgate-via"]) if b"x-keepgate-via" in headers else ()
-            if posted:
-                body = await read_body(receive, headers, self._max_body, visit)
+            body = await read_body(exchange, self._max_body, visit) if posted else b""
             answer = await route.handler(
-                self._service, Call(body, headers, path, scope["query_string"], via, receive, send)
+                self._service, Call(body, headers, path, exchange.query, via, exchange)
             )
         except Exception as error:
             if route.turn_away and isinstance(error, WrongKey):
-                answer = route.turn_away(error, Call(b"", headers, path, scope["query_string"]))
+                answer = route.turn_away(error, Call(b"", headers, path, exchange.query))
             else:
                 answer = route.explain(error)
         except asyncio.CancelledError:
-            # uvicorn would answer 500.
+            exchange.keep_alive = False
             answer = route.explain(stopping())
         finally:
             visit.release()
-            del body
-        if answer is SENT:
-            return
-        sent = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
-        if not posted:
-            sent += _PAGE_HEADERS
-        await send({"type": "http.response.start", "status": answer.status, "headers": sent})
-        await send({"type": "http.response.body", "body": answer.body})
+        if answer is not SENT:
+            sent = answer.headers if posted else (*answer.headers, *_PAGE_HEADERS)
+            exchange.reply(answer.status, sent, answer.body)
 
     def _hops(self, header: bytes) -> tuple[str, ...]:
         via = tuple(name.strip() for name in header.decode("latin-1").split(","))

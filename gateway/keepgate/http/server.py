@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-import uvicorn
-
 from keepgate.app.served import Served
 from keepgate.config.server import ServerSettings
 from keepgate.core.errors import KeepgateError
@@ -21,14 +19,9 @@ from keepgate.http.access import Access
 from keepgate.http.dispatcher import Dispatcher
 from keepgate.http.router import Route
 from keepgate.http.routes import ROUTES
-from keepgate.http.wire.connection import Connections
+from keepgate.http.wire.connections import BACKLOG, Connections
 
 log = logging.getLogger(__name__)
-
-DRAIN_SECONDS = 25
-"""Under the 30 s that Kubernetes allows by default."""
-KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and proxies keep idle connections, so that they close first."""
 
 Value = TypeVar("Value")
 
@@ -36,7 +29,7 @@ Value = TypeVar("Value")
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise KeepgateError(
@@ -57,30 +50,20 @@ async def open_server(
     service: Served,
     access: Callable[[ServerSettings], Access] = Access,
     routes: Iterable[Route] = ROUTES,
-) -> AsyncIterator[uvicorn.Server]:
+) -> AsyncIterator[Connections]:
     """Starts the service, and closes it once the server has drained."""
-    connections = Connections(lambda: service.server.max_pending)
     await service.start()
-    sweeping = asyncio.create_task(connections.sweep())
     try:
-        server = uvicorn.Server(
-            uvicorn.Config(
-                Dispatcher(service, routes, access),
-                interface="asgi3",
-                http=connections.protocol,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                proxy_headers=False,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
-            )
-        )
-        # uvicorn raises the signal again after draining; the ledger must still be closed then.
+        loop, dispatcher = asyncio.get_running_loop(), Dispatcher(service, routes, access)
+        server = Connections(dispatcher, lambda: service.server.max_pending)
+
+        def stop(number: int, frame: object) -> None:
+            again = server.stopping.is_set() and number == signal.SIGINT
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(server.cut_short if again else server.stopping.set)
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            signal.signal(number, stop)
         # What start-up built lives for good, so the collector need not walk it again.
         gc.freeze()
         # At the default of 700, each pass walks the inputs of the requests in flight, to no end.
@@ -89,7 +72,6 @@ async def open_server(
         shorten_turns()
         yield server
     finally:
-        sweeping.cancel()
         await service.aclose()
 
 
@@ -102,5 +84,5 @@ async def serve(
     async with open_server(service, access, routes) as server:
         host, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        await server.serve([listener])
+        await server.serve(listener)
     log.info("stopped")

@@ -110,14 +110,15 @@ async def serve_beside(
 ) -> None:
     async with open_server(service, routes=routes) as server:
         if hasattr(signal, "SIGHUP"):
-            signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_exit", True))
-        serving = asyncio.create_task(server.serve([listener]))
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, server.stopping.set)
+        serving = asyncio.create_task(server.serve(listener))
         sending = asyncio.ensure_future(traffic())
-        while not (server.should_exit or sending.done() or serving.done()):
+        while not (server.stopping.is_set() or sending.done() or serving.done()):
             await asyncio.sleep(0.05)
         sending.cancel()
         await asyncio.wait([sending])
-        stopped, server.should_exit = server.should_exit, True
+        stopped = server.stopping.is_set()
+        server.stopping.set()
         await serving
         if not (stopped or sending.cancelled()):
             sending.result()

@@ -7,7 +7,8 @@ import msgspec
 from keepgate.core.decision import Decision
 from keepgate.core.errors import UnknownModel
 from keepgate.core.parsing import to_json
-from keepgate.http.wire.calls import JSON_HEADERS, Answer, Headers, error_answer
+from keepgate.http.wire.calls import JSON_HEADERS, Answer, error_answer
+from keepgate.http.wire.exchange import Headers
 
 # The same request would meet these again, and a client's retries would only add decisions.
 _LASTING = frozenset(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepgate.core.parsing import to_json
-from keepgate.http.wire.calls import Headers, Send
+from keepgate.http.wire.exchange import Exchange, Headers
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,32 +18,30 @@ def decision_headers(decision_id: str, outcome: str) -> Headers:
 
 
 class EventStream:
-    def __init__(self, send: Send, usage: bool) -> None:
+    def __init__(self, exchange: Exchange, usage: bool) -> None:
         """`usage`: the caller asked for the count of tokens."""
-        self._send, self._usage = send, usage
+        self._exchange, self._usage = exchange, usage
         self.open = False
 
-    async def start(self, headers: Headers) -> None:
+    def start(self, headers: Headers) -> None:
         if not self.open:
             self.open = True
-            message = {"status": 200, "headers": [*_HEADERS, *headers]}
-            await self._send({"type": "http.response.start", **message})
+            self._exchange.start_stream([*_HEADERS, *headers])
 
     async def forward(self, chunks: list[dict[str, Any]]) -> None:
         """The cloud's tokens, as they come."""
         if not self.open:
-            await self.start(decision_headers(chunks[0]["id"], "escalated"))
-        body = b"".join(map(_event, chunks))
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            self.start(decision_headers(chunks[0]["id"], "escalated"))
+        await self._exchange.stream(b"".join(map(_event, chunks)))
 
     async def finish(self, chunks: list[dict[str, Any]]) -> None:
         # Code that did not ask for the usage expects a choice in every chunk.
         wanted = [chunk for chunk in chunks if self._usage or chunk.get("choices")]
         body = b"".join(map(_event, wanted)) + b"data: [DONE]\n\n"
-        await self._send({"type": "http.response.body", "body": body})
+        await self._exchange.stream(body, last=True)
 
     async def fail(self, error: dict[str, Any]) -> None:
-        await self._send({"type": "http.response.body", "body": _event(error)})
+        await self._exchange.stream(_event(error), last=True)
 
 
 def _event(value: Any) -> bytes:

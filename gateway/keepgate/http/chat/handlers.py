@@ -22,7 +22,6 @@ from keepgate.http.wire.calls import (
     SENT,
     Answer,
     Call,
-    Receive,
     Refusal,
     json_answer,
     stopping,
@@ -32,12 +31,12 @@ _STARTED = int(time.time())
 
 
 async def complete(service: Service, call: Call) -> Answer:
-    assert call.receive is not None and call.send is not None
+    assert call.exchange is not None
     asked = read_chat(call)
     wishes, name = asked.wishes, _cascade(service, asked.wishes.model).name
-    events = EventStream(call.send, wishes.usage)
+    events = EventStream(call.exchange, wishes.usage)
     request = asked.request(Relay(events.forward if wishes.stream else None))
-    watching = asyncio.create_task(_watch_for_hang_up(call.receive, request.relay))
+    call.exchange.when_gone(request.relay.leave)
     try:
         with single_item():
             (decision,) = await service.decide([request], call.via, model=name)
@@ -50,14 +49,6 @@ async def complete(service: Service, call: Call) -> Answer:
         fault = error if isinstance(error, Exception) else stopping()
         await events.fail(msgspec.json.decode(chat_error(fault).body))
         return SENT
-    finally:
-        watching.cancel()
-
-
-async def _watch_for_hang_up(receive: Receive, relay: Relay) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    relay.leave()
 
 
 async def _answer(
@@ -72,11 +63,11 @@ async def _answer(
         message = f"the answer broke off ({cause}); discard it, and ask again"
         await events.fail(error_object(503, message, decision.cloud_failure))
     elif decision.outcome == "escalated" and (relay.started or relay.ending):
-        await events.start(headers)
+        events.start(headers)
         await events.finish(relay.ending)
     elif wishes.stream:
         chunks = as_chunks(completion(decision, request, wishes))
-        await events.start(headers)
+        events.start(headers)
         await events.finish(chunks)
     else:
         body = to_json(completion(decision, request, wishes))

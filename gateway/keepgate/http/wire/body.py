@@ -5,49 +5,46 @@ import zlib
 
 from keepgate.core.errors import RequestError
 from keepgate.core.memory import Visit
-from keepgate.http.wire.calls import Message, Receive, Refusal
+from keepgate.http.wire.calls import Refusal
+from keepgate.http.wire.exchange import Exchange
 
 READ_SECONDS = 30.0
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-_CLOSE = [(b"connection", b"close")]
 
 
-async def read_body(
-    receive: Receive, headers: dict[bytes, bytes], limit: int, visit: Visit
-) -> bytes:
+async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
     """The decompressed body, which the visit now holds."""
-    if int(headers.get(b"content-length", 0)) > limit:
-        raise _too_large(limit)
-    message = await receive()
-    body: bytes = message.get("body", b"")
     # Most bodies come whole, and then need no timer.
-    if message.get("more_body", True):
-        body = await _read_in_parts(message, receive, limit, visit)
-    elif len(body) > limit:
+    body = exchange.take() if exchange.complete else await _read_in_parts(exchange, limit, visit)
+    if len(body) > limit:
         raise _too_large(limit)
-    if (encoding := headers.get(b"content-encoding")) is not None:
+    if (encoding := exchange.headers.get(b"content-encoding")) is not None:
         body = _decompress(body, encoding.strip().lower(), limit)
     visit.hold(len(body) - visit.held)
     return body
 
 
-async def _read_in_parts(message: Message, receive: Receive, limit: int, visit: Visit) -> bytes:
+async def _read_in_parts(exchange: Exchange, limit: int, visit: Visit) -> bytes:
+    if int(exchange.headers.get(b"content-length", 0)) > limit:
+        raise _too_large(limit)
     body = bytearray()
     try:
         async with asyncio.timeout(READ_SECONDS):
-            while message["type"] == "http.request":
-                part = message.get("body", b"")
+            while True:
+                part = exchange.take()
                 if len(body) + len(part) > limit:
                     raise _too_large(limit)
                 visit.hold(len(part))
                 body += part
-                if not message.get("more_body"):
+                if exchange.complete:
                     return bytes(body)
-                message = await receive()
+                if exchange.caller.gone:
+                    raise RequestError("the caller left before the body was complete")
+                await exchange.more_body()
     except TimeoutError:
-        raise Refusal(408, f"the body took over {READ_SECONDS:g} s", _CLOSE) from None
-    raise RequestError("the caller left before the body was complete")
+        exchange.keep_alive = False
+        raise Refusal(408, f"the body took over {READ_SECONDS:g} s") from None
 
 
 def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:

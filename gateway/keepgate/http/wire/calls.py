@@ -1,7 +1,7 @@
 """A request and its answer."""
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -9,15 +9,10 @@ import msgspec
 
 from keepgate.core.errors import KeepgateError, Unavailable, UnknownDecision, UnknownModel
 from keepgate.core.parsing import to_json
+from keepgate.http.wire.exchange import Exchange, Headers
 
 log = logging.getLogger(__name__)
 
-Message = dict[str, Any]
-"""An ASGI event or scope."""
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-
-Headers = Sequence[tuple[bytes, bytes]]
 JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
 ASK_FOR_KEY: Headers = ((b"www-authenticate", b'Basic realm="keepgate", charset="UTF-8"'),)
 
@@ -32,8 +27,7 @@ class Call(msgspec.Struct, gc=False):
     query: bytes = b""
     via: tuple[str, ...] = ()
     """The gateways that the request has already passed."""
-    receive: Receive | None = None
-    send: Send | None = None
+    exchange: Exchange | None = None
     """For a handler that streams. It then returns SENT."""
 
     def query_value(self, name: str) -> str | None:

@@ -1,189 +1,256 @@
-"""Limits on connections, which uvicorn lacks: their number, their headers, and stalling."""
+"""One caller's connection: httptools parses it, and its requests are answered in order.
+
+An ASGI server would cost more for each request than a small model does, and limits no headers.
+"""
 
 import asyncio
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Protocol, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import httptools
 
-from keepgate.core.memory import Caller, Tally
+from keepgate.core.memory import Caller
 from keepgate.core.parsing import to_json
+from keepgate.http.wire.calls import JSON_HEADERS
+from keepgate.http.wire.exchange import Exchange, head_lines
+
+log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 32 * 2**10
 MAX_HEADERS = 200
 MAX_PIPELINED = 64
 STALL_SECONDS = 30
 """For a request's headers to arrive, and for a caller to take more of a reply."""
-SPARE_CONNECTIONS = 1024
-"""Allowed beyond `server.max_pending`."""
-SWEEP_SECONDS = 1.0
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep idle connections, so that they close first."""
+_READ_AHEAD = 64 * 2**10
+"""Of a body that nobody has asked for yet."""
 
 _HEAD_TOO_LARGE = (
     f"the URL and headers are over {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} lines; "
     "send data in the body"
 )
 
-
-class Connections:
-    """All of one server's. One sweep times them out, since a timer for each request costs more."""
-
-    def __init__(self, max_pending: Callable[[], int]) -> None:
-        self._max_pending = max_pending
-        # The rest are for the ledger, the clouds and the models.
-        self._files = _raise_file_limit() * 3 // 4
-        self._addresses: WeakValueDictionary[str, Tally] = WeakValueDictionary()
-        self.open: set[Connection] = set()
-        self.protocol: Any = partial(Connection, self)
-
-    def caller_at(self, address: str) -> Caller:
-        return Caller(self._addresses.setdefault(address, Tally()))
-
-    def make_room(self) -> bool:
-        if len(self.open) < min(self._max_pending() + SPARE_CONNECTIONS, self._files):
-            return True
-        idlest = max(self.open, key=Connection.idle_sweeps)
-        if not idlest.idle_sweeps():
-            return False
-        self.open.discard(idlest)
-        idlest.transport.abort()
-        return True
-
-    async def sweep(self) -> None:
-        while True:
-            await asyncio.sleep(SWEEP_SECONDS)
-            for connection in list(self.open):
-                connection.check_progress()
+Application = Callable[[Exchange], Awaitable[None]]
 
 
-class Connection(HttpToolsProtocol):
-    def __init__(self, siblings: Connections, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._siblings = siblings
+class Siblings(Protocol):
+    def caller_at(self, address: str) -> Caller: ...
+
+    def admit(self, connection: "Connection") -> bool: ...
+
+    def forget(self, connection: "Connection") -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    task: asyncio.Task[None]
+    """Ends when the caller has gone, and the last request has been dealt with."""
+
+    def __init__(self, application: Application, siblings: Siblings) -> None:
+        self._application, self._siblings = application, siblings
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        """None once nothing more is to be read."""
+        self._url, self._lines = b"", list[tuple[bytes, bytes]]()
         self._room = MAX_HEAD_BYTES
         """How much more may arrive before the headers end, or the body goes on."""
-        self._refused = False
+        self._arriving: Exchange | None = None
+        self.exchanges: deque[Exchange] = deque()
+        """The first is being answered."""
+        self._next: asyncio.Future[None] | None = None
+        self._writable = asyncio.Event()
         self._requests = self._body_bytes = 0
-        self._seen: tuple[int, int] | None = None
-        self._sweeps = 0
-        """How many have found it as `_seen`."""
+        self._seen: tuple[int, bool, int] | None = None
+        self._stalled = 0.0
+        """For how long it has been as `_seen`."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._caller = self._siblings.caller_at(self.client[0] if self.client else "")
-        self.app_state = {"caller": self._caller}
-        if self._siblings.make_room():
-            self._siblings.open.add(self)
-        else:
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._caller = self._siblings.caller_at((transport.get_extra_info("peername") or [""])[0])
+        self._writable.set()
+        self.task = asyncio.create_task(self._serve())
+        if not self._siblings.admit(self):
             self._refuse(503, "the gateway has too many connections; try again shortly")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._caller.gone = True
-        self._siblings.open.discard(self)
-        super().connection_lost(exc)
+        self._caller.gone, self._parser = True, None
+        self._siblings.forget(self)
+        self._writable.set()
+        self._wake()
+        if self.exchanges:
+            self.exchanges[0].wake()
 
-    def data_received(self, data: bytes) -> None:
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def finish(self) -> None:
+        """Closes once the request in hand has its reply."""
+        if self.exchanges:
+            self.exchanges[0].keep_alive = False
+        else:
+            self.transport.close()
+
+    async def _serve(self) -> None:
+        loop, exchanges = asyncio.get_running_loop(), self.exchanges
+        try:
+            # A request is dealt with even if its caller has left: it may be a label.
+            while exchanges or not self._caller.gone:
+                if not exchanges:
+                    self._next = loop.create_future()
+                    await self._next
+                    continue
+                await self._application(exchanges[0])
+                if not self._writable.is_set():
+                    await self._writable.wait()
+                self._move_on()
+        except Exception:
+            log.exception("a reply could not be written")
+        finally:
+            self.transport.close()
+
+    def _move_on(self) -> None:
+        answered = self.exchanges.popleft()
+        answered.release()
+        if not (answered.keep_alive and answered.finished) or self.transport.is_closing():
+            self._parser = None
+            self.exchanges.clear()
+            self.transport.close()
+        elif len(self.exchanges) < 2:
+            self.transport.resume_reading()
+
+    def _wake(self) -> None:
+        if self._next is not None and not self._next.done():
+            self._next.set_result(None)
+
+    def data_received(self, data: bytes | memoryview) -> None:
         # The parser gathers a header without limit, so it is never given more than would fit.
         while len(data) > self._room and not self._amid_body(len(data)):
             if not self._room:
                 self._refuse(431, _HEAD_TOO_LARGE)
-            if self.transport.is_closing():
+            if self._parser is None:
                 return
-            fits, data = data[: self._room], memoryview(data)[self._room :]  # type: ignore[assignment]
+            fits, data = data[: self._room], memoryview(data)[self._room :]
             self.data_received(fits)
-        if not self._refused:
-            self._room -= len(data)
-            HttpToolsProtocol.data_received(self, data)
-            if self._room < MAX_HEAD_BYTES and len(self.headers or ()) > MAX_HEADERS:
-                self._refuse(431, _HEAD_TOO_LARGE)
+        if self._parser is None:
+            return
+        self._room -= len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse_as_malformed()
+        if len(self._lines) > MAX_HEADERS:
+            self._refuse(431, _HEAD_TOO_LARGE)
 
     def _amid_body(self, size: int) -> bool:
         """Whether this much is surely body, which need not be fed in pieces."""
-        if not (self._answering and self.cycle.more_body and self._room == MAX_HEAD_BYTES):
+        if self._arriving is None or self._room < MAX_HEAD_BYTES:
             return False
-        length = dict(self.cycle.scope["headers"]).get(b"content-length", b"0")
-        return int(length) - self._body_bytes >= size
+        return int(self._arriving.headers.get(b"content-length", 0)) - self._body_bytes >= size
+
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
+        """Java offers HTTP/2 with each request, and the parser would skip that request's body."""
+        kept = [b"%b: %b\r\n" % line for line in self._lines if line[0] != b"upgrade"]
+        if self._parser is None or len(kept) == len(self._lines):
+            self._refuse_as_malformed()
+            return
+        first = b"%b %b HTTP/1.1\r\n" % (self._parser.get_method(), self._url)
+        self._parser, self._room = httptools.HttpRequestParser(self), MAX_HEAD_BYTES
+        self._url, self._lines = b"", []
+        self.data_received(b"".join([first, *kept, b"\r\n", rest]))
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._lines.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        if len(self.headers) > MAX_HEADERS:
+        if len(self._lines) > MAX_HEADERS:
             self._refuse(431, _HEAD_TOO_LARGE)
-        elif len(self.pipeline) >= MAX_PIPELINED:
+        elif len(self.exchanges) > MAX_PIPELINED:
             self._refuse(429, "too many requests are waiting on this connection")
-        if self._refused:
+        if (parser := self._parser) is None:
             raise ConnectionAbortedError  # Stops the parser.
+        if parser.should_upgrade():
+            return
+        method, headers = parser.get_method(), dict(self._lines)
+        self._arriving = exchange = Exchange(
+            method, self._url, headers, self._caller, self.transport, self._writable
+        )
+        exchange.chunked = parser.get_http_version() != "1.0"
+        exchange.keep_alive = exchange.chunked and parser.should_keep_alive()
         self._room, self._body_bytes = MAX_HEAD_BYTES, 0
         self._requests += 1
-        HttpToolsProtocol.on_headers_complete(self)
+        if self.exchanges:
+            self.transport.pause_reading()
+        self.exchanges.append(exchange)
+        self._wake()
 
     def on_body(self, body: bytes) -> None:
         self._room = MAX_HEAD_BYTES
         self._body_bytes += len(body)
-        HttpToolsProtocol.on_body(self, body)
+        if (exchange := self._arriving) is not None and not exchange.finished:
+            exchange.unread.append(body)
+            exchange.unread_bytes += len(body)
+            if exchange.unread_bytes > _READ_AHEAD:
+                self.transport.pause_reading()
+            exchange.wake()
 
     def on_message_complete(self) -> None:
-        self._room = MAX_HEAD_BYTES
-        HttpToolsProtocol.on_message_complete(self)
+        if (exchange := self._arriving) is None:
+            return
+        self._url, self._lines, self._room, self._arriving = b"", [], MAX_HEAD_BYTES, None
+        exchange.complete = True
+        exchange.wake()
+        if not exchange.keep_alive:
+            self._parser = None
         # A connection that is not being read would not notice that its caller has left.
-        if self.flow.read_paused and not self.pipeline:
-            self.flow.resume_reading()
+        if len(self.exchanges) < 2:
+            self.transport.resume_reading()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "this is not a valid HTTP/1.1 request; check the URL's scheme")
+    def idleness(self) -> float:
+        """0 while it is of use. One that rests between requests ranks below one that stalls."""
+        if self._seen is None or self._seen != self._progress():
+            return 0.0
+        return min(self._stalled, 0.001) if self._seen[1] else self._stalled
 
-    @property
-    def _answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
-
-    def idle_sweeps(self) -> int:
-        return self._sweeps if self._seen == self._progress() else 0
-
-    def _progress(self) -> tuple[int, int] | None:
-        """None while it is the caller who waits."""
+    def _progress(self) -> tuple[int, bool, int] | None:
+        """Its requests, whether it rests, and the bytes unsent. None while the caller waits."""
         unsent = self.transport.get_write_buffer_size()
-        return None if self._answering and not unsent else (self._requests, unsent)
+        if self.exchanges and not unsent:
+            return None
+        amid = unsent or self._arriving is not None or self._room < MAX_HEAD_BYTES
+        return self._requests, self._requests > 0 and not amid, unsent
 
-    def check_progress(self) -> None:
-        now = self._progress()
+    def check_progress(self, seconds: float) -> None:
+        """`seconds`: since the last check."""
+        now, seen = self._progress(), self._seen
         # More that is unsent is no progress: a stream may go on writing to a caller who is stuck.
-        stalled = now and self._seen and now[0] == self._seen[0] and now[1] >= self._seen[1]
-        # Between requests, uvicorn's keep-alive timer runs instead.
-        resting = self.timeout_keep_alive_task is not None and now is not None and not now[1]
-        self._seen, self._sweeps = now, self._sweeps + 1 if stalled else 0
-        if resting:
-            self._sweeps = min(self._sweeps, 1)
-        elif self._sweeps * SWEEP_SECONDS >= STALL_SECONDS:
+        stalled = now and seen and now[:2] == seen[:2] and now[2] >= seen[2]
+        self._seen, self._stalled = now, self._stalled + seconds if stalled else 0.0
+        if now and self._stalled >= (KEEP_ALIVE_SECONDS if now[1] else STALL_SECONDS):
             if self._room < MAX_HEAD_BYTES:
                 self._refuse(408, f"the request's headers took over {STALL_SECONDS} s")
             self.transport.abort()
 
+    def _refuse_as_malformed(self) -> None:
+        self._refuse(400, "this is not a valid HTTP/1.1 request; check the URL's scheme")
+
     def _refuse(self, status: int, message: str) -> None:
-        if self._refused:
+        if self._parser is None:
             return
-        self._refused = True
-        # It must not pass for the reply to an earlier request.
-        if not self.pipeline and not (
-            self._answering and (self.cycle.response_started or not self.cycle.more_body)
-        ):
+        self._parser, arriving = None, self._arriving
+        # It must not pass for the reply to an earlier request, nor be a second reply.
+        if all(each is arriving for each in self.exchanges) and not (arriving and arriving.started):
             body = to_json({"error": message})
-            head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-            head += b"retry-after: 1\r\n" * (status == 503) + b"connection: close\r\n\r\n"
-            self.transport.write(STATUS_LINE[status] + head + body)
+            head = head_lines(status, tuple(JSON_HEADERS), int(time.time()))
+            head += b"retry-after: 1\r\n" * (status == 503) + b"connection: close\r\n"
+            self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
         self.transport.close()
-
-
-def _raise_file_limit() -> int:
-    """Many systems start a process at 1,024 open files, and let it ask for more."""
-    if sys.platform == "win32":
-        return sys.maxsize
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return wanted
-    return soft if soft >= 0 else sys.maxsize

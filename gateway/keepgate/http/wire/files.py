@@ -4,7 +4,8 @@ import gzip
 from importlib.resources.abc import Traversable
 from pathlib import PurePath
 
-from keepgate.http.wire.calls import Answer, Call, Headers, Refusal
+from keepgate.http.wire.calls import Answer, Call, Refusal
+from keepgate.http.wire.exchange import Headers
 
 # Python's own table can come from the Windows registry, where .js is sometimes plain text.
 _MEDIA_TYPES = {
