@@ -32,7 +32,7 @@ def mass_edges(confidence: Floats, weight: Floats, bins: int) -> Floats:
     shares = width_edges(bins)[1:-1]
     if not len(confidence):
         return np.array([0.0, 1.0])
-    order = np.argsort(confidence)
+    order = np.arange(len(confidence)) if _ascending(confidence) else np.argsort(confidence)
     reached = np.cumsum(weight[order])
     starts = np.searchsorted(reached, shares * reached[-1] * (1 + 1e-12), side="right")
     inner = np.unique(confidence[order[np.minimum(starts, len(order) - 1)]])
@@ -185,11 +185,23 @@ def aurc(confidence: ArrayLike, correct: ArrayLike, *, weight: ArrayLike | None 
 
 def _by_value(score: Floats, positive: Bools, weight: Floats) -> tuple[Floats, Floats]:
     """The positive and the other weight at each distinct score, highest first."""
-    index = np.unique(-score, return_inverse=True)[1]
+    index = ranks(score)
     return (
-        np.bincount(index, weight * positive).astype(np.float64),
-        np.bincount(index, weight * ~positive).astype(np.float64),
+        np.bincount(index, weight * positive).astype(np.float64)[::-1],
+        np.bincount(index, weight * ~positive).astype(np.float64)[::-1],
     )
+
+
+def ranks(score: Floats) -> Codes:
+    """Numbers the distinct scores from the lowest. A missing one counts as the lowest."""
+    if len(score) and _ascending(score):
+        return np.concatenate([[0], np.cumsum(score[1:] > score[:-1])])
+    return np.unique(np.where(np.isnan(score), -np.inf, score), return_inverse=True)[1]
+
+
+def _ascending(values: Floats) -> bool:
+    """A caller who wants several figures sorts once, for all of them."""
+    return bool((values[1:] >= values[:-1]).all())
 
 
 def _average(values: Floats, weight: Floats) -> float:

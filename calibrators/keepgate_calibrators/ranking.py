@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
 from keepgate_calibrators.checks import Bools
-from keepgate_calibrators.metrics import separation
+from keepgate_calibrators.metrics import ranks, separation
 from keepgate_calibrators.scores import Floats
 
 FEWEST_OF_EACH = 10
@@ -28,10 +28,12 @@ def rank_skill(score: Floats, correct: Bools, weight: Floats) -> Ranking:
     The 95% interval is DeLong's, on the logit scale; the test is Mann and Whitney's.
     """
     score = np.nan_to_num(score, nan=-np.inf, neginf=-np.inf)
+    order = np.argsort(score)
+    score, correct, weight = score[order], correct[order], weight[order]
     auroc = separation(score, correct, weight)
     if min(correct.sum(), (~correct).sum()) < FEWEST_OF_EACH:
         return Ranking(auroc)
-    values = np.unique(score, return_inverse=True)[1]
+    values = ranks(score)
     right, wrong = (weight * side / (weight @ side) for side in (correct, ~correct))
 
     def share_below(mass: Floats) -> Floats:

@@ -193,7 +193,9 @@ def _gap_noise_limit(answers: Answers) -> float:
 
 def figures_of(answers: Answers, bins: int) -> Figures:
     """Accuracy and the scan cover every answer; the rest, those that have a confidence."""
-    scored = answers.take(~np.isnan(answers.confidence))
+    # Binning and ranking are several times quicker in this order.
+    answers = answers.take(np.argsort(answers.confidence))
+    scored = answers.take(slice(np.count_nonzero(~np.isnan(answers.confidence))))
     rows, weight = (scored.confidence, scored.correct), scored.weight
     by_width = metrics.reliability(*rows, bins, weight=weight, episode=scored.episode)
     by_mass = metrics.reliability(
