@@ -38,7 +38,7 @@ class _Veto(_Share, frozen=True):
         """Higher is more foreign. A score that cannot be computed is infinite."""
         with np.errstate(invalid="ignore", over="ignore"):
             values = self._score(scores)
-        return np.where(np.isnan(values), np.inf, values)
+        return np.asarray(np.fmin(values, np.inf))
 
     def _score(self, scores: Scores) -> Floats:
         raise NotImplementedError
@@ -118,7 +118,7 @@ class InputDistance(_Veto, frozen=True, tag="input"):
         along = centred @ components.T
         centred -= along @ components
         centred *= centred
-        rest = np.sqrt(np.einsum("ij,ij->i", centred, centred) * len(mean))
+        rest = np.sqrt(np.vecdot(centred, centred) * len(mean))
         return np.asarray((along * along) @ precisions[:-1] + rest * precisions[-1])
 
     def _score(self, scores: Scores) -> Floats:

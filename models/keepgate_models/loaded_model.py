@@ -59,6 +59,10 @@ class LoadedModel(ABC):
         """A made-up JSON input of the right form, or None. The model may fail on its values."""
         return None
 
+    def prepare_json(self, text: bytes) -> Any:
+        """What `prepare` gives for this JSON, where the model has a quicker way to it; or None."""
+        return None
+
     @abstractmethod
     def prepare(self, example: Any) -> Any: ...
 

@@ -95,6 +95,9 @@ class OnnxModel(LoadedModel):
     def prepare(self, example: Any) -> Feed:
         return self._input.read(example)
 
+    def prepare_json(self, text: bytes) -> Feed | None:
+        return self._input.read_json(text)
+
     def run(self, prepared: Sequence[Feed]) -> ModelOutput:
         # Rows of different sizes run apart: padding would let one row change another's scores.
         group_by = None if self._fixed_shapes else shapes

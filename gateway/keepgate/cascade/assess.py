@@ -56,6 +56,8 @@ def prepare(setup: Setup, model: LoadedModel, request: PredictRequest) -> Any:
     if request.messages is not None or request.tools is not None:
         check_nesting(request.messages, request.tools)
         setup.edge.kind.with_tools(request.tools)
+    if type(request.input) is msgspec.Raw and (ready := model.prepare_json(bytes(request.input))):
+        return ready
     example = input_of(request)
     try:
         return model.prepare(example)

@@ -41,6 +41,11 @@ def _chance_of_both(rows: Rows) -> Floats:
     return np.where(rows.column("paired"), np.minimum(review, cloud), review * cloud)
 
 
+def _has_word(each: Decision) -> bool:
+    """Whether anyone has said anything of it."""
+    return bool(each.judgement or each.agreement or each.cloud_judgement) or each.complaint is not None
+
+
 def _grades(judgements: Sequence[Judgement]) -> Indexes:
     return np.array([each.grade for each in judgements], dtype=np.intp)
 
@@ -88,6 +93,7 @@ class TallyChanges:
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Everything that a label or a cloud answer bears on."""
+        entries = [entry for entry in entries if _has_word(entry[0])]
         truth, cloud, both, unjudged, apart, tied = (list[Entry]() for _ in range(6))
         for entry in entries:
             each = entry[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keepgate_models.flat_json import flat_floats
 from keepgate_models.inputs.framing import Placement
 from keepgate_models.protocol import InputError, ModelError
 from keepgate_models.tensors import FREE, Array, TensorReader
@@ -52,6 +53,15 @@ class NumericInput:
         if self._only and self._columns and example.keys() != {self._only}:
             return {self._only: np.hstack(list(self._by_name(self._columns, example).values()))}
         return self._by_name(self.tensors, example)
+
+    def read_json(self, text: bytes) -> Feed | None:
+        """None unless it is all the values of the model's one tensor of floats, flat."""
+        if self._only is None or (reader := self.tensors[self._only]).kind != "f":
+            return None
+        values = flat_floats(text, reader.dtype) if reader.size else None
+        if values is None or len(values) != reader.size:
+            return None
+        return {self._only: values.reshape(1, *reader.shape)}
 
     def read_placed(self, example: Any) -> tuple[Feed, Placement | None]:
         """Also where the picture lies in the tensor, if the example is one."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from keepgate.core.errors import RequestError
 from keepgate.core.json_size import SURELY_LIGHT, check_weight
 from keepgate.core.oip.messages import Tensor
+from keepgate_models.flat_json import flat_floats
 
 Array = NDArray[Any]
 
@@ -126,6 +127,8 @@ def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     if not tensor.data:
         raise _Malformed("has no data; send data, or binary_data_size and the bytes")
     text = bytes(tensor.data)
+    if dtype.kind == "f" and (flat := flat_floats(text, dtype)) is not None:
+        return flat
     if len(text) > SURELY_LIGHT:
         check_weight(text)
     depth = text[: len(text) - len(text.lstrip(b"[ \t\r\n"))].count(b"[")
@@ -134,10 +137,6 @@ def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     kind = "i" if dtype.kind == "u" else dtype.kind
     try:
         values = _decoder(kind, depth).decode(text)
-        if kind == "f" and depth == 1:
-            # The usual tensor, which struct converts in a third of numpy's time.
-            with suppress(struct.error, OverflowError):
-                return np.frombuffer(struct.pack(f"<{len(values)}{dtype.char}", *values), dtype)
         # Through objects, because floats would round large integers.
         array = np.array(values, dtype=np.float64 if kind == "f" else object)
     except (msgspec.DecodeError, UnicodeError) as error:
