@@ -10,7 +10,7 @@ from keepgate.cascade.setup import Setup
 from keepgate.core import clock
 from keepgate.core.errors import Unavailable
 from keepgate.core.logs import CASCADE
-from keepgate.core.threads import give_way
+from keepgate.core.threads import work_in_steps
 from keepgate.ledger.protocol import DecisionLog
 from keepgate.monitor.follower import follow
 from keepgate.monitor.lag import Lag
@@ -49,7 +49,7 @@ class FollowerThread:
         self._thread = ThreadPoolExecutor(
             1, "keepgate-follower", initializer=CASCADE.set, initargs=(current().scope.cascade,)
         )
-        self._thread.submit(give_way)
+        self._thread.submit(work_in_steps)
         self._next_pass: Future[None] | None = None
         self._chores, self._lag = Chores(), Lag()
 

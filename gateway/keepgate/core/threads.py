@@ -2,9 +2,13 @@
 
 import os
 import sys
+import threading
+import time
 from contextlib import suppress
 
 _TURN_SECONDS = 0.0005
+_STEP_SECONDS, _PAUSE_SECONDS = 0.00025, 0.00005
+_own = threading.local()
 
 
 def give_way() -> None:
@@ -12,6 +16,20 @@ def give_way() -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def work_in_steps() -> None:
+    """Makes `pause` count on this thread."""
+    give_way()
+    _own.step_began = time.monotonic()
+
+
+def pause() -> None:
+    """Ends a step of background work. On one core, a request would wait for the system's tick."""
+    began = getattr(_own, "step_began", None)
+    if began is not None and time.monotonic() - began > _STEP_SECONDS:
+        time.sleep(_PAUSE_SECONDS)
+        _own.step_began = time.monotonic()
 
 
 def shorten_turns() -> None:

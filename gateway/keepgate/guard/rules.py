@@ -3,6 +3,7 @@
 import numpy as np
 
 from keepgate.core.policy import NEVER, Policy, finite_or_none
+from keepgate.core.threads import pause
 from keepgate.guard import adapt, alarms, early, episodes, memory
 from keepgate.guard.batch import Batch
 from keepgate.guard.rows import RowMaker, Rows, join, keepable, pick
@@ -52,7 +53,9 @@ class Rules:
         state.cursors = batch.cursors
         if batch.traffic:
             memory.remember_traffic(state, batch, maker)
+            pause()
             self._watch_traffic(batch)
+            pause()
         if batch.labelled:
             self._watch_labels(batch, maker)
         if (limit := self.settings.limit) and (state.kept_error.since is not None or state.raised):

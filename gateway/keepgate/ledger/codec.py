@@ -10,6 +10,7 @@ import msgspec
 
 from keepgate.core.decision import Decision
 from keepgate.core.judgement import Judgement
+from keepgate.core.threads import pause
 from keepgate.ledger.first_judge import add_judgements
 from keepgate.ledger.protocol import Revision
 
@@ -179,7 +180,9 @@ def change_with_judgements(stored: str) -> str:
 
 def unpack_decision_log(entries: str) -> list[tuple[int, Decision]]:
     """From `[sequence,record]` entries on lines of their own."""
+    pause()
     rows = _decode_lines(entries, _decision_entry, [_BLANK])
+    pause()
     # An aggregate promises no order.
     rows.sort(key=itemgetter(0))
     return [(number, _decision(record)) for number, record in rows]

@@ -43,7 +43,8 @@ def _chance_of_both(rows: Rows) -> Floats:
 
 def _has_word(each: Decision) -> bool:
     """Whether anyone has said anything of it."""
-    return bool(each.judgement or each.agreement or each.cloud_judgement) or each.complaint is not None
+    judged = each.judgement or each.agreement or each.cloud_judgement
+    return judged is not None or each.complaint is not None
 
 
 def _grades(judgements: Sequence[Judgement]) -> Indexes:

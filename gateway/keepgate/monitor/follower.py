@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from keepgate.core.decision import Decision, Scope
+from keepgate.core.threads import pause
 from keepgate.ledger.protocol import DecisionLog, Horizon, Revision
 
 _ROWS_PER_READ = 2000
@@ -56,6 +57,7 @@ class Follower:
         stretch = self._shared.get((scope, cursor)) or self._read(scope, cursor)
         if len(self._shared) < _STRETCHES_SHARED:
             self._shared[scope, cursor] = stretch
+        pause()
         return stretch
 
     def _read(self, scope: Scope, cursor: Cursor) -> Stretch:
@@ -104,6 +106,7 @@ def follow(ledger: DecisionLog, consumers: Iterable[Consumer], now: float) -> No
     """Feed each consumer what is new. A failure is raised once the others have had their turn."""
     follower, failures = Follower(ledger), []
     for consumer in consumers:
+        pause()
         try:
             consumer.catch_up(follower, now)
         except Exception as error:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
+from keepgate.core.threads import pause
 from keepgate.monitor.sources import UNVETOED
 from keepgate.monitor.tallies import EVERY_SLICE, Blocks, Floats, merge
 from keepgate.monitor.ties import COLUMNS
@@ -28,6 +29,7 @@ class Rows:
     """Entries as columns, grouped by the block that each belongs to."""
 
     def __init__(self, entries: Sequence[Entry], width: float, into: dict[int, Blocks]) -> None:
+        pause()
         self.decisions, slices, signs = zip(*entries, strict=True)
         self.sign = np.array(signs, dtype=np.float64)
         self.time = self.column("time")
@@ -59,6 +61,7 @@ class Rows:
         bins: int = 1,
         by_slice: bool = True,
     ) -> None:
+        pause()
         for sliced, (groups, group_of_row) in enumerate(self._groupings[: 1 + by_slice]):
             cell, size = group_of_row * bins + bin_of_row, len(groups) * bins
             sums = np.zeros((size, len(columns)))

@@ -6,6 +6,7 @@ from typing import Protocol, Self
 import msgspec
 
 from keepgate.core.decision import Decision, Scope
+from keepgate.core.threads import pause
 from keepgate.ledger.protocol import HEAD, CheckpointChange, CheckpointStore, DecisionLog, Revision
 from keepgate.monitor import checkpoint
 from keepgate.monitor.bursts import input_mark
@@ -133,6 +134,7 @@ class RunningTallies:
             [row for row in kept if was_drawn(row[1], "truth")],
             [row for row in kept + after if row[1].judgement and was_drawn(row[1], "truth")],
         )
+        pause()
         self._add_signs_of_bursts(changes, kept, revised)
 
     def _add_signs_of_bursts(

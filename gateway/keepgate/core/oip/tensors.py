@@ -4,7 +4,6 @@ import math
 import reprlib
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
