@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import random
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -15,9 +14,10 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from keepgate.cloud import reasons
+from keepgate.cloud.attempts import Attempts
 from keepgate.cloud.backends import CheckedBackend, open_backend, open_judge
 from keepgate.cloud.breaker import Breaker
-from keepgate.cloud.budgets import Priority, RetryBudget, Slots
+from keepgate.cloud.budgets import Priority, Slots
 from keepgate.cloud.cache import AnswerCache
 from keepgate.cloud.limits import Limits, zero_budget
 from keepgate.cloud.photos import require_decoder, scaled_down
@@ -28,9 +28,7 @@ from keepgate.cloud.protocol import (
     CloudRequest,
     UnusableReply,
 )
-from keepgate.cloud.relay import Relay
 from keepgate.cloud.settings import CloudSettings
-from keepgate.cloud.spend import Charge, SpendCap
 from keepgate.cloud.tally import Tally
 from keepgate.core.decision import Scope
 from keepgate.kinds.base import AnswerKind
@@ -38,8 +36,6 @@ from keepgate.ledger.protocol import StateStore
 
 logger = logging.getLogger(__name__)
 
-_FIRST_BACKOFF = 0.1
-_LONGEST_BACKOFF = 2.0
 _SYNC_SECONDS = 1.0
 _DEFAULTS = CloudSettings(kind="plugin")
 _FLAT = Scope("")
@@ -78,7 +74,7 @@ class CloudLink:
         self._retired: list[tuple[float, CheckedBackend]] = []
         self._breaker = Breaker(_DEFAULTS.breaker_failures, _DEFAULTS.breaker_cooldown)
         self._limits = Limits(ledger, scope)
-        self._retry_budget = RetryBudget()
+        self._attempts = Attempts(self.settings, self._limits, self.tally)
         self._slots = Slots(_DEFAULTS.max_in_flight)
         self._auditing = False
         self._background: asyncio.Task[None] | None = None
@@ -128,6 +124,7 @@ class CloudLink:
         if old.url != new.url or not same_plugin:
             self._breaker = Breaker(new.breaker_failures, new.breaker_cooldown)
         self._breaker.failures, self._breaker.cooldown = new.breaker_failures, new.breaker_cooldown
+        self._attempts.settings = new
         self._slots.limit = new.max_in_flight
         self.cache = None if new.cache is None else AnswerCache(new.cache)
         self._limits.configure(new, self._auditing)
@@ -248,7 +245,9 @@ class CloudLink:
             request.relay.on_first_token = breaker.succeeded
         try:
             retries = 0 if probe or priority is Priority.AUDIT else self.settings.retries
-            answer = await self._ask_with_retries(backend, breaker, request, priority, end, retries)
+            answer = await self._attempts.with_retries(
+                backend, breaker, request, priority, end, retries
+            )
         except CloudFailure as failure:
             if failure.retry_after:
                 breaker.pause(time.monotonic(), failure.retry_after)
@@ -257,7 +256,7 @@ class CloudLink:
             # An audit that always fails comes back again and again; alone, it proves nothing.
             elif failure.reason not in reasons.NOT_ASKED and (probe or priority < Priority.AUDIT):
                 if failure.reason in reasons.CLOUD_OR_QUESTION:
-                    await breaker.doubt(request, partial(self._ask_again, backend), end)
+                    await breaker.doubt(request, partial(self._attempts.again, backend), end)
                 else:
                     breaker.failed(time.monotonic())
             raise
@@ -268,99 +267,6 @@ class CloudLink:
             logger.info("the cloud answers again", extra={"decision_id": request.id})
         breaker.succeeded(request if request.relay is None else replace(request, relay=None))
         return answer
-
-    async def _ask_again(self, backend: CheckedBackend, request: CloudRequest) -> None:
-        end = time.monotonic() + self.settings.deadline
-        await self._attempt(backend, request, Priority.NORMAL, end, retry=True)
-
-    async def _ask_with_retries(
-        self,
-        backend: CheckedBackend,
-        breaker: Breaker,
-        request: CloudRequest,
-        priority: Priority,
-        end: float,
-        retries: int,
-    ) -> CloudAnswer:
-        self._retry_budget.earn(self.settings.retry_budget)
-        attempt = 0
-        last: CloudFailure | None = None
-        while True:
-            try:
-                return await self._attempt(backend, request, priority, end, retry=attempt > 0)
-            except CloudFailure as failure:
-                if last is not None and failure.reason in reasons.NOT_ASKED:
-                    raise last from None
-                if attempt >= retries or not failure.retryable or failure.retry_after:
-                    raise
-                if request.relay is not None and request.relay.started:
-                    raise
-                last = failure
-            # A kept-alive connection that the cloud had closed says nothing about its health.
-            if attempt > 0 or last.reason != "cloud_connection_lost":
-                wait = random.uniform(0, min(_FIRST_BACKOFF * 2**attempt, _LONGEST_BACKOFF))
-                if time.monotonic() + 2 * wait >= end or not self._retry_budget.take():
-                    raise last
-                await asyncio.sleep(wait)
-            if breaker.state(time.monotonic()) != "closed":
-                raise last
-            attempt += 1
-
-    async def _attempt(
-        self,
-        backend: CheckedBackend,
-        request: CloudRequest,
-        priority: Priority,
-        end: float,
-        retry: bool,
-    ) -> CloudAnswer:
-        spend, charge, sent, relay = self._limits.spend, None, False, request.relay
-        try:
-            async with asyncio.timeout(end - time.monotonic()) as deadline:
-                charge = await self._limits.take(request, priority, retry)
-                sent = True
-                self.tally.attempts += 1
-                self.tally.retries += retry
-                if relay is not None:
-                    relay.pace(deadline, self.settings.token_deadline or self.settings.deadline)
-                try:
-                    reply: CloudAnswer | UnusableReply = await backend.ask(request)
-                finally:
-                    if relay is not None and relay.started:
-                        self._settle_stream(request, relay, spend, charge)
-                        charge = None
-        except TimeoutError:
-            if not sent:
-                raise CloudFailure("cloud_spend_unknown", "the ledger is too slow") from None
-            if relay is not None and relay.started:
-                raise CloudFailure(
-                    "cloud_timeout", "no token within cloud.token_deadline"
-                ) from None
-            raise CloudFailure("cloud_timeout", "no answer within cloud.deadline") from None
-        except UnusableReply as unusable:
-            reply = unusable
-        except CloudFailure as failure:
-            if spend and charge and failure.reason in reasons.NOT_BILLED:
-                spend.refund(charge)
-            raise
-        if relay is None or not relay.started:
-            self.tally.note_tokens(reply)
-        if spend and charge:
-            spend.settle(charge, reply)
-        if isinstance(reply, UnusableReply):
-            raise reply
-        return reply
-
-    def _settle_stream(
-        self, request: CloudRequest, relay: Relay, spend: SpendCap | None, charge: Charge | None
-    ) -> None:
-        """A stream is paid for however it ends."""
-        counted = CloudAnswer(None, None, *relay.used)
-        self.tally.note_tokens(counted)
-        if spend and charge and any(relay.used):
-            spend.settle(charge, counted)
-        elif spend and charge:
-            spend.settle_uncounted(charge, request, relay.written)
 
     async def start(self) -> None:
         self._background = asyncio.create_task(self._close_retired_and_sync_spend())
