@@ -35,7 +35,7 @@ from keepgate_models.bundled import fashion_test_sample, model_path
 from keepgate_models.fashion import to_pixels
 
 _PATIENCE_SECONDS = 300
-_BURSTS = 3
+_BURSTS = 9
 _BULK_ROWS = 10_000
 Batches = Sequence[Sequence[Decision]]
 
@@ -157,10 +157,11 @@ def measure_device(folder: Path, wire: Wire, launcher: Sequence[str], seconds: i
                 require_all_recorded(gateway)
         wire_bytes = wire.carried / _counted(device)
     without, with_hub = (statistics.median(each) for each in rates.values())
+    costs = [1 - b / a for a, b in zip(*rates.values(), strict=True)]
     print(
         f"a device answers {without:,.0f} requests a second alone and {with_hub:,.0f} while it "
-        f"syncs, which costs {1 - with_hub / without:.1%}; {wire_bytes:.0f} bytes a decision on "
-        "the wire, both ways, with HTTP"
+        f"syncs, which costs {statistics.median(costs):.1%} ({min(costs):.1%} to {max(costs):.1%} "
+        f"by round); {wire_bytes:.0f} bytes a decision on the wire, both ways, with HTTP"
     )
 
 
@@ -174,10 +175,11 @@ def main() -> None:
         config = write_json(folder / "hub.yaml", {"ledger": {"url": url}})
         with ChildGateway(config, command="hub") as hub:
             measure_hub(hub, postgres, args.devices, args.rows)
-        # From here on the hub shares wrk's core.
+        # From here on the hub shares wrk's core. wrk goes first, or the load itself would drop.
         launcher = split_cores(parser)
         config = write_json(folder / "small" / "hub.yaml", {})
-        with ChildGateway(config, command="hub") as hub, Wire(hub.port) as wire:
+        small = ChildGateway(config, launcher=("chrt", "--idle", "0"), command="hub")
+        with small as hub, Wire(hub.port) as wire:
             measure_device(folder, wire, launcher, args.seconds)
 
 
