@@ -1,9 +1,10 @@
 """Connections that are too many, too large or stalled, against a server in this process."""
 
 import asyncio
+import http.client
 import json
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import pytest
 
@@ -53,6 +54,7 @@ async def serving():
         writer.write(sent)
         return reader
 
+    connect.port = address[1]
     running = asyncio.create_task(connections.serve(listener))
     try:
         yield connect, connections
@@ -171,6 +173,18 @@ async def test_the_body_of_a_refused_request_is_passed_over():
         assert b" 200 " in await reader.readuntil(b"got 5")
 
 
+@pytest.mark.parametrize("header", [{"Expect": "100-continue"}, {"Connection": "close"}])
+async def test_a_refusal_reaches_a_caller_who_goes_on_sending(header):
+    def upload(port):
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
+            client.request("POST", "/closed", b"x" * 2**24, header)
+            return client.getresponse().status
+
+    async with serving() as (connect, connections):
+        assert await asyncio.to_thread(upload, connect.port) == 401
+        await until(lambda: not connections.open)
+
+
 @pytest.mark.parametrize("piece", [1, 7, 1000])
 async def test_an_offer_of_http_2_loses_no_body_however_the_bytes_arrive(piece):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
@@ -206,9 +220,11 @@ async def test_stopping_finishes_what_is_in_hand_and_does_not_wait_for_ever(monk
     async with serving() as (connect, connections):
         idle, arriving = await connect(), await connect(POST + b"\r\nhe")
         stuck = await connect(b"GET /never HTTP/1.1\r\n\r\n")
-        await until(lambda: sum(len(each.exchanges) for each in connections.open) == 2)
+        queued = await connect(b"GET /stream HTTP/1.1\r\n\r\n" + POST + b"\r\nhello")
+        await until(lambda: sum(len(each.exchanges) for each in connections.open) == 4)
         connections.stopping.set()
         assert await idle.read() == b""
         arriving.send(b"llo")
         assert (await arriving.read()).endswith(b"connection: close\r\n\r\ngot 5")
+        assert (await queued.read()).endswith(b"connection: close\r\n\r\ngot 5")
         assert await stuck.read() == b""

@@ -15,6 +15,7 @@ from keepgate.core.oip.messages import InferRequest
 from keepgate.core.oip.tensors import DTYPES, read_tensors, split_body, write_tensor
 from keepgate.core.parsing import BATCH, FEEDBACK, PREDICT, Parser, input_of
 from keepgate_models import InputError
+from keepgate_models.inputs.numeric import NumericInput
 from keepgate_models.tensors import FREE, TensorReader
 
 quick = settings(
@@ -110,3 +111,33 @@ def test_any_input_fits_the_model_or_is_refused(value):
                 tensor = TensorReader("input", dtype, shape).read(value)
                 assert (tensor.dtype, tensor.ndim) == (dtype, len(shape) + 1)
                 assert dtype.kind != "f" or np.isfinite(tensor).all()
+
+
+def assert_quick_reading_agrees(text):
+    """Returns whether the quick way took it."""
+    taken = []
+    for dtype in map(np.dtype, ["f2", "f4", "f8", "i8"]):
+        model_input = NumericInput({"x": TensorReader("input", dtype, (2, 1))})
+        if (quickly := model_input.read_json(text)) is not None:
+            slowly = model_input.read(msgspec.json.decode(text))
+            np.testing.assert_array_equal(quickly["x"], slowly["x"], strict=True)
+            taken.append(dtype)
+    return bool(taken)
+
+
+@quick
+@given(NESTED | st.lists(NUMBERS | LEAVES, min_size=2, max_size=2), DAMAGE)
+def test_the_quick_way_reads_json_as_the_long_way_does_or_declines(value, damage):
+    assert_quick_reading_agrees(written(value, damage))
+
+
+@pytest.mark.parametrize(
+    ("text", "taken"),
+    [
+        *((text, True) for text in (b"[0.1, -2]", b"[1E-60,\n1e39]", b"[18446744073709551616,0]")),
+        *((text, False) for text in (b"[true,1]", b"[0,false]", b"[null,1]", b'["1",1]')),
+        *((text, False) for text in (b"[1e999,1]", b"[[1],[2]]", b"[1]", b"[]", b'"[1,2]"', b"12")),
+    ],
+)
+def test_the_quick_way_takes_only_flat_numbers(text, taken):
+    assert assert_quick_reading_agrees(text) == taken

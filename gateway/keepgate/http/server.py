@@ -62,7 +62,8 @@ async def open_server(
             if not loop.is_closed():
                 loop.call_soon_threadsafe(server.cut_short if again else server.stopping.set)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        # Ctrl-Break exists on Windows alone.
+        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGINT)}:
             signal.signal(number, stop)
         # What start-up built lives for good, so the collector need not walk it again.
         gc.freeze()

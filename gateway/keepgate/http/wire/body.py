@@ -1,6 +1,7 @@
 """Reads a request's body within its limits of size and time."""
 
 import asyncio
+import io
 import zlib
 
 from keepgate.core.errors import RequestError
@@ -28,17 +29,17 @@ async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
 async def _read_in_parts(exchange: Exchange, limit: int, visit: Visit) -> bytes:
     if int(exchange.headers.get(b"content-length", 0)) > limit:
         raise _too_large(limit)
-    body = bytearray()
+    body = io.BytesIO()
     try:
         async with asyncio.timeout(READ_SECONDS):
             while True:
                 part = exchange.take()
-                if len(body) + len(part) > limit:
+                if body.tell() + len(part) > limit:
                     raise _too_large(limit)
                 visit.hold(len(part))
-                body += part
+                body.write(part)
                 if exchange.complete:
-                    return bytes(body)
+                    return body.getvalue()
                 if exchange.caller.gone:
                     raise RequestError("the caller left before the body was complete")
                 await exchange.more_body()

@@ -8,6 +8,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol, cast
 
 import httptools
@@ -89,9 +90,9 @@ class Connection(asyncio.Protocol):
         self._writable.set()
 
     def finish(self) -> None:
-        """Closes once the request in hand has its reply."""
+        """Closes once the requests in hand have their replies."""
         if self.exchanges:
-            self.exchanges[0].keep_alive = False
+            self.exchanges[-1].keep_alive = False
         else:
             self.transport.close()
 
@@ -116,12 +117,18 @@ class Connection(asyncio.Protocol):
     def _move_on(self) -> None:
         answered = self.exchanges.popleft()
         answered.release()
-        if not (answered.keep_alive and answered.finished) or self.transport.is_closing():
+        transport, sound = self.transport, answered.finished and not self.transport.is_closing()
+        if not (sound and answered.keep_alive):
             self._parser = None
             self.exchanges.clear()
-            self.transport.close()
-        elif len(self.exchanges) < 2:
-            self.transport.resume_reading()
+            if answered.complete or not sound:
+                transport.close()
+                return
+            # Closing on a caller who still sends would reset the connection, and lose the reply.
+            with suppress(OSError):
+                transport.write_eof()
+        if len(self.exchanges) < 2:
+            transport.resume_reading()
 
     def _wake(self) -> None:
         if self._next is not None and not self._next.done():
@@ -160,7 +167,8 @@ class Connection(asyncio.Protocol):
         if self._parser is None or len(kept) == len(self._lines):
             self._refuse_as_malformed()
             return
-        first = b"%b %b HTTP/1.1\r\n" % (self._parser.get_method(), self._url)
+        version = self._parser.get_http_version().encode()
+        first = b"%b %b HTTP/%b\r\n" % (self._parser.get_method(), self._url, version)
         self._parser, self._room = httptools.HttpRequestParser(self), MAX_HEAD_BYTES
         self._url, self._lines = b"", []
         self.data_received(b"".join([first, *kept, b"\r\n", rest]))
