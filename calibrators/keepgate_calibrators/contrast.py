@@ -91,5 +91,15 @@ def fitting_half(confidence: Floats, correct: Bools, weight: Floats) -> Bools:
     """A random half of the rows, the same whatever order the rows come in."""
     fitting = np.empty(len(confidence), bool)
     draw = np.random.default_rng(0).permutation(len(confidence)) < len(confidence) // 2
-    fitting[np.lexsort((weight, correct, confidence))] = draw
+    fitting[fixed_order(confidence, correct, weight)] = draw
     return fitting
+
+
+def fixed_order(confidence: Floats, correct: Bools, weight: Floats) -> Codes:
+    """By confidence, result and weight. Only the ties need the slow sort by all three."""
+    order = np.argsort(confidence)
+    rises = np.diff(confidence[order], prepend=-np.inf, append=np.inf) > 0
+    tied = ~(rises[1:] & rises[:-1])
+    rows = np.sort(order[tied])
+    order[tied] = rows[np.lexsort((weight[rows], correct[rows], confidence[rows]))]
+    return order

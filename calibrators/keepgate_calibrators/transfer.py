@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from keepgate_calibrators.checks import Bools
-from keepgate_calibrators.contrast import SIGNIFICANCE, fitting_half, holm
+from keepgate_calibrators.contrast import SIGNIFICANCE, fitting_half, fixed_order, holm
 from keepgate_calibrators.examples import Examples
 from keepgate_calibrators.metrics import ece, reliability
 from keepgate_calibrators.parametric import Beta
@@ -49,7 +49,7 @@ class Transfer:
 
 def _halves(confidence: Floats, correct: Bools, weight: Floats) -> tuple[Examples, Examples]:
     scored = np.flatnonzero(~np.isnan(confidence))
-    order = scored[np.lexsort((weight[scored], correct[scored], confidence[scored]))]
+    order = scored[fixed_order(confidence[scored], correct[scored], weight[scored])]
     if len(order) > _MOST_ROWS:
         order = np.random.default_rng(0).choice(order, _MOST_ROWS, replace=False)
     rows = Examples.of(Scores(confidence[order]), correct[order], weight[order])

@@ -6,7 +6,7 @@ from scipy import stats
 
 from keepgate_calibrators.band import compare_band
 from keepgate_calibrators.causes import Grouping, find_causes, stratified_test
-from keepgate_calibrators.contrast import Tally, chance_of_worse, fitting_half, holm
+from keepgate_calibrators.contrast import Tally, chance_of_worse, fitting_half, fixed_order, holm
 from keepgate_calibrators.metrics import reliability
 from keepgate_calibrators.shape import find_dips, find_modes
 from keepgate_calibrators.transfer import transfer_matrix
@@ -195,3 +195,12 @@ def test_the_report_names_the_column_that_explains_a_dip(tmp_path):
     assert {c["column"] for c in found["causes"]} == {"arguments", "catalog_size"}
     assert "It follows arguments = 3" in found["verdict"]
     assert "explains the dip" in succeed("report", tmp_path / "records.npz").out
+
+
+@pytest.mark.parametrize("digits", [0, 2, 9])
+def test_the_fixed_order_is_that_of_a_sort_by_all_three_keys(digits):
+    rng = np.random.default_rng(0)
+    confidence, correct = rng.random(300).round(digits), rng.random(300) < 0.5
+    confidence[::50], weight = np.nan, rng.integers(1, 3, 300).astype(float)
+    wanted = np.lexsort((weight, correct, confidence))
+    assert fixed_order(confidence, correct, weight).tolist() == wanted.tolist()

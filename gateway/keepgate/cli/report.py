@@ -14,6 +14,7 @@ from keepgate.cli.record_options import (
 )
 from keepgate.core.errors import RequestError
 from keepgate.core.files import replacing
+from keepgate.core.memory import keep_large_blocks
 from keepgate.offline.records.read import require_labels
 from keepgate.offline.records.write import refuse_overwrite
 from keepgate.offline.report.build import build_report
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    keep_large_blocks()
     if not 0 < args.target < 1:
         raise RequestError(f"--target is {args.target:g}; give a fraction, such as 0.05")
     if args.bins > _MOST_BINS:

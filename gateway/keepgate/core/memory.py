@@ -110,7 +110,16 @@ def give_back_large_blocks() -> None:
 
     Bodies and photos would then stay in memory long after their requests, once for each thread.
     """
+    _tune_glibc(mapped_from=2**20, trimmed_from=4 * 2**20)
+
+
+def keep_large_blocks() -> None:
+    """For a command that works on long columns, whose every fresh page would cost a fault."""
+    _tune_glibc(mapped_from=32 * 2**20, trimmed_from=256 * 2**20)
+
+
+def _tune_glibc(mapped_from: int, trimmed_from: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        libc.mallopt(_M_TRIM_THRESHOLD, trimmed_from)

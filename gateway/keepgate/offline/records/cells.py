@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,6 +41,7 @@ _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:[.,]0+)?")
 _SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]+)?[eE]\+0[0-8]")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _BLOCK_ROWS = 10_000
+_FLOATS = msgspec.json.Decoder(list[float]).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,8 @@ class Coded:
     codes: NDArray[np.intp]
 
     def tolist(self) -> list[Any]:
-        return list(map(self.values.__getitem__, self.codes.tolist()))
+        rows: list[Any] = np.fromiter(self.values, object)[self.codes].tolist()
+        return rows
 
     def apply(self, function: Callable[[Any], Any], dtype: Any = bool) -> NDArray[Any]:
         return np.array([function(value) for value in self.values], dtype=dtype)[self.codes]
@@ -122,6 +125,12 @@ def numbers(table: Table, name: str, parse: Callable[[str], float] = parse_numbe
         return np.repeat(numbers(first, name, parse), len(column))
     if name != "confidence":
         _refuse_thousands(table, name, column)
+    with suppress(msgspec.DecodeError):
+        # Nearly every program writes numbers as JSON does, which is the quickest to read.
+        blocks = np.array_split(column, 1 + len(column) // _BLOCK_ROWS)
+        found = np.concatenate([_FLOATS(f"[{','.join(each.tolist())}]") for each in blocks])
+        if len(found) == len(column):
+            return found
     with suppress(ValueError):
         if not np.strings.count(column, "_").any():
             empty = column == ""

@@ -1,6 +1,7 @@
 """Which rows are right or wrong together: as the file declares, or else as their order shows."""
 
 from dataclasses import replace
+from operator import is_not
 
 import numpy as np
 
@@ -67,10 +68,9 @@ def _sections(records: Records) -> Codes:
         if values is None:
             continue
         # Rows that were read from equal cells share one object.
-        identity = np.fromiter(map(id, values), np.uint64, len(values))
-        stretch = np.concatenate([[0], np.cumsum(identity[1:] != identity[:-1])])
-        count = stretch[-1] + 1
+        changes = bytes(map(is_not, values[1:], values))
+        count = changes.count(True) + 1
         few = 1 < count <= len(values) / _SMALLEST_SECTION
-        if few and count <= len(np.unique(identity)) * len(records.table.files):
-            return stretch
+        if few and count <= len(set(map(id, values))) * len(records.table.files):
+            return np.concatenate([[0], np.cumsum(np.frombuffer(changes, bool))])
     return np.zeros(len(records), np.intp)

@@ -151,6 +151,7 @@ def _cloud_right(answers: Answers, steps: NDArray[np.intp]) -> Floats:
 
 
 def _scan(answers: Answers) -> list[ScanPoint]:
+    """For answers in the order of their confidence, with those that have none last."""
     steps, weight, wrong = step_of(answers.confidence), answers.weight, ~answers.correct
     total = weight.sum()
     rows, mass, wrong_mass = (
@@ -158,14 +159,13 @@ def _scan(answers: Answers) -> list[ScanPoint]:
     )
     escalated = np.minimum(np.cumsum(np.bincount(steps, weight, STEPS + 2)) / total, 1)
     cloud_right = _cloud_right(answers, steps)
-    # In this order, what a threshold keeps comes first.
-    ranked = answers.take(np.argsort(-steps.astype(np.int8), kind="stable"))
+    end = np.count_nonzero(~np.isnan(answers.confidence))
     points = []
     for i, threshold in enumerate(THRESHOLDS.tolist()):
         error = low = high = math.nan
         if rows[i]:
             error = wrong_mass[i] / mass[i]
-            kept = ranked.take(slice(int(rows[i])))
+            kept = answers.take(slice(end - int(rows[i]), end))
             low, high = Tally.of(kept.correct, kept.weight, kept.episode).interval
         overall = float((mass[i] - wrong_mass[i] + cloud_right[i]) / total)
         share = float(escalated[i]) if rows[i] else 1.0
