@@ -43,8 +43,7 @@ def _chance_of_both(rows: Rows) -> Floats:
 
 def _has_word(each: Decision) -> bool:
     """Whether anyone has said anything of it."""
-    judged = each.judgement or each.agreement or each.cloud_judgement
-    return judged is not None or each.complaint is not None
+    return has_feedback(each) or each.agreement is not None or each.complaint is not None
 
 
 def _grades(judgements: Sequence[Judgement]) -> Indexes:

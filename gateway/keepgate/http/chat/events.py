@@ -21,11 +21,13 @@ class EventStream:
     def __init__(self, exchange: Exchange, usage: bool) -> None:
         """`usage`: the caller asked for the count of tokens."""
         self._exchange, self._usage = exchange, usage
-        self.open = False
+
+    @property
+    def open(self) -> bool:
+        return self._exchange.started
 
     def start(self, headers: Headers) -> None:
         if not self.open:
-            self.open = True
             self._exchange.start_stream([*_HEADERS, *headers])
 
     async def forward(self, chunks: list[dict[str, Any]]) -> None:

@@ -5,7 +5,6 @@ An ASGI server would cost more for each request than a small model does, and lim
 
 import asyncio
 import logging
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ import httptools
 from keepgate.core.memory import Caller
 from keepgate.core.parsing import to_json
 from keepgate.http.wire.calls import JSON_HEADERS
-from keepgate.http.wire.exchange import Exchange, head_lines
+from keepgate.http.wire.exchange import Exchange, reply_head
 
 log = logging.getLogger(__name__)
 
@@ -258,7 +257,7 @@ class Connection(asyncio.Protocol):
         # It must not pass for the reply to an earlier request, nor be a second reply.
         if all(each is arriving for each in self.exchanges) and not (arriving and arriving.started):
             body = to_json({"error": message})
-            head = head_lines(status, tuple(JSON_HEADERS), int(time.time()))
-            head += b"retry-after: 1\r\n" * (status == 503) + b"connection: close\r\n"
-            self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+            headers = [*JSON_HEADERS, (b"retry-after", b"1")] if status == 503 else JSON_HEADERS
+            framing = b"content-length: %d\r\n" % len(body)
+            self.transport.write(reply_head(status, headers, framing, keep_alive=False) + body)
         self.transport.close()

@@ -99,16 +99,21 @@ class Exchange:
         return expects == b"100-continue" and not self._asked_for_body
 
     def _head(self, status: int, headers: Headers, framing: bytes) -> bytes:
-        lines = head_lines(status, tuple(headers), int(time.time()))
+        if not self.complete and self._holds_body_back():
+            self.keep_alive = False
+        head = reply_head(status, headers, framing, self.keep_alive)
         self.started = True
-        if self.keep_alive and (self.complete or not self._holds_body_back()):
-            return b"%b%b\r\n" % (lines, framing)
-        self.keep_alive = False
-        return b"%b%b%b\r\n" % (lines, framing, _CLOSE)
+        return head
+
+
+def reply_head(status: int, headers: Headers, framing: bytes, keep_alive: bool) -> bytes:
+    """`framing`: the line that says where the body ends."""
+    lines = _head_lines(status, tuple(headers), int(time.time()))
+    return b"%b%b%b\r\n" % (lines, framing, b"" if keep_alive else _CLOSE)
 
 
 @lru_cache(maxsize=32)
-def head_lines(status: int, headers: tuple[tuple[bytes, bytes], ...], second: int) -> bytes:
+def _head_lines(status: int, headers: tuple[tuple[bytes, bytes], ...], second: int) -> bytes:
     lines = [
         f"HTTP/1.1 {status} {responses.get(status, '')}".encode(),
         f"date: {formatdate(second, usegmt=True)}".encode(),
