@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from keepgate_models.flat_json import JsonText
 from keepgate_models.protocol import ModelOutput
 from keepgate_models.settings import ModelSettings, ScoreKind
 from keepgate_models.signature import TensorInfo
@@ -59,7 +60,7 @@ class LoadedModel(ABC):
         """A made-up JSON input of the right form, or None. The model may fail on its values."""
         return None
 
-    def prepare_json(self, text: bytes) -> Any:
+    def prepare_json(self, text: JsonText) -> Any:
         """What `prepare` gives for this JSON, where the model has a quicker way to it; or None."""
         return None
 

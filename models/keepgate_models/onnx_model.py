@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepgate_models.files import ModelFiles, open_onnx, read_labels
+from keepgate_models.flat_json import JsonText
 from keepgate_models.heads.features import INNER_OUTPUT
 from keepgate_models.inputs.choose import choose_input
 from keepgate_models.inputs.numeric import Feed
@@ -95,7 +96,7 @@ class OnnxModel(LoadedModel):
     def prepare(self, example: Any) -> Feed:
         return self._input.read(example)
 
-    def prepare_json(self, text: bytes) -> Feed | None:
+    def prepare_json(self, text: JsonText) -> Feed | None:
         return self._input.read_json(text)
 
     def run(self, prepared: Sequence[Feed]) -> ModelOutput:

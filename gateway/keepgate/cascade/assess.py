@@ -56,7 +56,7 @@ def prepare(setup: Setup, model: LoadedModel, request: PredictRequest) -> Any:
     if request.messages is not None or request.tools is not None:
         check_nesting(request.messages, request.tools)
         setup.edge.kind.with_tools(request.tools)
-    if type(request.input) is msgspec.Raw and (ready := model.prepare_json(bytes(request.input))):
+    if type(request.input) is msgspec.Raw and (ready := model.prepare_json(request.input)):
         return ready
     example = input_of(request)
     try:

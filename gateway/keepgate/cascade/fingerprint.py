@@ -32,7 +32,9 @@ def fingerprint(request: PredictRequest) -> int | None:
 
 def _as_bytes(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.tobytes()
+        # A view takes longer to make than a small copy.
+        small = value.nbytes <= _BYTES_READ
+        return value.tobytes() if small else value.ravel().view(np.uint8).data
     while isinstance(value, list) and value and isinstance(value[0], list):
         value = value[len(value) // 2]
     if isinstance(value, list) and len(value) > _ITEMS_READ:

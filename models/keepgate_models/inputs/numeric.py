@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keepgate_models.flat_json import flat_floats
+from keepgate_models.flat_json import JsonText, flat_floats
 from keepgate_models.inputs.framing import Placement
 from keepgate_models.protocol import InputError, ModelError
 from keepgate_models.tensors import FREE, Array, TensorReader
@@ -54,7 +54,7 @@ class NumericInput:
             return {self._only: np.hstack(list(self._by_name(self._columns, example).values()))}
         return self._by_name(self.tensors, example)
 
-    def read_json(self, text: bytes) -> Feed | None:
+    def read_json(self, text: JsonText) -> Feed | None:
         """None unless it is all the values of the model's one tensor of floats, flat."""
         if self._only is None or (reader := self.tensors[self._only]).kind != "f":
             return None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from keepgate.core.errors import RequestError
 from keepgate.core.json_size import SURELY_LIGHT, check_weight
 from keepgate.core.oip.messages import Tensor
-from keepgate_models.flat_json import flat_floats
+from keepgate_models.flat_json import flat_floats, pack_floats
 
 Array = NDArray[Any]
 
@@ -136,6 +136,8 @@ def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     kind = "i" if dtype.kind == "u" else dtype.kind
     try:
         values = _decoder(kind, depth).decode(text)
+        if kind == "f" and depth == 1 and (flat := pack_floats(values, dtype)) is not None:
+            return flat
         # Through objects, because floats would round large integers.
         array = np.array(values, dtype=np.float64 if kind == "f" else object)
     except (msgspec.DecodeError, UnicodeError) as error:
