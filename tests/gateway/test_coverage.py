@@ -46,6 +46,17 @@ def test_what_the_certificate_never_saw_escalates(tmp_path):
     assert {(each.outcome, each.reason) for each in replies} == {("escalated", "new_context")}
 
 
+def test_a_certificate_for_any_context_covers_every_prompt(tmp_path):
+    certificate = {"time": "2026-01-01T00:00:00Z", "rows": 9, "parts": {}, "contexts": "any"}
+    with (
+        ChatMock(says("Hi", 0.99)) as edge,
+        ChatMock(says("Hello")) as cloud,
+        opened(tmp_path, chat_config(edge, cloud, certificate=certificate)) as cascade,
+    ):
+        replies = [cascade.predict(messages=each) for each in (HELLO, [SYSTEM, *HELLO])]
+    assert [(each.outcome, each.reason) for each in replies] == [("kept", "confident")] * 2
+
+
 @pytest.mark.parametrize(("source", "outcome"), [("cloud", "escalated"), ("truth", "kept")])
 def test_agreement_with_one_callers_model_does_not_vouch_for_another(tmp_path, source, outcome):
     def ask(cascade, model):

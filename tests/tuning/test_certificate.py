@@ -65,19 +65,16 @@ def test_the_certificate_is_rolled_back_with_its_thresholds(tmp_path):
 
 def test_the_certificate_lists_the_contexts_of_its_rows(tmp_path):
     unrecorded = load_config(tuned(tmp_path)).certificate
-    assert unrecorded.covers(None) and not unrecorded.covers("another")
+    assert unrecorded.contexts == (None,)
     config = tuned(tmp_path, rows=[ROW | {"context": "00123456"}, ROW | {"context": None}] * 100)
     certificate = load_config(config).certificate
-    assert certificate.covers("00123456")
-    assert certificate.covers(None)
-    assert not certificate.covers("another")
+    assert certificate.contexts == ("00123456", None)
 
 
 def test_many_fixed_prompts_do_not_cover_another(tmp_path):
     rows = [ROW | {"context": f"p{n % 101}"} for n in range(303)]
     certificate = load_config(tuned(tmp_path, rows=rows)).certificate
-    assert certificate.covers("p100")
-    assert not certificate.covers("another")
+    assert set(certificate.contexts) == {f"p{n}" for n in range(101)}
 
 
 def test_only_the_commonest_prompts_are_listed(tmp_path, monkeypatch):
@@ -98,9 +95,9 @@ def test_instructions_that_vary_with_every_conversation_are_covered_only_on_requ
         edit_config(config.read_bytes(), config, {("certificate", "contexts"): "any"})
     )
     assert "certified on 300 rows" in succeed("check", "-c", config).out
-    assert load_config(tuned(tmp_path, rows=rows[9:])).certificate.covers("another")
+    assert load_config(tuned(tmp_path, rows=rows[9:])).certificate.contexts == "any"
     fixed = [ROW | {"context": "fixed"}] * 200
-    assert not load_config(tuned(tmp_path, rows=fixed)).certificate.covers("another")
+    assert load_config(tuned(tmp_path, rows=fixed)).certificate.contexts == ("fixed",)
 
 
 @pytest.mark.parametrize(("task", "noted"), [(", task: text", True), ("", False)])

@@ -13,8 +13,8 @@ class Coverage:
         config = self.config = setup.config
         # True labels say the same whichever model the cloud is asked for.
         self._by_model = config.guard.source == "cloud" and setup.edge.callers_choose_model
-        contexts = config.certificate.contexts if config.certificate else None
-        self._contexts = None if contexts is None else frozenset(map(self._relevant, contexts))
+        contexts = config.certificate.contexts if config.certificate else "any"
+        self._contexts = None if contexts == "any" else frozenset(map(self._relevant, contexts))
         self._classes: frozenset[str] = frozenset()
         openai = config.cloud.openai if config.cloud else None
         if config.edge.head is not None and cloud_lists_classes(config) and openai:

@@ -171,9 +171,6 @@ class Certificate(Section):
     """Digests of the instructions, schemas and tools in those rows; null is a request with none.
     Set it to `any` to cover every prompt, where the rows cannot list them."""
 
-    def covers(self, context: str | None) -> bool:
-        return self.contexts == "any" or context in self.contexts
-
 
 class CascadeSettings(Section):
     """One edge model with its calibrator, policy, cloud, figures and guard."""
