@@ -4,6 +4,7 @@ import math
 import reprlib
 import struct
 from itertools import chain
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -18,9 +19,10 @@ FREE = -1
 """In a shape: a dimension of any size."""
 
 _FLOATS = list[float]
-_FLOATS_DECODER = msgspec.json.Decoder(_FLOATS)
 _MAX_FAST_JSON_BYTES = 2**19
 """Longer JSON must have its memory cost checked before it is parsed."""
+_MAX_FAST_JSON_VALUES = 2**16
+"""The decoder takes memory for each value."""
 _MAX_RANK = 16
 _WANTED = {"f": "a number", "i": "a whole number", "b": "true or false", "O": "text"}
 _ACCEPTED = {"f": (int, float), "i": (int, float), "b": (bool, int), "O": (str, bytes)}
@@ -37,15 +39,19 @@ class TensorReader:
         # `struct` packs a list in a third of the time that numpy takes.
         packable = self.size and self.kind == "f"
         self._packer = struct.Struct(f"<{self.size}{dtype.char}") if packable else None
+        self._decoder: msgspec.json.Decoder[tuple[float, ...]] | None = None
+        if self.size and packable and self.size <= _MAX_FAST_JSON_VALUES:
+            # A tuple of known length is never resized, and reaches `pack` without a copy.
+            self._decoder = msgspec.json.Decoder(GenericAlias(tuple, (float,) * self.size))
 
     def read_json(self, text: JsonText) -> Array | None:
         """The fast path, for a flat list of floats. On None, parse the JSON and call `read`."""
-        if self._packer is None or len(text) > _MAX_FAST_JSON_BYTES:
+        if self._packer is None or self._decoder is None or len(text) > _MAX_FAST_JSON_BYTES:
             return None
         try:
-            # JSON has no NaN, and `pack` refuses a wrong count or a value too large for the type.
-            packed = self._packer.pack(*_FLOATS_DECODER.decode(text))
-        except (msgspec.DecodeError, OverflowError, struct.error):
+            # JSON has no NaN, and `pack` refuses a value too large for the type.
+            packed = self._packer.pack(*self._decoder.decode(text))
+        except (msgspec.DecodeError, OverflowError):
             return None
         return np.ndarray(self._batched_shape, self.dtype, packed)
 

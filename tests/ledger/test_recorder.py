@@ -31,9 +31,9 @@ def figures(recorder):
 
 async def test_callers_wait_for_their_commit_and_share_the_next():
     recorder = Recorder(ledger := Gate(), timeout=60)
-    first = recorder.submit([decision()])
+    first = recorder.record([decision()])
     await asyncio.to_thread(ledger.entered.wait)
-    rest = [recorder.submit([decision()]) for _ in range(9)]
+    rest = [recorder.record([decision()]) for _ in range(9)]
     assert not any(future.done() for future in [first, *rest])
     rest.pop().cancel()
     ledger.open.set()
@@ -47,7 +47,7 @@ async def test_while_the_ledger_fails_decisions_are_held_and_no_caller_waits():
     ledger.open.set()
     ledger.failing = True
     assert not await recorder.record([decision(), decision()])
-    assert not recorder.submit([later := decision()]).result()
+    assert not recorder.record([later := decision()]).result()
     assert (figures(recorder), recorder.problem) == ([0, 0, 3], "disk full")
     assert recorder.find_held(later.id) is later
     assert not await recorder.stored_so_far(0.01)
@@ -61,11 +61,11 @@ async def test_while_the_ledger_fails_decisions_are_held_and_no_caller_waits():
 async def test_a_stalled_commit_lets_callers_go_and_only_what_overflows_is_lost(monkeypatch):
     monkeypatch.setattr("keepgate.ledger.recorder.MAX_HELD_BYTES", 3_500_000)
     recorder = Recorder(ledger := Gate(), timeout=0.05)
-    first = recorder.submit([decision()])
+    first = recorder.record([decision()])
     await asyncio.to_thread(ledger.entered.wait)
     assert await asyncio.gather(first, recorder.record([decision()])) == [False, False]
     for size in [1_000_000] * 5 + [10]:
-        assert not recorder.submit([decision(input=b"x" * size)]).result()
+        assert not recorder.record([decision(input=b"x" * size)]).result()
     assert figures(recorder) == [2, 0, 6]
     ledger.open.set()
     await until(lambda: not recorder.held)
@@ -100,7 +100,7 @@ async def test_one_unstorable_decision_does_not_sink_its_group():
 
 async def test_closing_commits_what_waits():
     recorder = Recorder(ledger := sqlite_ledger(), timeout=60)
-    waiting = [recorder.submit([decision()]) for _ in range(50)]
+    waiting = [recorder.record([decision()]) for _ in range(50)]
     await recorder.aclose()
     assert all(await asyncio.gather(*waiting)) and ledger.log_ends()[0] == 50
     assert not await recorder.record([decision()])

@@ -14,7 +14,7 @@ from keepgate.core.parsing import to_json
 
 MAX_HEAD_BYTES = 32 * 2**10
 MAX_HEADERS = 200
-PIECE_BYTES = 4 * 2**10
+PIECE_BYTES = 8 * 2**10
 """Parsed at a time, so that few of the requests sent ahead on a connection wait in memory."""
 STALL_SECONDS = 30
 """For a request's headers to arrive, and for a caller to read more of a reply."""

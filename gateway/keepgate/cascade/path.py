@@ -99,7 +99,8 @@ class RequestPath:
         started = time.perf_counter()
         via += self._via
         self.pending += count
-        CASCADE.set(setup.scope.cascade)
+        if cascade := setup.scope.cascade:
+            CASCADE.set(cascade)
         early = self._ask_at_once(setup, requests[0], via)
         try:
             rows = await setup.backend.assess(requests, via, outputs is not None)
@@ -137,7 +138,8 @@ class RequestPath:
                 # If the edge refused the request, nothing has read the cloud's failure.
                 early.exception()
             self.pending -= count
-            CASCADE.set("")
+            if cascade:
+                CASCADE.set("")
         if self.shadow is not None:
             # A candidate's answer would carry the text that was withheld into the ledger.
             shown = [at for at, decision in enumerate(stored) if not decision.withheld]
@@ -228,43 +230,46 @@ class RequestPath:
                     decision.outcome, decision.cloud_failure = "abstained", "cancelled"
 
     def _new_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
-        now, config = clock.now(), setup.config
-        store_input, kind = config.ledger.store_inputs, setup.edge.kind
-        writes_text = setup.edge.writes_text
-        context = episode = None
-        if request.messages or request.tools or row.server_model or kind.is_chat:
-            note_local_only(setup.edge, request)
-            context, episode = context_and_episode(setup.edge, request, row.server_model)
+        now, edge = clock.now(), setup.edge
         early = request.relay.early if isinstance(request, ChatRequest) else None
-        return Decision(
+        # The rest is set afterwards, since a call with over 15 keywords builds a dict of them.
+        decision = Decision(
             id=early.decision_id if early else self._new_id(now),
             time=now,
             cascade=setup.scope.cascade,
             origin=self._origin,
-            edge_version=setup.edge.version,
+            edge_version=edge.version,
             config_version=setup.config_version,
+            cloud_version=setup.cloud_version,
             outcome="kept",
             reason=REASON_NAMES[row.reason],
             edge_prediction=row.prediction,
             raw_confidence=row.raw_confidence,
             confidence=row.confidence,
-            key=None if request.key is None else str(request.key),
-            slice=request.slice_name,
-            episode=episode if request.episode is None else str(request.episode),
-            context=context,
-            server_model=row.server_model,
-            cloud_version=setup.cloud_version,
-            budget=None if setup.autopilot is None else setup.autopilot.budget,
-            fingerprint=fingerprint(request),
-            local_only=request.local_only,
-            names_classes=request.local_only and not writes_text,
-            free_text=writes_text,
             margin=row.margin,
             novelty=row.novelty,
             logits=row.logits,
-            input=to_json(request.input) if store_input and request.input is not None else None,
-            messages=to_json(request.messages) if store_input and request.messages else None,
         )
+        decision.slice, decision.free_text = request.slice_name, edge.writes_text
+        if request.messages or request.tools or row.server_model or edge.kind.is_chat:
+            note_local_only(edge, request)
+            decision.server_model = row.server_model
+            decision.context, decision.episode = context_and_episode(
+                edge, request, row.server_model
+            )
+        if request.episode is not None:
+            decision.episode = str(request.episode)
+        if request.key is not None:
+            decision.key = str(request.key)
+        if setup.autopilot is not None:
+            decision.budget = setup.autopilot.budget
+        if request.local_only:
+            decision.local_only, decision.names_classes = True, not decision.free_text
+        decision.fingerprint = fingerprint(request)
+        if setup.config.ledger.store_inputs:
+            decision.input = None if request.input is None else to_json(request.input)
+            decision.messages = to_json(request.messages) if request.messages else None
+        return decision
 
     async def _escalate(
         self, setup: Setup, decision: Decision, question: CloudRequest, call: CloudCall | None

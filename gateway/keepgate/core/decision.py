@@ -49,8 +49,11 @@ Outcome = Literal["kept", "escalated", "fallback", "abstained"]
 OUTCOMES: tuple[Outcome, ...] = ("kept", "escalated", "fallback", "abstained")
 
 
-class Decision(msgspec.Struct, kw_only=True, gc=False):
-    """Everything the ledger holds about one request. Unknown values are None, never NaN."""
+class Decision(msgspec.Struct, gc=False):
+    """Everything the ledger holds about one request. Unknown values are None, never NaN.
+
+    The fields begin with those of a stored record, in the same order: see `ledger.codec`.
+    """
 
     id: str
     """Unique across replicas, and ordered by time."""
@@ -67,14 +70,8 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The edge answer's calibrated confidence."""
     key: str | None = None
     slice: str | None = None
-    episode: str | None = None
-    """Shared by decisions that tend to be right or wrong together."""
-    fingerprint: int | None = None
-    """16 bits that equal inputs share. None if there was no input, or it was local only."""
     margin: float | None = None
     novelty: float | None = None
-    logits: bytes | None = None
-    """Little-endian float64, so that a calibrator can be fitted again from an export."""
     review_chance: float = 1.0
     review: bool = True
     """Drawn for a true label."""
@@ -82,23 +79,12 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The probability of `cloud_drawn`: the audit rate if kept, else 1; 0 if local only."""
     cloud_drawn: bool = False
     """The cloud was to be asked, whether or not it answered."""
-    paired: bool = False
-    """Both draws happen with the smaller of their two probabilities, not with the product."""
     cloud_failure: str | None = None
     """Why an escalation got no answer."""
-    cached: bool = False
-    """The cloud's answer is the one that it gave to an identical request."""
     cloud_prediction: Any = None
     cloud_confidence: float | None = None
     latency: float = 0.0
     """Seconds from the request to its answer."""
-    input: bytes | None = None
-    """The input as JSON, only where the user asked to store inputs."""
-    messages: bytes | None = None
-    """The request's chat messages as JSON, stored on the same terms as the input. If it is drawn
-    for review, the request's tools come first, as `{"tools": [...]}`."""
-    audit_request: bytes | None = None
-    """The request to queue for an audit, in the decision's own commit. It is never read back."""
     label: Any = None
     """The last label that was not a complaint."""
     label_time: float | None = None
@@ -115,6 +101,14 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """The edge's answer, judged with the cloud's answer as its label."""
     cloud_judgement: Judgement | None = None
     """The cloud's answer, judged by the same feedback as `judgement`."""
+    episode: str | None = None
+    """Shared by decisions that tend to be right or wrong together."""
+    fingerprint: int | None = None
+    """16 bits that equal inputs share. None if there was no input, or it was local only."""
+    paired: bool = False
+    """Both draws happen with the smaller of their two probabilities, not with the product."""
+    cached: bool = False
+    """The cloud's answer is the one that it gave to an identical request."""
     context: str | None = None
     """A hash of the request's instructions, schema and tools: see `context.context_of`."""
     server_model: str | None = None
@@ -133,6 +127,15 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """Autopilot's, if it made the decision. Then an audit's caller gets the cloud's answer."""
     free_text: bool = False
     """The answers are text, which may quote the input. False in older records."""
+    logits: bytes | None = None
+    """Little-endian float64, so that a calibrator can be fitted again from an export."""
+    input: bytes | None = None
+    """The input as JSON, only where the user asked to store inputs."""
+    messages: bytes | None = None
+    """The request's chat messages as JSON, stored on the same terms as the input. If it is drawn
+    for review, the request's tools come first, as `{"tools": [...]}`."""
+    audit_request: bytes | None = None
+    """The request to queue for an audit, in the decision's own commit. It is never read back."""
 
 
 class Scope(msgspec.Struct, frozen=True):

@@ -92,53 +92,9 @@ _PLACEHOLDER = _decode(
 
 
 def _decision(record: _Record) -> Decision:
-    # Field by field, because every decision passes here and ** takes three times as long.
-    decision = Decision(
-        id=record.id,
-        time=record.time,
-        edge_version=record.edge_version,
-        config_version=record.config_version,
-        outcome=record.outcome,
-        reason=record.reason,
-        edge_prediction=record.edge_prediction,
-        raw_confidence=record.raw_confidence,
-        confidence=record.confidence,
-        key=record.key,
-        slice=record.slice,
-        margin=record.margin,
-        novelty=record.novelty,
-        review_chance=record.review_chance,
-        review=record.review,
-        cloud_chance=record.cloud_chance,
-        cloud_drawn=record.cloud_drawn,
-        cloud_failure=record.cloud_failure,
-        cloud_prediction=record.cloud_prediction,
-        cloud_confidence=record.cloud_confidence,
-        latency=record.latency,
-        label=record.label,
-        label_time=record.label_time,
-        complaint=record.complaint,
-        local_only=record.local_only,
-        cascade=record.cascade or "",
-        origin=record.origin,
-        judgement=record.judgement,
-        agreement=record.agreement,
-        cloud_judgement=record.cloud_judgement,
-        episode=record.episode,
-        fingerprint=record.fingerprint,
-        paired=record.paired,
-        cached=record.cached,
-        context=record.context,
-        server_model=record.server_model,
-        cloud_version=record.cloud_version,
-        cache_source=record.cache_source,
-        audit_failure=record.audit_failure,
-        names_classes=record.names_classes,
-        withheld=record.withheld,
-        budget=record.budget,
-        free_text=record.free_text,
-    )
+    decision = Decision(*msgspec.structs.astuple(record))
     if record.cascade is None:
+        decision.cascade = ""
         try:
             add_judgements(decision)
         except (KeyError, TypeError):

@@ -61,12 +61,8 @@ class Recorder:
         self._thread = threading.Thread(target=self._work, name="keepgate-ledger", daemon=True)
         self._thread.start()
 
-    async def record(self, decisions: Sequence[Decision]) -> bool:
+    def record(self, decisions: Sequence[Decision]) -> asyncio.Future[bool]:
         """Whether the decisions are committed. Never raises, and waits on no stalled commit."""
-        return await self.submit(decisions)
-
-    def submit(self, decisions: Sequence[Decision]) -> asyncio.Future[bool]:
-        """`record` as a future, for callers that have no task."""
         loop = asyncio.get_running_loop()
         call = _Call(decisions, loop.create_future())
         with self._lock:
