@@ -15,10 +15,13 @@ from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 from keepgate import ConfigError, Reply, create_app
+from keepgate.cli.main import main
 from support.browser import chromium, visit
 from support.chat import ChatMock, local_server
+from support import clouds
 from support.gateway import eventually, own, samples, write_config
 from support.pages import HOW_TO
+from support.reviewing import press
 
 POLICY = {"policy": {"low": 0.5, "high": 0.8}}
 PAGE = (HOW_TO / "../reference/fastapi.md").read_text()
@@ -160,3 +163,25 @@ def test_the_mounted_dashboard_works_in_a_browser(tmp_path):
             expect(page.locator("#headline")).to_have_text("Yes, the budget is holding")
             page.goto(f"{page.url}docs")
             expect(page.get_by_text("Answer one example")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_autopilots_screens_and_the_review_queue_work_when_mounted(tmp_path, capsys):
+    with clouds.FaultyCloud(clouds.reply({"prediction": "cat"})) as cloud:
+        config = {"autopilot": {"budget": 0.1}, "cloud": {"url": cloud.url, "deadline": "60s"}}
+        write_config(tmp_path / "keepgate.yaml", config | {"edge": {"labels": ["cat", "dog"]}})
+        with chromium() as browser, serving_the_page(tmp_path, blocks=1) as http:
+            batch = {"items": [own("cat", 0.9)] * 10}
+            for _ in range(50):
+                http.post("/gate/v1/predict/batch", json=batch).raise_for_status()
+            url = f"{str(http.base_url).rstrip('/')}/gate"
+            assert main(["status", url]) == 0
+            assert "Yes, as far as the cloud can tell" in capsys.readouterr().out
+            with visit(browser, url) as page:
+                expect(page.locator("#gauge")).to_contain_text("of 500 so far")
+                expect(page.locator("#timeline li").first).to_be_attached()
+                page.screenshot(path=tmp_path / "mounted.png", full_page=True)
+                page.locator("#next-step").get_by_role("link", name="/review").click()
+                expect(page).to_have_url(f"{url}/review")
+                page.click("#review-start")
+                press(page, "2", "Saved: dog")

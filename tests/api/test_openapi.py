@@ -2,11 +2,16 @@
 
 import httpx
 import jsonschema
+import pytest
 
 from keepgate import create_app
+from keepgate.api.models import GatewayStats
 from keepgate_models.bundled import model_path
+from support.autopilot import autopiloted
 from support.fleet import fleet
 from support.gateway import write_config
+from support.provider import Provider
+from support.proxy import Proxy, new_prompt
 
 
 async def check_replies(http, calls):
@@ -41,7 +46,8 @@ async def test_a_gateway(tmp_path):
             "/v2/models/edge/infer": {"inputs": [tensor]},
         }
         checked = await check_replies(http, calls | {"id": decision})
-    assert {*calls, "/v1/stats", "/v1/decisions/{id}", "/v2/models/{name}"} <= set(checked)
+    assert {*calls, "/v1/stats", "/v1/status", "/v1/decisions/{id}"} <= set(checked)
+    assert "/v2/models/{name}" in checked
 
 
 async def test_a_hub_when_empty_and_with_a_device(tmp_path):
@@ -53,5 +59,30 @@ async def test_a_hub_when_empty_and_with_a_device(tmp_path):
         await device.sync()
         label = {"id": decisions[0].id, "label": "dog"}
         checked = await check_replies(rig.http, {"/v1/feedback": label, "id": label["id"]})
-        assert {"/v1/feedback", "/v1/stats", "/v1/fleet", "/v1/decisions/{id}"} <= set(checked)
+        assert {"/v1/feedback", "/v1/stats", "/v1/status", "/v1/fleet"} <= set(checked)
+        assert "/v1/decisions/{id}" in checked
         assert "swagger-ui" in (await rig.http.get("/docs")).text
+
+
+async def test_a_device_under_autopilot_and_its_hub(tmp_path):
+    async with fleet(tmp_path) as hub:
+        async with autopiloted(tmp_path / "door", hub={"url": hub.url, "device": "door"}) as rig:
+            await rig.send(50)
+            stats = GatewayStats.model_validate(await rig.service.stats())
+            assert stats.autopilot.requests == 50
+            while await rig.service.hub_sync.report():
+                pass
+        assert (await hub.listed("door"))["autopilot"]["requests"] == 50
+        checked = await check_replies(hub.http, {"id": "none"})
+        assert {"/v1/stats", "/v1/status", "/v1/fleet"} <= set(checked)
+
+
+@pytest.mark.slow
+async def test_a_proxy_with_a_task(tmp_path):
+    with Provider() as provider, Proxy(tmp_path, provider.url) as proxy:
+        _, reply = proxy.learn(new_prompt())
+        task = {"model": reply.headers["x-keepgate-task"]}
+        url = f"{proxy.url}/keepgate"
+        async with httpx.AsyncClient(base_url=url, params=task, trust_env=False) as http:
+            checked = await check_replies(http, {"id": reply.headers["x-keepgate-id"]})
+    assert {"/v1/tasks", "/v1/status", "/v1/stats", "/v1/decisions/{id}"} <= set(checked)

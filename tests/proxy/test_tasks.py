@@ -358,3 +358,21 @@ def test_its_status_gives_the_recent_share_and_invites_labels(proxy, learned):
     [status] = proxy.http.get("/keepgate/v1/status").json()["cascades"]
     assert "Label about 100 answers, in the task's review queue" in status["next_step"]["headline"]
     assert "were answered locally" in status["local"]["notes"][1]
+
+
+def test_a_tasks_page_and_stats_advise_nothing_that_only_a_gateway_has(proxy, provider):
+    proxy.learn(prompt := new_prompt())
+    task = {"model": proxy.task(prompt)["id"]}
+    stats = proxy.http.get("/keepgate/v1/stats", params=task).json()
+    assert "`POST /keepgate/v1/feedback`" in stats["verdict"]["next_step"]
+
+    provider.special["/v1/chat/completions"] = lambda _: asyncio.sleep(0, web.Response(status=500))
+    try:
+        replies = (proxy.post(chat(prompt, text)) for text in some(3000))
+        assert len(list(itertools.islice(filter(lambda r: r.is_error, replies), 5))) == 5
+    finally:
+        provider.special.clear()
+    status = proxy.http.get("/keepgate/dashboard/overview", params=task).json()["status"]
+    [problem] = status["problems"]
+    assert problem["detail"] == "Callers get its errors as they are."
+    assert problem["next_step"].startswith("Check the provider's status page")

@@ -42,7 +42,8 @@ def create_app(config: str | os.PathLike[str] | Mapping[str, Any]) -> FastAPI:
 
 
 def gateway_app(make_service: Callable[[], Service], make_access: MakeAccess = Access) -> FastAPI:
-    routers = (native.router, chat.router, oip.router, oip_metadata.router, dashboard.router)
+    routers = [native.router, chat.router, oip.router, oip_metadata.router]
+    routers += [dashboard.router, dashboard.status_router]
     summary = "Keeps an on-device answer or escalates it, within an error budget."
     app = build_app("keepgate", summary, routers, make_service, make_access)
     generate = app.openapi
@@ -82,7 +83,7 @@ def build_app(
         summary=summary,
         version=version("keepgate"),
         lifespan=lifespan,
-        # `common` serves the document and its page, behind a key and with no script from a CDN.
+        # `shared_routes` serves OpenAPI and its page, behind a key and without a CDN.
         openapi_url=None,
         redirect_slashes=False,
         exception_handlers={404: _no_route, 405: _no_route},

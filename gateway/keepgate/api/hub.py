@@ -35,7 +35,7 @@ device_router = new_router(include_in_schema=False)
 
 def hub_app(hub: Hub, make_access: MakeAccess = Access) -> FastAPI:
     summary = "Pools the decisions and labels of a fleet of gateways."
-    routers = (router, device_router, dashboard.router)
+    routers = (router, device_router, dashboard.router, dashboard.status_router)
     return build_app("keepgate hub", summary, routers, lambda: hub, make_access)
 
 

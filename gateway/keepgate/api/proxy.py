@@ -14,7 +14,7 @@ from keepgate.api.access import Access, is_loopback
 from keepgate.api.admission import Admission, MakeAccess
 from keepgate.api.app import build_app
 from keepgate.api.dashboard import routes as dashboard
-from keepgate.api.dashboard.proxy import in_proxy_words, proxy_status, with_plain_reasons
+from keepgate.api.dashboard.proxy import ProxyStatus, proxy_status
 from keepgate.api.dashboard.sign_in import PageRoute
 from keepgate.api.errors import json_response, problem_of
 from keepgate.api.models import GatewayStats, Health, ResponseModel
@@ -78,10 +78,10 @@ page_router = new_router(PageRoute, include_in_schema=False)
     summary="The tasks, busiest first",
 )
 async def list_tasks(service: ProxyDep) -> Response:
-    return json_response(with_plain_reasons(await service.summary()))
+    return json_response(await service.summary())
 
 
-@page_router.get("/v1/status", dependencies=ADMIN_KEY)
+@router.get("/v1/status", response_model=ProxyStatus, **dashboard.STATUS_ROUTE)
 async def show_status(service: ProxyDep, request: Request) -> Response:
     summary, url = await service.summary(), f"{request.url.scheme}://{request.url.netloc}"
     return dashboard.uncached(await asyncio.to_thread(proxy_status, service, summary, url))
@@ -128,7 +128,7 @@ def proxy_app(
     summary = "Relays calls to a provider, and learns to answer the repeated ones."
     routers = (router, page_router, tasks_pages)
     app = build_app("keepgate proxy", summary, routers, make_service, make_access)
-    app.state.relays, app.state.task_wording = True, in_proxy_words
+    app.state.relays = True
     app.add_middleware(_Relay, state=app.state)
     return app
 

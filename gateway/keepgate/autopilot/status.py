@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -18,6 +18,21 @@ LABELS_WANTED = 100
 _NOTABLE_SHARE = 0.01
 _MOSTLY = 0.5
 _UNCHECKED = "Within budget, but some answers are unchecked"
+
+
+class Wording(NamedTuple):
+    """The parts of the advice that differ between a gateway and a proxy."""
+
+    send_requests: str
+    where_to_label: str
+    budget_key: str
+
+
+GATEWAY_WORDING = Wording(
+    "Send requests to `/v1/predict`",
+    "in the review queue at `/review` or with `keepgate feedback`",
+    "autopilot.budget",
+)
 
 
 def figures(autopilot: Autopilot, savings: Savings) -> dict[str, Any]:
@@ -44,7 +59,13 @@ def with_autopilot(
 ) -> dict[str, Any]:
     """The stats with autopilot's figures and verdict. A broken budget of true error comes first."""
     stats = _with_account(stats, figures(autopilot, savings))
-    verdict, next_step = stats["verdict"], _next_step(stats, autopilot, cloud_is_well)
+    return with_next_step(stats, autopilot, cloud_is_well, GATEWAY_WORDING)
+
+
+def with_next_step(
+    stats: dict[str, Any], autopilot: Autopilot, cloud_is_well: bool, wording: Wording
+) -> dict[str, Any]:
+    verdict, next_step = stats["verdict"], _next_step(stats, autopilot, cloud_is_well, wording)
     if next_step is None or verdict["state"] in ("broken", "defended"):
         return stats
     return stats | {"verdict": stats["verdict"] | {"next_step": next_step}}
@@ -148,7 +169,9 @@ def _outside_the_promise(own: dict[str, Any]) -> Iterator[str]:
         yield f"{count:,} requests got no answer, because the cloud gave none."
 
 
-def _next_step(stats: dict[str, Any], autopilot: Autopilot, cloud_is_well: bool) -> str | None:
+def _next_step(
+    stats: dict[str, Any], autopilot: Autopilot, cloud_is_well: bool, wording: Wording
+) -> str | None:
     own = stats["autopilot"]
     if autopilot.floor.high == NEVER:
         return "Remove `policy.high: never` from the config, so that autopilot may keep answers."
@@ -169,23 +192,23 @@ def _next_step(stats: dict[str, Any], autopilot: Autopilot, cloud_is_well: bool)
             "Mend the database at `ledger.url`: nothing is kept until the error account is stored "
             "there."
         )
-    if advice := _advice(autopilot):
+    if advice := _advice(autopilot, wording):
         return advice
     if own["balance"] < 0 and not own["kept"]:
         more = math.ceil(-own["balance"] / own["budget"])
         return (
-            f"Send requests to `/v1/predict`: the cloud must answer at least {more:,} more before "
+            f"{wording.send_requests}: the cloud must answer at least {more:,} more before "
             "any is kept."
         )
     if own["kept"] and stats["sources"]["truth"]["labels"] < LABELS_WANTED:
         return (
-            f"Label about {LABELS_WANTED} answers, in the review queue at `/review` or with "
-            "`keepgate feedback`, to see the true error: the cloud can be wrong too."
+            f"Label about {LABELS_WANTED} answers, {wording.where_to_label}, to see the true "
+            "error: the cloud can be wrong too."
         )
     return None
 
 
-def _advice(autopilot: Autopilot) -> str | None:
+def _advice(autopilot: Autopilot, wording: Wording) -> str | None:
     """Why under half is kept, and what budget would keep half."""
     if (outlook := autopilot.outlook) is None or outlook.problem is None:
         return None
@@ -203,7 +226,7 @@ def _advice(autopilot: Autopilot) -> str | None:
     if outlook.budget_for_half is None:
         return f"{cause}; as things are, no budget is worth having."
     worth = math.ceil(outlook.budget_for_half * 100) / 100
-    return f"{cause}; to keep about half, set autopilot.budget to about {worth:g}."
+    return f"{cause}; to keep about half, set {wording.budget_key} to about {worth:g}."
 
 
 def metrics(own: dict[str, Any]) -> Iterator[Metric]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
+from keepgate.autopilot.status import Wording, with_next_step
 from keepgate.cascade.background import cancel
 from keepgate.cascade.running import RunningCascade
 from keepgate.cloud.protocol import CloudAnswer, CloudRequest
@@ -40,6 +41,11 @@ _EVICTABLE_SECONDS = 10.0
 """At `MAX_LOADED`, a task with no call for this long is unloaded for another."""
 _SWEEP_SECONDS = 3600.0
 _ENCODER_RETRY_SECONDS = (5.0, 600.0)
+_WORDING = Wording(
+    "Keep calling through the proxy",
+    "in the task's review queue or with `POST /keepgate/v1/feedback`",
+    "`budget`",
+)
 
 
 def _loggable_cause(error: Exception) -> str:
@@ -185,7 +191,14 @@ class ProxyService(Service):
 
     async def _refresh(self, task: Task) -> None:
         """Copies the cascade's figures to the record, which outlasts it."""
-        summary.note_figures(task, await super().stats(task.record.id))
+        summary.note_figures(task, await self._task_stats(task.record.id))
+
+    async def _task_stats(self, id: str) -> dict[str, Any]:
+        """The cascade's stats, with advice that a proxy's operator can follow."""
+        cascade = self.cascade(id)
+        stats, autopilot = await super().stats(id), cascade.setup.autopilot
+        assert autopilot is not None
+        return with_next_step(stats, autopilot, cascade.link.can_ask(), _WORDING)
 
     async def _maintain(self) -> None:
         next_sweep, failing = 0.0, False
@@ -268,7 +281,7 @@ class ProxyService(Service):
     async def stats(self, model: str | None = None) -> dict[str, Any]:
         task = await self.wake(model)
         price = await asyncio.to_thread(summary.price_of, task.record, self.upstream.base)
-        stats = await super().stats(model)
+        stats = await self._task_stats(task.record.id)
         return stats | {"savings": self.cascade(model).savings.summary(price and price.dollars)}
 
     async def feedback(self, items: Sequence[FeedbackRequest]) -> FeedbackReply:

@@ -11,7 +11,7 @@ from fastapi import Depends, Request, Response
 
 from keepgate.api.dashboard import review, status
 from keepgate.api.dashboard.overview import RECENT_DECISIONS, charts_of, cloud_trouble
-from keepgate.api.dashboard.routes import asset, uncached
+from keepgate.api.dashboard.routes import STATUS_ROUTE, asset, uncached
 from keepgate.api.dashboard.sign_in import PageRoute
 from keepgate.api.dashboard.status import Problem, StatusReply
 from keepgate.api.routing import (
@@ -39,6 +39,7 @@ MAX_ROWS = 50
 HubDep = Annotated[Hub, Depends(running_service)]
 
 router = new_router(PageRoute, include_in_schema=False)
+status_router = new_router()
 
 
 @router.get("/", dependencies=ADMIN_KEY)
@@ -53,7 +54,7 @@ async def show_overview(
     return await when_current(hub, lambda: _overview(hub, model or None, device or None, search))
 
 
-@router.get("/v1/status", dependencies=ADMIN_KEY)
+@status_router.get("/v1/status", response_model=StatusReply, **STATUS_ROUTE)
 async def show_status(hub: HubDep) -> Response:
     def describe() -> StatusReply:
         views = sorted(hub.views.items())

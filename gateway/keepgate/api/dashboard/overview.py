@@ -128,16 +128,19 @@ async def _status_in_time(service: Service, name: str) -> Status:
         return not_running(name, service.problems.get(name) or str(error))
 
 
-async def first_screen(service: Service, name: str) -> dict[str, Any]:
+async def first_screen(service: Service, name: str, proxied: bool = False) -> dict[str, Any]:
+    """`proxied`: the cascade is a proxy's task, so it has no `cloud` section to advise on."""
     cascade = service.cascade(name)
     stats, now, cloud = await service.stats(name), clock.now(), cascade.link.health()
     latest = await asyncio.to_thread(recent, cascade.setup, service.ledger, now)
     recorded = await asyncio.to_thread(cascade.timeline.read)
     timeline = status.gateway_timeline(recorded, (stats["sets"] or {}).get("history", ()))
-    problems = list(status.gateway_problems(stats, cloud, latest, now))
+    trouble = latest and latest["cloud_trouble"]
+    cloud_problem = status.cloud_problem(cloud, trouble, stats["policy"], now, proxied)
+    problems = [*filter(None, [cloud_problem]), *status.gateway_problems(stats, latest)]
     if service.named:
         problems = [replace(p, next_step=for_cascade(p.next_step, name) or "") for p in problems]
-    local = status.gateway_local(stats, latest, cloud["configured"])
+    local = status.gateway_local(stats, latest, cloud["configured"], proxied)
     changes = status.cascade_changes(stats, timeline, problems, now)
     return {
         "time": now,
@@ -145,15 +148,13 @@ async def first_screen(service: Service, name: str) -> dict[str, Any]:
         "status": status_of(name, Verdict(**stats["verdict"]), local, changes, problems),
         "timeline": timeline,
         "cloud": cloud,
-        "cloud_problem": status.cloud_problem(
-            cloud, latest and latest["cloud_trouble"], stats["policy"], now
-        ),
+        "cloud_problem": cloud_problem,
         "recent": latest,
     }
 
 
-async def overview(service: Service, name: str) -> dict[str, Any]:
-    cascade, shown = service.cascade(name), await first_screen(service, name)
+async def overview(service: Service, name: str, proxied: bool) -> dict[str, Any]:
+    cascade, shown = service.cascade(name), await first_screen(service, name, proxied)
     setup, stats = cascade.setup, shown["stats"]
     return {
         **shown,

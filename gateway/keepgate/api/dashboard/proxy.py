@@ -7,25 +7,13 @@ from typing import Any
 import msgspec
 
 from keepgate.api.dashboard import status
-from keepgate.api.dashboard.status import Answer, Problem, Status, StatusReply
+from keepgate.api.dashboard.status import Answer, Problem, StatusReply
 from keepgate.autopilot.status import upper_percent
 from keepgate.core import clock
 from keepgate.guard.verdict import Verdict
 from keepgate.proxy.service import ProxyService
 
 _FAILURES_IN_A_ROW = 3
-_TRY_PROVIDER = "Check the provider's status page, and the URL given to `keepgate proxy`."
-_PROXY_WORDS = {
-    "Send requests to `/v1/predict`": "Keep calling through the proxy",
-    "set `cloud.spend.per_call` to see the money": "the model's price is unknown",
-    "autopilot.budget": "`budget`",
-    "the review queue at `/review`": "the task's review queue",
-    "`keepgate feedback`": "`POST /keepgate/v1/feedback`",
-    status.TRY_CLOUD: _TRY_PROVIDER,
-    "In place of the cloud's answer, callers get no answer (abstained). The budget does not "
-    "cover these.": "Callers get its errors as they are.",
-}
-"""A task is a cascade, but its operator has no gateway's config, routes or commands."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,33 +23,13 @@ class ProxyStatus(StatusReply):
     """As /keepgate/v1/tasks lists them, each with a `summary` in words."""
 
 
-def in_proxy_words(found: Status) -> Status:
-    """For the page of one task."""
-    text = msgspec.json.encode(found).decode()
-    return msgspec.json.decode(_reworded(text), type=Status)
-
-
-def with_plain_reasons(summary: dict[str, Any]) -> dict[str, Any]:
-    tasks = [
-        task | {key: task[key] and _reworded(task[key]) for key in ("reason", "next_step")}
-        for task in summary["tasks"]
-    ]
-    return summary | {"tasks": tasks}
-
-
-def _reworded(text: str) -> str:
-    for old, new in _PROXY_WORDS.items():
-        text = text.replace(old, new)
-    return text
-
-
 def _name(task: dict[str, Any]) -> str:
     return f"“{task['title']}”" if task["title"] else str(task["id"])
 
 
 def proxy_status(service: ProxyService, summary: dict[str, Any], url: str) -> ProxyStatus:
     """Blocks. `url` is where its caller reached it."""
-    tasks = with_plain_reasons(summary)["tasks"]
+    tasks = summary["tasks"]
     problems = list(_problems(service, summary))
     events = [
         msgspec.structs.replace(event, devices=[f"task {task.record.id}"])
@@ -122,7 +90,7 @@ def _local(tasks: list[dict[str, Any]], calls: dict[str, int], recent: list[bool
 def _problems(service: ProxyService, summary: dict[str, Any]) -> Iterator[Problem]:
     if (failed := service.failures_in_a_row) >= _FAILURES_IN_A_ROW:
         detail = f"Its last {failed:,} calls failed, and callers get those errors as they are."
-        yield Problem("The provider is not answering", detail, _TRY_PROVIDER)
+        yield Problem("The provider is not answering", detail, status.TRY_PROVIDER)
     if obstacle := summary["obstacle"]:
         step = "Read the proxy's log; `--encoder FOLDER` and `--data DIR` name what it needs."
         yield Problem("Every call is relayed", f"The cause is that {obstacle}.", step)

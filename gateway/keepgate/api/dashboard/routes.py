@@ -32,7 +32,12 @@ _CONTENT_POLICY = {
 
 router = new_router(PageRoute, include_in_schema=False)
 shared_router = new_router(PageRoute, include_in_schema=False)
-"""For the hub too."""
+"""For a hub and a proxy too."""
+status_router = new_router()
+STATUS_ROUTE: dict[str, Any] = {
+    "dependencies": ADMIN_KEY,
+    "summary": "The dashboard's four answers, as `keepgate status` prints them",
+}
 
 
 @shared_router.get("/dashboard/assets/{name}", dependencies=REVIEW_KEY)
@@ -52,20 +57,19 @@ def first_page(request: Request) -> Response:
 
 @router.get("/dashboard/overview", dependencies=ADMIN_KEY)
 async def show_overview(service: GatewayDep, request: Request, model: str = "") -> Response:
-    name = model or _default_cascade(service)
+    name, proxied = model or _default_cascade(service), hasattr(request.app.state, "relays")
     try:
-        shown = await overview.overview(service, name)
+        shown = await overview.overview(service, name, proxied)
     except (Unavailable, UnknownModel) as error:
         shown = {"status": overview.not_running(name, service.problems.get(name) or str(error))}
     picker = service.named or name not in service.names
     demo = getattr(request.app.state, "demo", None)
-    if reword := getattr(request.app.state, "task_wording", None):
-        shown |= {"status": reword(shown["status"]), "model": name, "task": True}
-        return uncached(shown | {"picker": False, "demo": demo})
+    if proxied:
+        return uncached({**shown, "model": name, "task": True, "picker": False, "demo": demo})
     return uncached({**shown, "model": name if picker else None, "picker": picker, "demo": demo})
 
 
-@router.get("/v1/status", dependencies=ADMIN_KEY)
+@status_router.get("/v1/status", response_model=StatusReply, **STATUS_ROUTE)
 async def show_status(service: GatewayDep) -> Response:
     return uncached(StatusReply("gateway", await overview.statuses(service)))
 

@@ -58,9 +58,10 @@ _WARNINGS = {
         "Check `hub.url` and `hub.key_file`, and that the hub is up.",
     ),
 }
-TRY_CLOUD = (
+_TRY_CLOUD = (
     "Find out why with `keepgate check --cloud`; requests return to the cloud by themselves."
 )
+TRY_PROVIDER = "Check the provider's status page, and the URL given to `keepgate proxy`."
 _CLOUD_TROUBLE = {
     "cloud_over_spend": (
         "The spend cap is used up",
@@ -79,7 +80,7 @@ _CLOUD_TROUBLE = {
         "Mend the disk or database at `ledger.url`.",
     ),
     "cloud_busy": ("Too many calls to the cloud are waiting", "Raise `cloud.max_in_flight`."),
-    "cloud_rejected": ("The cloud refuses the requests as bad", TRY_CLOUD),
+    "cloud_rejected": ("The cloud refuses the requests as bad", _TRY_CLOUD),
     "cloud_unauthorized": (
         "The cloud refuses the gateway's key",
         "Renew the key, and try it with `keepgate check --cloud`.",
@@ -115,7 +116,7 @@ class Status:
 
     name: str | None
     state: str
-    """That of the verdict."""
+    """The verdict's state."""
     budget: Answer
     local: Answer
     changes: Answer
@@ -125,6 +126,8 @@ class Status:
 
 @dataclass(frozen=True, slots=True)
 class StatusReply:
+    """The four answers for each cascade. Commands and config lines are in backticks."""
+
     role: Literal["gateway", "hub", "proxy"]
     cascades: list[Status]
 
@@ -183,21 +186,18 @@ def local_answer(
     return Answer(question, f"{_percent(kept / requests)} is kept", detail, notes)
 
 
-def _saved(calls: int, amount: float | None, how_to_price: str) -> str:
-    worth = f"; {how_to_price}" if amount is None else f", worth {money(amount)}"
-    return f"That saved {calls:,} cloud calls{worth}."
-
-
-def gateway_local(stats: dict[str, Any], recent: dict[str, Any] | None, has_cloud: bool) -> Answer:
+def gateway_local(
+    stats: dict[str, Any], recent: dict[str, Any] | None, has_cloud: bool, proxied: bool
+) -> Answer:
     if (savings := stats["savings"]) is None:
         return local_answer(None, 0)
-    notes = [
-        _saved(
-            savings["calls_saved"],
-            savings["money_saved"],
-            "set `cloud.spend.per_call` to see the money",
-        )
-    ]
+    if (amount := savings["money_saved"]) is not None:
+        worth = f", worth {money(amount)}"
+    elif proxied:
+        worth = "; the model's price is unknown"
+    else:
+        worth = "; set `cloud.spend.per_call` to see the money"
+    notes = [f"That saved {savings['calls_saved']:,} cloud calls{worth}."]
     if not has_cloud:
         notes = ["No cloud is configured, so no call is saved."]
     answer = local_answer(savings["kept"], savings["requests"], notes=notes)
@@ -275,11 +275,7 @@ def warning_problems(stats: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(found[0], each["message"].removeprefix(f"{found[0]}: "), found[1])
 
 
-def gateway_problems(
-    stats: dict[str, Any], cloud: dict[str, Any], recent: dict[str, Any] | None, now: float
-) -> Iterator[Problem]:
-    if problem := cloud_problem(cloud, recent and recent["cloud_trouble"], stats["policy"], now):
-        yield problem
+def gateway_problems(stats: dict[str, Any], recent: dict[str, Any] | None) -> Iterator[Problem]:
     if error := stats["config_error"]:
         detail = f"The last good one is in force: {error}"
         yield Problem(
@@ -303,7 +299,11 @@ def gateway_problems(
 
 
 def cloud_problem(
-    cloud: dict[str, Any], trouble: dict[str, Any] | None, policy: dict[str, Any], now: float
+    cloud: dict[str, Any],
+    trouble: dict[str, Any] | None,
+    policy: dict[str, Any],
+    now: float,
+    proxied: bool,
 ) -> Problem | None:
     """Why escalations get no answer. `trouble` is what the latest decisions show."""
     if not cloud["configured"]:
@@ -320,7 +320,7 @@ def cloud_problem(
     else:
         return None
     reason = last["reason"]
-    headline, step = _CLOUD_TROUBLE.get(reason, ("The cloud is not answering", TRY_CLOUD))
+    headline, step = _CLOUD_TROUBLE.get(reason, ("The cloud is not answering", _TRY_CLOUD))
     if reason == "cloud_not_configured":
         return None
     cause = ""
@@ -337,6 +337,9 @@ def cloud_problem(
         headline = "The cloud often fails to answer"
     if now - last["time"] > _STALE_SECONDS:
         cause += f"That was so when it was last needed, {ago(now - last['time'])}. "
+    if proxied:
+        detail = f"{cause}Callers get its errors as they are."
+        return Problem("Calls to the provider fail", detail, TRY_PROVIDER)
     instead = "no answer (abstained)"
     if policy["low"] not in (None, policy["high"]):
         instead = (
