@@ -16,9 +16,9 @@ from playwright.sync_api import expect
 
 from keepgate import ConfigError, Reply, create_app
 from keepgate.cli.main import main
+from support import clouds
 from support.browser import chromium, visit
 from support.chat import ChatMock, local_server
-from support import clouds
 from support.gateway import eventually, own, samples, write_config
 from support.pages import HOW_TO
 from support.reviewing import press
@@ -169,7 +169,8 @@ def test_the_mounted_dashboard_works_in_a_browser(tmp_path):
 def test_autopilots_screens_and_the_review_queue_work_when_mounted(tmp_path, capsys):
     with clouds.FaultyCloud(clouds.reply({"prediction": "cat"})) as cloud:
         config = {"autopilot": {"budget": 0.1}, "cloud": {"url": cloud.url, "deadline": "60s"}}
-        write_config(tmp_path / "keepgate.yaml", config | {"edge": {"labels": ["cat", "dog"]}})
+        config["edge"] = {"labels": ["cat", "dog"]}
+        write_config(tmp_path / "keepgate.yaml", config)
         with chromium() as browser, serving_the_page(tmp_path, blocks=1) as http:
             batch = {"items": [own("cat", 0.9)] * 10}
             for _ in range(50):
@@ -179,7 +180,9 @@ def test_autopilots_screens_and_the_review_queue_work_when_mounted(tmp_path, cap
             assert "Yes, as far as the cloud can tell" in capsys.readouterr().out
             with visit(browser, url) as page:
                 expect(page.locator("#gauge")).to_contain_text("of 500 so far")
-                expect(page.locator("#timeline li").first).to_be_attached()
+                edit = {"policy": {"always_escalate": ["dog"]}}
+                write_config(tmp_path / "keepgate.yaml", config | edit)
+                expect(page.locator("#timeline")).to_contain_text("always_escalate")
                 page.screenshot(path=tmp_path / "mounted.png", full_page=True)
                 page.locator("#next-step").get_by_role("link", name="/review").click()
                 expect(page).to_have_url(f"{url}/review")

@@ -3,8 +3,7 @@
 import pytest
 
 from keepgate import Cascade
-from keepgate.cloud.outages import missed_by_outage
-from keepgate.cloud.protocol import CloudAnswer, CloudFailure
+from keepgate.cloud.protocol import CloudAnswer, CloudFailure, missed_by_outage
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.version import cloud_version
 from keepgate.core.context import context_of, episode_of

@@ -5,9 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from keepgate.core.decision import Label
+from keepgate.guard.alarms import DrawCounts
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.status import time_to_detect
-from keepgate.guard.unanswered import DrawCounts
 from support.decisions import add_labels, finish_audits
 from support.guarded import Bench, broken, healthy
 from support.toolcalls import call

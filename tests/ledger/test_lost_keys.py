@@ -4,7 +4,7 @@ import pytest
 
 from keepgate.core.decision import Label
 from keepgate.core.errors import UnknownDecision
-from keepgate.ledger import recorder, unrecorded_decisions
+from keepgate.ledger import lost_keys, recorder
 from support.decisions import add_labels, decision
 
 
@@ -34,7 +34,7 @@ def test_a_lost_decision_takes_its_key_from_earlier_ones_on_every_replica(connec
 
 
 def test_past_the_room_for_keys_no_earlier_key_is_trusted(ledger, monkeypatch):
-    monkeypatch.setattr(unrecorded_decisions, "MAX_KEYS", 1)
+    monkeypatch.setattr(lost_keys, "MAX_KEYS", 1)
     ledger.append([decision(key="k", time=1.0)])
     ledger.note_lost([decision(key="j", time=2.0), decision(key="k", time=2.0)])
     ledger.append([latest := decision(key="j", time=3.0)])

@@ -13,7 +13,7 @@ from keepgate.dialects.chat import ChatCompletions
 from keepgate.dialects.decisions import Decisions
 from keepgate.dialects.messages import Messages
 from keepgate.dialects.responses import Responses
-from keepgate.proxy.answers import AnswerForm, Unlearnable
+from keepgate.proxy.answer_form import AnswerForm, Unlearnable
 from keepgate.proxy.prices import price_per_call, usage_of
 from support.proxy import SCHEMA, chat
 

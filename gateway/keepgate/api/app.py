@@ -15,7 +15,7 @@ from keepgate.api import chat, native, oip, oip_metadata, shared_routes
 from keepgate.api.access import Access
 from keepgate.api.admission import Admission, MakeAccess
 from keepgate.api.dashboard import routes as dashboard
-from keepgate.api.examples import with_examples
+from keepgate.api.openapi_examples import with_examples
 from keepgate.api.routing import ALL_RIGHTS, AnyService, Route, check_rights
 from keepgate.config.load import validate_file
 from keepgate.service import Service

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from fastapi import HTTPException, Request, Response
 from starlette.types import Receive, Scope, Send
@@ -18,11 +17,10 @@ from keepgate.cascade.running import RunningCascade
 from keepgate.cloud.relay import CallerLeft, Relay
 from keepgate.core.decision import Decision
 from keepgate.core.errors import UnknownModel, single_item
+from keepgate.dialects.base import Json
 from keepgate.dialects.chat import as_chunks, chunk_json
 from keepgate.dialects.events import STREAM_HEADERS, data_events
 from keepgate.service import Service
-
-Json = dict[str, Any]
 
 # The same request would fail in the same way, and a client's retries would only add decisions.
 _PERMANENT_FAILURES = frozenset(

@@ -11,10 +11,9 @@ from keepgate.core.errors import RequestError
 from keepgate.core.local_only import is_spelling, refuse_overwritten, take_from
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import Parser, check_nesting, to_json
+from keepgate.dialects.base import Json
 from keepgate.dialects.chat import first_choice, tool_call
 from keepgate.edge.chat_server import ChatRequest
-
-Json = dict[str, Any]
 
 _EXAMPLE = '{"model": "edge", "messages": [{"role": "user", "content": "Hello"}]}'
 _OWN_FIELDS = ("key", "slice", "episode", "local_only")

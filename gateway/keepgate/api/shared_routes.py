@@ -1,4 +1,4 @@
-"""The routes that a gateway and a hub both have: decisions, metrics, liveness and the API docs."""
+"""The routes of a gateway, a hub and a proxy alike: decisions, metrics, liveness and API docs."""
 
 import asyncio
 import gzip

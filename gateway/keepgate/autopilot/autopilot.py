@@ -16,8 +16,7 @@ from typing import Any
 from keepgate.autopilot.account import StoredAccount
 from keepgate.autopilot.learning import Learning
 from keepgate.cloud.link import CloudLink
-from keepgate.cloud.outages import is_outage
-from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.protocol import CloudFailure, CloudRequest, is_outage
 from keepgate.core.decision import MODEL, Decision
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import NEVER, Policy, Reason

@@ -10,7 +10,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from keepgate.autopilot.autopilot import Autopilot
 from keepgate.core.policy import NEVER
-from keepgate.guard.verdict import WAIT, Verdict
+from keepgate.guard.next_steps import WAIT
+from keepgate.guard.verdict import Verdict
 from keepgate.monitor.savings import AutopilotCounts, Savings
 
 NOT_TRUTH = "Agreement with the cloud is not truth."

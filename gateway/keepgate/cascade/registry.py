@@ -18,7 +18,7 @@ from keepgate.config.schema import Config, SharedSettings
 from keepgate.config.server import ServerSettings
 from keepgate.config.watcher import ConfigWatcher, FilePoll, Files, watch
 from keepgate.core.errors import ConfigError, KeepgateError
-from keepgate.ledger.heirs import with_recorded_heir
+from keepgate.ledger.inheritance import with_recorded_heir
 from keepgate.ledger.protocol import StateStore
 from keepgate_models.loaded_model import LoadedModel
 

@@ -20,7 +20,8 @@ from keepgate.cloud.protocol import CloudBackend
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.core.logs import CASCADE, Throttle
 from keepgate.core.policy import finite_or_none
-from keepgate.guard.verdict import for_cascade, judged_stats, state_metric
+from keepgate.guard.next_steps import for_cascade
+from keepgate.guard.verdict import judged_stats, state_metric
 from keepgate.ledger.recorder import Recorder
 from keepgate.monitor.savings import Savings
 

@@ -19,7 +19,7 @@ from keepgate.fleet.hub.config import is_hub_config
 from keepgate.fleet.hub.feedback import stored_names
 from keepgate.fleet.hub.read_only import commonest_model, read_hub
 from keepgate.guard.state import SharedState
-from keepgate.ledger.heirs import scan_own
+from keepgate.ledger.inheritance import scan_own
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.protocol import Ledger
 

@@ -85,7 +85,7 @@ class Auditor:
         self._round_size = 1
         self._backoff = 0.0
         self._lone_failures: dict[str, tuple[int, int]] = {}
-        """By audit: its failures while other calls succeeded, and the cloud's answers by then."""
+        """By audit: how often it failed while other calls succeeded, and `answered` at the time."""
         self._unsaved: list[_Result] = []
         self._failures: dict[str, str] = {}
         """Why each of the unsaved audits has no answer."""

@@ -47,7 +47,7 @@ def chat_body(
 
 
 def _question_of(input_json: bytes) -> dict[str, Any]:
-    if isinstance(content := content_of(input_json), str):
+    if isinstance(content := input_as_content(input_json), str):
         url = _DATA_URL.match(content)
         if url or _SOUND.match(content):
             problem = (
@@ -74,7 +74,7 @@ def with_conversation(request: CloudRequest) -> CloudRequest:
     return replace(request, messages=messages, tools=tools, options=options)
 
 
-def content_of(input_json: bytes) -> str | list[dict[str, Any]]:
+def input_as_content(input_json: bytes) -> str | list[dict[str, Any]]:
     """Text as it is, an image as an image, and anything else as its JSON."""
     if not input_json.lstrip().startswith(b'"'):
         return input_json.decode()

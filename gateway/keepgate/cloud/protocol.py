@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from keepgate.cloud.relay import ErrorResponse, Relay
 from keepgate.cloud.usage import Meter, Usage
+from keepgate.core.decision import Decision
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,7 @@ REFUSED = frozenset({"cloud_rejected", "cloud_rate_limited", "cloud_quota_exhaus
 it is not among them."""
 
 CLOUD_OR_QUESTION = frozenset({"cloud_error", "cloud_backend_error"})
-"""Either may be at fault: many servers answer 500 to an input that they cannot read."""
+"""The cloud or the input may be at fault: many servers answer 500 to an unreadable input."""
 
 NOT_BILLED = frozenset(
     {
@@ -141,3 +142,27 @@ KNOWN = (
         "cloud_backend_error",
     }
 )
+
+_OUTAGES = NOT_ASKED | {
+    "cloud_unreachable",
+    "cloud_tls_error",
+    "cloud_unauthorized",
+    "cloud_wrong_url",
+    "cloud_quota_exhausted",
+    "cloud_rate_limited",
+    "audit_queue_full",
+}
+"""These strike any input alike, so the answers that are missing are no biased sample."""
+
+
+def is_outage(failure: str | None) -> bool:
+    """A timeout or a server error is not an outage, since hard inputs cause those too.
+
+    When they strike every input, the breaker opens, and an open breaker is an outage.
+    """
+    return failure in _OUTAGES
+
+
+def missed_by_outage(decision: Decision) -> bool:
+    """Whether an outage is why this escalation or audit has no cloud answer."""
+    return is_outage(decision.cloud_failure or decision.audit_failure)

@@ -86,7 +86,7 @@ class Retrier:
         limit = spend.output_limit if spend else None
         request = replace(request, meter=meter, max_output_tokens=limit)
         if spend and spend.settings.by_token:
-            allowed = backend.allowed_by(request)
+            allowed = backend.max_usage(request)
         left = end - time.monotonic()
         wait = 0.0 if priority is Priority.AUDIT else min(left / 2, _MAX_WAIT_FOR_MONEY)
         try:

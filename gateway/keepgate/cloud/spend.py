@@ -87,12 +87,12 @@ class SpendCap:
         """What is left of this replica's advances; negative for a debt."""
         self._unrecorded: dict[str, list[int]] = {}
         self._reserved = 0
-        """For this replica's calls in flight."""
+        """The money reserved for this replica's calls in flight."""
         self._wanted = [0, 0]
-        """For the calls that wait for an advance."""
+        """The money that the calls which wait for an advance need."""
         self._settled = asyncio.Event()
         self._usual_cost = 0
-        """Of the recent calls that cost more than their requests seemed to allow."""
+        """The recent cost of calls that were billed for more than their requests allowed."""
         self._syncing: asyncio.Task[None] | None = None
         self._problem = "the ledger has not been read yet"
 

@@ -89,7 +89,7 @@ def output_limit(body: Mapping[str, Any]) -> int:
     return _count(body, "max_completion_tokens", "max_tokens")
 
 
-def allowed_by(body: Mapping[str, Any]) -> Usage:
+def max_usage(body: Mapping[str, Any]) -> Usage:
     """The most that a chat request can be billed for. A token holds at least a byte of text."""
     media, messages = _TEMPLATE_TOKENS, []
     for message in body["messages"]:

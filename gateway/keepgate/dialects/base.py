@@ -28,7 +28,7 @@ class Call(msgspec.Struct, kw_only=True):
     fields: Json
     """The whole request."""
     text: str
-    """Of its last user message."""
+    """The text of its last user message."""
     fixed: Json
     """All else that may bear on the answer. A field that keepgate does not know is among it."""
     instructions: str
@@ -58,7 +58,7 @@ class Call(msgspec.Struct, kw_only=True):
 
 class LocalAnswer(NamedTuple):
     id: str
-    """The decision's."""
+    """The decision's id."""
     time: int
     model: str
     text: str
@@ -100,7 +100,7 @@ def split_call(fields: Json, key: str, instructions: Any = None) -> Call:
     given = fields[key]
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
     said = [at for at, each in enumerate(messages) if each.get("role") not in _INSTRUCTING_ROLES]
-    # Also where more follows it, so that such calls are listed together, with their reason.
+    # The last user message varies even if other turns follow, so such calls share a listed prompt.
     varying = max((at for at in said if messages[at].get("role") == "user"), default=said[-1])
     last = messages[varying]
     parts = last.get("content")

@@ -65,7 +65,7 @@ def _answer(question: Json, value: Any, confidence: float) -> Json:
         other = (1 - confidence) / max(len(values) - 1, 1)
         shares = [{"value": v, "probability": confidence if v == value else other} for v in values]
         return named | {"choice": value, "confidence": confidence, "probabilities": shares}
-    # The doubt goes to the next levels alone, so that the mean still rounds to this one.
+    # The remaining probability goes to the adjacent levels, so the mean rounds to this one.
     near = [level for level in values if abs(level - value) == 1]
     by_level = dict.fromkeys(near, (1 - confidence) / max(len(near), 1)) | {value: confidence}
     shares = [

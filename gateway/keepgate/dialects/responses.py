@@ -37,7 +37,7 @@ class Responses(Dialect):
     def read_call(self, fields: Json) -> Call:
         call = split_call(fields, "input", fields.get("instructions"))
         for name in "previous_response_id", "conversation":
-            # Each turn has another, and all of them are relayed for the same reason.
+            # These ids differ on each turn, and would make each call a prompt of its own.
             call.fixed.pop(name, None)
         form = (fields.get("text") or {}).get("format") or {}
         if form.get("type") == "json_schema":

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from keepgate.cloud.breaker import CircuitBreaker
@@ -19,15 +19,17 @@ from keepgate.core.logs import Throttle
 from keepgate.core.messages import PredictRequest
 from keepgate.core.parsing import check_nesting, input_of, to_body, to_json
 from keepgate.edge.backend import Assessment, EdgeBackend
+from keepgate.edge.prompt_truncation import check_can_read, check_was_read, with_usual_roles
 from keepgate.edge.settings import ChatSettings
 from keepgate.edge.text_confidence import DraftAnswer, Method, methods
-from keepgate.edge.weights import weights_of
-from keepgate.edge.whole_request import check_can_read, check_was_read, with_usual_roles
 from keepgate.kinds.base import AnswerKind, Prompt
 from keepgate.kinds.completion import NotACompletion, UnusableAnswer, read_completion
 from keepgate.kinds.supplied_answer import EdgeAnswer
-from keepgate.kinds.tokens import logprobs_of
+from keepgate.kinds.tokens import is_from_ollama, logprobs_of
 from keepgate_calibrators import learned
+
+if TYPE_CHECKING:
+    from keepgate.cloud.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 _fault_logs = Throttle()
@@ -162,7 +164,7 @@ class ChatServer:
             async with asyncio.timeout(self.settings.deadline):
                 found = await self._answer(kind, request, body, method or self._confidence)
                 # One failed look-up must not pass for a change of model.
-                weights = await weights_of(self.endpoint, request, found.reply) or self._weights
+                weights = await _weights_id(self.endpoint, request, found.reply) or self._weights
             self._weights = weights
             breaker.succeeded()
             return replace(found, weights=weights)
@@ -239,6 +241,25 @@ class ChatServer:
         self._closed = True
         if not self._in_flight:
             await self.endpoint.aclose()
+
+
+async def _weights_id(endpoint: "Endpoint", request: CloudRequest, reply: Any) -> str | None:
+    """Identifies the weights behind the reply's model name, if Ollama or llama.cpp reports them."""
+
+    async def get(path: str) -> Any:
+        return (await endpoint.send("GET", endpoint.url.join(path), request)).json()
+
+    with suppress(CloudFailure, LookupError, TypeError, ValueError, AttributeError):
+        if is_from_ollama(reply):
+            name, listed = reply["model"].lower(), (await get("../../api/tags"))["models"]
+            digests = {each["name"].lower(): each["digest"] for each in listed}
+            return str(digests.get(name) or digests[f"{name}:latest"])[:12]
+        if "timings" in reply:
+            # llama.cpp gives no hash.
+            listed = (await get("../models"))["data"]
+            meta = {each["id"]: each.get("meta") for each in listed}[reply["model"]]
+            return f"{int(meta['n_params'])}-{int(meta['size'])}"
+    return None
 
 
 def _failed(why: str, for_log: str = "") -> ServerAnswer:

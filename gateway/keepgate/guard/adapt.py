@@ -8,16 +8,18 @@ import numpy as np
 
 from keepgate.core.policy import NEVER, Policy
 from keepgate.guard import episodes
-from keepgate.guard.ledger_arrays import Mask, Rows, in_time_order, keepable, pick, servable
+from keepgate.guard.ledger_arrays import in_time_order, keepable, pick, servable
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.weights import match_traffic
+from keepgate.monitor.evidence import Rows
 from keepgate_calibrators.certification import certify
 from keepgate_calibrators.intervals import weighted_interval
+from keepgate_calibrators.scores import Bools
 from keepgate_calibrators.sequential import likeliest_change
 
 _LEVEL = 0.95
 _NEW_THRESHOLD_LEVEL = 0.99
-"""Stricter, because many are certified in turn, and the errors before the alarm must be made up."""
+"""Stricter, because many thresholds are tested in turn, and earlier errors have used up budget."""
 _CHANGE_LOG_RATIO = 13.0
 _STRATA = 1 - 0.6 / 1.4 ** np.arange(14)
 """Edges of confidence, closer together toward 1."""
@@ -85,7 +87,7 @@ def last_change(labels: Rows, high: float) -> tuple[float, bool] | None:
 def _lowest_safe(
     labels: Rows,
     traffic: Rows,
-    passes: Callable[[Rows, float], Mask],
+    passes: Callable[[Rows, float], Bools],
     floor: float,
     target: float,
     high: float,

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from keepgate.guard import episodes
 from keepgate.guard.episodes import LogFactors, log_factors
-from keepgate.guard.ledger_arrays import Mask, Rows, pick
-from keepgate_calibrators.scores import Floats
+from keepgate.guard.ledger_arrays import pick
+from keepgate.monitor.evidence import Rows
+from keepgate_calibrators.scores import Bools, Floats
 from keepgate_calibrators.sequential import (
     ERROR_MIXTURE_WEIGHTS,
     error_lambdas,
@@ -30,6 +31,8 @@ _GAP_SIZES = np.array([0.1, 0.3, 0.7] * 2)
 _GAP_SIGNS = np.repeat([1, -1], 3)
 _GAP_SHARES = np.full(len(_GAP_SIZES), 1 / len(_GAP_SIZES))
 _MIN_EPISODES_TO_CLEAR = 50
+_EXACT_DRAWS = 64
+"""The latest draws each have their time. Older ones are counted in spans that grow with age."""
 
 
 class AlarmState(msgspec.Struct):
@@ -68,6 +71,36 @@ class AlarmCause:
         return float(self.labels["time"][0])
 
 
+class DrawCounts(msgspec.Struct):
+    """The number of draws up to each of a few times, to tell how many still have no label."""
+
+    times: Floats = msgspec.field(default_factory=lambda: np.zeros(0))
+    counts: Floats = msgspec.field(default_factory=lambda: np.zeros(0))
+
+    def add(self, drawn_at: list[float]) -> None:
+        if not drawn_at:
+            return
+        times = np.maximum.accumulate(np.r_[self.times, np.sort(drawn_at)])
+        counts = np.r_[self.counts, self.counts[-1:].sum() + 1 + np.arange(len(drawn_at))]
+        span = 2 ** np.floor(np.log2(np.maximum((counts[-1] - counts) / _EXACT_DRAWS, 1)))
+        last_of_time = np.r_[np.diff(times) > 0, True]
+        times, counts, span = times[last_of_time], counts[last_of_time], span[last_of_time]
+        ends_span = counts // span > np.r_[0, counts[:-1]] // span
+        self.times, self.counts = times[ends_span], counts[ends_span]
+
+    def unanswered(self, labelled_at: Floats) -> Floats:
+        """For each label, its share of the draws since the previous label that have none."""
+        if not len(labelled_at):
+            return np.zeros(0)
+        spans, which, labels = np.unique(
+            np.searchsorted(self.times, labelled_at), return_inverse=True, return_counts=True
+        )
+        before = np.r_[0, self.counts, self.counts[-1:].sum()]
+        drawn = np.diff(before[spans + 1], prepend=before[spans[0]])
+        shares: Floats = (np.maximum(drawn - labels, 0) / labels)[which]
+        return shares
+
+
 @dataclass(frozen=True, slots=True)
 class Recount:
     """Labels in the order of their decisions."""
@@ -76,7 +109,7 @@ class Recount:
     unanswered: Floats
     """For each label: the draws just before it that have none."""
 
-    def where(self, mask: Mask) -> "Recount":
+    def where(self, mask: Bools) -> "Recount":
         return Recount(pick(self.labels, mask), self.unanswered[mask])
 
     def with_guessed_episodes(self, start: int = 0) -> "Recount":
@@ -188,8 +221,8 @@ def _groups(labels: Rows) -> NDArray[np.int64]:
     return groups
 
 
-def _counted_in(group: int, labels: Rows) -> Mask:
-    counted: Mask = labels["calibration"] & (_groups(labels) == group)
+def _counted_in(group: int, labels: Rows) -> Bools:
+    counted: Bools = labels["calibration"] & (_groups(labels) == group)
     return counted
 
 

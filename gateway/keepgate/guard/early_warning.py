@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepgate.core.decision import Decision
-from keepgate.guard.ledger_arrays import hashed
+from keepgate.monitor.evidence import short_hash
 from keepgate_calibrators.bursts import block_by_confidence
 from keepgate_calibrators.intervals import weighted_interval
 from keepgate_calibrators.scores import Floats
@@ -86,7 +86,7 @@ class EarlyWarning(msgspec.Struct):
             self._learn(counts)
 
     def _is_new(self, episode: str) -> bool:
-        name = hashed(episode)
+        name = short_hash(episode)
         new = name not in self.episodes
         self.episodes[name] = self.episodes.pop(name, None)
         if len(self.episodes) > _EPISODES_REMEMBERED:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.guard.ledger_arrays import Mask, Rows, pick
+from keepgate.guard.ledger_arrays import pick
+from keepgate.monitor.evidence import Rows
 from keepgate_calibrators.bursts import block_by_errors, error_runs
 from keepgate_calibrators.evidence import repeated_inputs, shared_groups
-from keepgate_calibrators.scores import Floats
+from keepgate_calibrators.scores import Bools, Floats
 from keepgate_calibrators.sequential import grouped_log_factors, running_sums
 from keepgate_calibrators.two_sample import ErrorSums
 
@@ -42,7 +43,7 @@ def guessed(labels: Rows) -> NDArray[np.uint32]:
     return episode
 
 
-def after_last_burst(wrong: Mask) -> int:
+def after_last_burst(wrong: Bools) -> int:
     """The index after the last run of errors that is at least half as long as the longest."""
     starts, stops = error_runs(wrong)
     lengths = stops - starts

@@ -67,9 +67,9 @@ class Serving(NamedTuple):
 
 class _Saved(msgspec.Struct):
     basis: str
-    """What the rows cannot be replayed across. A change starts the evidence again."""
+    """The vetoes and the cloud. If they change, the evidence starts again."""
     reading: str
-    """How decisions became rows. A change reads the ledger again."""
+    """The settings that turn decisions into rows. If they change, the ledger is read again."""
     ledger: str
     since: float
     cursor: tuple[int, int]
@@ -344,7 +344,7 @@ class LiveEvidence:
             found[claim.name] = held._asdict() | {"window": window._asdict()}
         return found
 
-    def bears_out(self, onset: float) -> bool:
+    def confirms_alarm(self, onset: float) -> bool:
         """Whether an alarm is more than an effect of which draws got their answers.
 
         Either most were answered, or some gateway is over the limit even if the rest were right.

@@ -11,8 +11,9 @@ import numpy as np
 
 from keepgate.guard.alarms import AlarmState, ErrorAlarm, Recount
 from keepgate.guard.episodes import error_sums, guessed
-from keepgate.guard.ledger_arrays import KEPT_LABEL, LABEL, Rows, apply_corrections, as_dtype
+from keepgate.guard.ledger_arrays import KEPT_LABEL, LABEL, apply_corrections, as_dtype
 from keepgate.guard.weights import append_labels
+from keepgate.monitor.evidence import Rows
 from keepgate_calibrators.fleet_budgets import (
     ALARM_LEVEL,
     DEVICE_MIXTURE_WEIGHTS,
@@ -30,15 +31,15 @@ _MAX_LABELS_IN_ALARM = 20_000
 _RECOVERY_WINDOWS = np.geomspace(20, _MAX_LABELS_IN_ALARM, 16).astype(int)
 """Numbers of the latest labels. Any of these windows can end an alarm."""
 _BASELINE = 1 / 365
-"""The statistic at which a stream is as likely to be in trouble as the fleet is to be well."""
+"""The statistic at which a group attracts as many labels as are left evenly spread."""
 _WHOLE_WEIGHT = 10
-"""Small rises in the whole fleet need evenly spread labels, so its evidence holds labels back."""
+"""A small fleet-wide rise needs evenly spread labels, so evidence of one keeps them from moving."""
 _TRIAL_SHARE = 0.7
 """The share of the movable labels that goes to the devices that try a bundle."""
 
 
 class _Tier(NamedTuple):
-    """What the streams of all devices, of all tags, or of the whole have in common."""
+    """What the groups of all devices, of all tags, or of the whole have in common."""
 
     alarm: ErrorAlarm
     budget: float
@@ -92,7 +93,7 @@ class AlarmGroup(msgspec.Struct):
         return raised
 
     def _more_than_bursts(self, rows: Rows, new: int, alarm: ErrorAlarm, weight: float) -> bool:
-        """A stream holds few labels, so they are counted again only if errors come in runs."""
+        """A group holds few labels, so they are counted again only if errors come in runs."""
         labels = as_dtype(rows, LABEL)
         labels["time"] = np.arange(len(labels))
         if (guessed(labels) == labels["episode"]).all():
@@ -106,7 +107,7 @@ class AlarmGroup(msgspec.Struct):
         return any(each.error <= limit and each.interval[1] <= self.ceiling for each in latest)
 
 
-class DeviceStream(AlarmGroup):
+class DeviceAlarmGroup(AlarmGroup):
     version: str = ""
     traffic: float = 0.0
     """About the last week's kept decisions, estimated from the device's labels."""
@@ -116,7 +117,7 @@ class DeviceStream(AlarmGroup):
 class FleetState(msgspec.Struct):
     whole: AlarmGroup = msgspec.field(default_factory=AlarmGroup)
     tags: dict[str, AlarmGroup] = {}
-    devices: dict[str, DeviceStream] = {}
+    devices: dict[str, DeviceAlarmGroup] = {}
     recent: float = 0.0
     """About the last week's labels, as of `recent_at`."""
     recent_at: float = 0.0
@@ -176,9 +177,9 @@ class FleetRules:
         for name, info in devices.items():
             for tag in info.tags:
                 tagged[tag].append(name)
-            held = state.devices.get(name) or DeviceStream()
+            held = state.devices.get(name) or DeviceAlarmGroup()
             if held.version != info.version:
-                state.devices[name] = DeviceStream(
+                state.devices[name] = DeviceAlarmGroup(
                     version=info.version, traffic=held.traffic, counted_at=held.counted_at
                 )
         # A tag of one device would only repeat that device's alarm.
@@ -195,22 +196,22 @@ class FleetRules:
         recent = decayed_count(state.recent, now - state.recent_at)
         state.prior_weight = prior_weight_per_label(recent, len(labels), self._min_labels)
         state.recent, state.recent_at = recent + len(labels), now
-        for stream, tier, rows, weight in self._streams(labels, devices):
-            state.raised += stream.absorb(rows, tier, weight, now)
-            if isinstance(stream, DeviceStream):
-                earlier = decayed_count(stream.traffic, now - stream.counted_at)
-                stream.traffic, stream.counted_at = earlier + float((1 / rows["chance"]).sum()), now
+        for group, tier, rows, weight in self._groups(labels, devices):
+            state.raised += group.absorb(rows, tier, weight, now)
+            if isinstance(group, DeviceAlarmGroup):
+                earlier = decayed_count(group.traffic, now - group.counted_at)
+                group.traffic, group.counted_at = earlier + float((1 / rows["chance"]).sum()), now
         self._trace()
 
     def correct(self, labels: Rows, devices: Sequence[str], now: float) -> None:
         if len(labels) and self.state.prior_weight:
-            for stream, tier, rows, weight in self._streams(labels, devices):
-                stream.correct(rows, tier, weight, now)
+            for group, tier, rows, weight in self._groups(labels, devices):
+                group.correct(rows, tier, weight, now)
 
-    def _streams(
+    def _groups(
         self, labels: Rows, devices: Sequence[str]
     ) -> Iterator[tuple[AlarmGroup, _Tier, Rows, float]]:
-        """Each stream with its tier, its labels and their prior weight. Devices come first."""
+        """Each group with its tier, its labels and their prior weight. Devices come first."""
         state = self.state
         own: dict[str, list[int]] = defaultdict(list)
         for index, name in enumerate(devices):
@@ -234,8 +235,8 @@ class FleetRules:
         alarmed = [name for name, each in state.devices.items() if each.alarm.since is not None]
         tags = {tag for name in alarmed for tag in self._devices[name].tags}
         state.whole.traced = bool(alarmed)
-        for tag, stream in state.tags.items():
-            stream.traced = tag in tags
+        for tag, group in state.tags.items():
+            group.traced = tag in tags
         for tag, group in [("", state.whole), *state.tags.items()]:
             own = (name for name in alarmed if not tag or tag in self._devices[name].tags)
             group.culprits = [] if group.alarm.since is None else sorted({*group.culprits, *own})
@@ -247,14 +248,14 @@ class FleetRules:
 
     def alarms(self) -> list[RaisedAlarm]:
         state = self.state
-        streams: list[tuple[str | None, str | None, AlarmGroup]] = [(None, None, state.whole)]
-        streams += [(name, None, stream) for name, stream in state.devices.items()]
-        streams += [(None, tag, stream) for tag, stream in state.tags.items()]
+        groups: list[tuple[str | None, str | None, AlarmGroup]] = [(None, None, state.whole)]
+        groups += [(name, None, group) for name, group in state.devices.items()]
+        groups += [(None, tag, group) for tag, group in state.tags.items()]
         return [
             RaisedAlarm(
                 device, tag, each.alarm.since, each.alarm.detail or "", each.culprits, suspect
             )
-            for device, tag, each in streams
+            for device, tag, each in groups
             if each.alarm.since is not None
             for suspect in [None if device or each.culprits else self._suspect(tag)]
         ]
@@ -262,14 +263,14 @@ class FleetRules:
     def evidence(self, device: str | None = None) -> float:
         """Progress toward an alarm on this device, or on anything; on a log scale, up to 1."""
         state = self.state
-        streams = [state.whole, *state.tags.values(), *state.devices.values()]
+        groups = [state.whole, *state.tags.values(), *state.devices.values()]
         if device is not None:
-            streams = [state.devices[device]] if device in state.devices else []
-        largest = max((each.alarm.statistic for each in streams), default=0.0)
+            groups = [state.devices[device]] if device in state.devices else []
+        largest = max((each.alarm.statistic for each in groups), default=0.0)
         return min(math.log(max(largest / _BASELINE, 1)) / math.log(ALARM_LEVEL / _BASELINE), 1.0)
 
     def review_factors(self, now: float, on_trial: Collection[str] = ()) -> dict[str, float]:
-        """Each device's review factor. Labels move to a stream in proportion to its statistic."""
+        """Each device's review factor. Labels move to a group in proportion to its statistic."""
         state, usual = self.state, {}
         for name, info in self._devices.items():
             if info.max_factor > 1:
@@ -302,6 +303,6 @@ class FleetRules:
         return dict(zip(usual, found.tolist(), strict=True))
 
 
-def _suspicion(stream: AlarmGroup) -> float:
-    """A stream whose alarm is on needs only enough labels to show that it has recovered."""
-    return stream.alarm.statistic if stream.alarm.since is None else _BASELINE
+def _suspicion(group: AlarmGroup) -> float:
+    """A group whose alarm is on needs only enough labels to show that it has recovered."""
+    return group.alarm.statistic if group.alarm.since is None else _BASELINE

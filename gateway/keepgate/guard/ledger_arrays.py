@@ -16,11 +16,10 @@ from keepgate.core.policy import Policy
 from keepgate.guard.settings import GuardSettings
 from keepgate.ledger.protocol import DecisionLog, StateStore
 from keepgate.monitor.bursts import input_fingerprint
+from keepgate.monitor.evidence import Rows, short_hash
 from keepgate.monitor.follower import LogChunk
 from keepgate.monitor.sources import PROBABILITY_FIELD, UNVETOED, drawn_judgement, was_drawn
-
-Rows = NDArray[np.void]
-Mask = NDArray[np.bool_]
+from keepgate_calibrators.scores import Bools
 
 # The columns are a stored format.
 _DECISION = [
@@ -63,10 +62,6 @@ class GuardLedger(DecisionLog, StateStore, Protocol):
     """The parts of the ledger that the guard uses."""
 
 
-def hashed(name: str) -> int:
-    return int.from_bytes(blake2b(name.encode(), digest_size=4).digest(), "little")
-
-
 def id_hashes(decisions: Sequence[Decision]) -> NDArray[np.uint64]:
     digests = b"".join([blake2b(d.id.encode(), digest_size=8).digest() for d in decisions])
     return np.frombuffer(digests, "<u8")
@@ -88,7 +83,7 @@ def apply_corrections(labels: Rows, corrections: Rows) -> bool:
     return changed
 
 
-def pick(rows: Rows, which: Mask) -> Rows:
+def pick(rows: Rows, which: Bools) -> Rows:
     """`rows[which]`, which numpy does many times more slowly on records."""
     return rows.compress(which)
 
@@ -103,15 +98,15 @@ def in_time_order(rows: Rows) -> Rows:
     return rows.take(np.argsort(rows["time"], kind="stable"))
 
 
-def servable(rows: Rows, low: float) -> Mask:
+def servable(rows: Rows, low: float) -> Bools:
     """The answers that this `low` would serve in an outage."""
-    mask: Mask = ~rows["vetoed"] & (rows["confidence"] >= low)
+    mask: Bools = ~rows["vetoed"] & (rows["confidence"] >= low)
     return mask
 
 
-def keepable(rows: Rows, high: float) -> Mask:
+def keepable(rows: Rows, high: float) -> Bools:
     """The answers that this `high` would keep."""
-    mask: Mask = servable(rows, high) & ~rows["class_held"]
+    mask: Bools = servable(rows, high) & ~rows["class_held"]
     return mask
 
 
@@ -145,7 +140,7 @@ class RowBuilder:
         rows["vetoed"] = [d.reason not in UNVETOED for d in decisions]
         by_cloud = self.settings.source == "cloud"
         episodes = [(by_cloud and d.cache_source) or d.episode for d in decisions]
-        if hashes := {name: hashed(name) for name in set(episodes) if name is not None}:
+        if hashes := {name: short_hash(name) for name in set(episodes) if name is not None}:
             rows["episode"] = [0 if name is None else hashes[name] for name in episodes]
         if self.policy.high_by_class:
             own_high = [self._class_threshold(d.edge_prediction) for d in decisions]

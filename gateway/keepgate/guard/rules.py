@@ -9,7 +9,6 @@ from keepgate.guard.evidence import LiveEvidence
 from keepgate.guard.ledger_arrays import (
     Batch,
     RowBuilder,
-    Rows,
     apply_corrections,
     in_time_order,
     join,
@@ -18,11 +17,13 @@ from keepgate.guard.ledger_arrays import (
 )
 from keepgate.guard.settings import GuardSettings
 from keepgate.guard.state import EventKind, Freshness, GuardEvent, GuardState
+from keepgate.monitor.evidence import Rows
 
 _MAX_HISTORY = 200
 _TRAFFIC_ROWS = 2048
 _CLOUD_COPES, _CLOUD_FAILS = 0.02, 0.1
-"""Unanswered shares of the answers no longer kept: to contain an alarm, and to fire it again."""
+"""Shares of the answers no longer kept that the cloud leaves unanswered. Under the first, an alarm
+may be contained. Over the second, it fires again."""
 _DECISIONS_TO_JUDGE_CLOUD = 100
 _SETTLING_ERRORS = 25
 """After a change for the better, fresh labels are few until this many errors are expected."""
@@ -246,7 +247,7 @@ class GuardRules:
             return state.kept_error.statistic >= self.settings.labels_between_false_alarms
         if self._evidence is None or state.raised:
             return False
-        return not self._evidence.bears_out(state.fresh.start)
+        return not self._evidence.confirms_alarm(state.fresh.start)
 
     def raise_thresholds(self, now: float) -> None:
         if self.suspects_complaints() or self.inconclusive():

@@ -10,14 +10,14 @@ import numpy as np
 from keepgate.core.decision import Scope
 from keepgate.core.fields import Section
 from keepgate.core.policy import Policy
-from keepgate.guard.alarms import AlarmState
+from keepgate.guard.alarms import AlarmState, DrawCounts
 from keepgate.guard.early_warning import EarlyWarning
-from keepgate.guard.ledger_arrays import LABEL, TRAFFIC, Cursors, Rows, as_dtype
+from keepgate.guard.ledger_arrays import LABEL, TRAFFIC, Cursors, as_dtype
 from keepgate.guard.settings import GuardSettings
-from keepgate.guard.unanswered import DrawCounts
 from keepgate.guard.weights import MinLabelProbability
 from keepgate.ledger.protocol import StateStore
 from keepgate.ledger.state_store import StateCell
+from keepgate.monitor.evidence import Rows
 
 _VERSION = 2
 """Version 1 had no episodes."""

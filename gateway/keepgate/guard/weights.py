@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from keepgate.guard import episodes
-from keepgate.guard.ledger_arrays import Rows, join
+from keepgate.guard.ledger_arrays import join
+from keepgate.monitor.evidence import Rows
 from keepgate_calibrators.fleet_budgets import relative_weights
 from keepgate_calibrators.scores import Floats
 

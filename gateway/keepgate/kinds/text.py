@@ -143,7 +143,7 @@ def word_error_rate(answer: str, reference: str) -> float:
 
 
 def _edit_distance(given: Sequence[str], wanted: Sequence[str]) -> int:
-    """Myers (1999): a column of the usual table is two bit sets, where it rises and falls."""
+    """Levenshtein distance, by Myers's bit-parallel algorithm (1999)."""
     places: dict[str, int] = {}
     for place, word in enumerate(wanted):
         places[word] = places.get(word, 0) | 1 << place

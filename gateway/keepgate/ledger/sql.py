@@ -10,6 +10,7 @@ from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import Unavailable, UnknownDecision
 from keepgate.ledger import codec, retention
 from keepgate.ledger.database import ROWS_PER_STATEMENT, Database, in_parts, placeholders
+from keepgate.ledger.lost_keys import LostKeys
 from keepgate.ledger.protocol import (
     ApplyAnswer,
     ApplyLabel,
@@ -31,7 +32,6 @@ from keepgate.ledger.rows import (
     storable,
 )
 from keepgate.ledger.sql_stores import SqlShadows, SqlState
-from keepgate.ledger.unrecorded_decisions import LostKeys
 
 _ROWS_PER_SCAN = 500
 _ROWS_PER_SKIP = 20_000

@@ -30,7 +30,7 @@ class Position(msgspec.Struct):
     first_bucket: int
     slices: dict[str, tuple[int, int]]
     inputs: list[int] = []
-    """`input_mark` of the latest kept inputs that had no episode."""
+    """`input_fingerprint` of the latest kept inputs that had no episode."""
     unreviewed: UnreviewedDraws = msgspec.field(default=UnreviewedDraws(), name="frontier")
 
     @property

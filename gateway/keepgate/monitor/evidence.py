@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keepgate.cloud.outages import missed_by_outage
+from keepgate.cloud.protocol import missed_by_outage
 from keepgate.cloud.version import cloud_version
 from keepgate.core.decision import Decision, Judgement
 from keepgate.monitor.bursts import input_fingerprint

@@ -31,7 +31,7 @@ _SAVE_INTERVAL = 60.0
 _SAVE_AFTER_ROWS = 2_500
 """Bounds what a start after a crash has to read again."""
 _FINE_BUCKETS, _FINE_DECISIONS = 24, 300_000
-"""Traffic in fewer buckets is charted in finer steps, if that takes reading no more decisions."""
+"""Traffic within this many buckets and decisions is read again, to chart it in finer steps."""
 
 
 class Monitor:

@@ -174,7 +174,7 @@ class Savings:
         if (totals := self.totals()) is not None:
             counts = GaugeMetricFamily(
                 "keepgate_savings_requests",
-                "Requests over all sets and replicas, by what they cost. Audits are of kept ones.",
+                "Requests over all releases and replicas, by cost. Audits are of kept ones.",
                 labels=["kind"],
             )
             for count in list(Count)[: Count.LABELS]:

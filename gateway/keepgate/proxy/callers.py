@@ -44,7 +44,7 @@ class AcceptedKeys:
     def note(self, caller: bytes, prompt: str, status: int | None, asked_at: float) -> None:
         """`status` is None if the provider gave no reply. `prompt` is empty for other calls."""
         if status == 200 and prompt:
-            # From when it was asked: a refusal that came meanwhile is the newer word.
+            # Dated by the request, so that a refusal that came meanwhile overrules it.
             _remember(self._accepted, (caller, prompt), asked_at)
             _remember(self._accepted, (caller, ""), asked_at)
         elif status in KEY_REFUSED:
@@ -62,16 +62,16 @@ class AcceptedKeys:
         return accepted is not None and accepted > self._failed.get((caller, ""), -1.0)
 
     def is_current(self, caller: bytes, prompt: str) -> bool:
-        """It has done so lately, and no call for the prompt has failed since."""
+        """As `is_known`, but lately, and no call for the prompt has failed since."""
         failed = max(self._failed.get((caller, prompt), -1.0), monotonic() - ACCEPTED_SECONDS)
         return self.is_known(caller, prompt) and self._accepted[caller, prompt] > failed
 
     def was_accepted(self, caller: bytes) -> bool:
-        """For any prompt."""
+        """As `is_known`, for any prompt."""
         return self.is_known(caller, "")
 
     def is_refused(self, caller: bytes) -> bool:
-        """The provider's last word on the key was a refusal."""
+        """The provider has refused the key, and has not accepted it since."""
         return (caller, "") in self._failed and not self.is_known(caller, "")
 
 

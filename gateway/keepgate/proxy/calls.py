@@ -30,7 +30,7 @@ from keepgate.dialects.events import STREAM_HEADERS, EventParser
 from keepgate.dialects.messages import Messages
 from keepgate.dialects.responses import Responses
 from keepgate.edge.chat_server import ChatRequest
-from keepgate.proxy.answers import AnswerForm, Unlearnable
+from keepgate.proxy.answer_form import AnswerForm, Unlearnable
 from keepgate.proxy.callers import caller_of
 from keepgate.proxy.discovery import Prompt
 from keepgate.proxy.local_responses import names_local_id
@@ -220,7 +220,7 @@ class ProxiedCall(Exchange):
 
     @property
     def must_ask(self) -> bool:
-        """Read when the coin is tossed, since the key may be refused while the encoder runs."""
+        """Read at the audit draw, since the key may be refused while the encoder runs."""
         return self._is_blocked or not self._service.keys.is_current(self._caller, self._prompt_id)
 
     async def _answer_locally(self, task: Task, decision: Decision, stored: bool) -> None:

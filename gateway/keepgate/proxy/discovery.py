@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from keepgate.proxy.answers import MAX_REPLY_CHARACTERS
-from keepgate.proxy.templates import MIN_SAMPLES, Found, Sample, find_template
+from keepgate.proxy.answer_form import MAX_REPLY_CHARACTERS
+from keepgate.proxy.templates import MIN_SAMPLES, FoundTemplate, Sample, find_template
 
 MAX_PROMPTS = 2000
 MAX_SAMPLES = 400
@@ -73,7 +73,7 @@ class Discovery:
         self._forget_oldest()
         return prompt
 
-    def add_sample(self, prompt: Prompt, text: str, answer: str | None) -> Found | None:
+    def add_sample(self, prompt: Prompt, text: str, answer: str | None) -> FoundTemplate | None:
         if self._prompts.get(prompt.id) is not prompt:
             return None
         earlier = self._remove(prompt, text)
@@ -88,7 +88,7 @@ class Discovery:
             return None
         return find_template(list(prompt.samples.values()), prompt.typed, prompt.instructed)
 
-    def hand_over(self, prompt: Prompt, found: Found) -> int:
+    def hand_over(self, prompt: Prompt, found: FoundTemplate) -> int:
         """Forgets the sampled calls that fit the template, and returns their number."""
         taken = [s for s in prompt.samples.values() if found.template.input_in(s.text) is not None]
         for sample in taken:

@@ -29,7 +29,7 @@ class TaskRecord(msgspec.Struct, kw_only=True):
     requests: int = 0
     kept: int = 0
     last_kept: int = 0
-    """The value of `requests` then."""
+    """The value of `requests` at the last kept answer."""
     unread: int = 0
     """Calls whose text the encoder could not read whole."""
     priced_calls: int = 0

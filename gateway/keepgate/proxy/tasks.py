@@ -18,7 +18,7 @@ from keepgate.proxy.discovery import Prompt
 from keepgate.proxy.encoder import Encoder
 from keepgate.proxy.settings import ProxySettings
 from keepgate.proxy.store import TaskRecord
-from keepgate.proxy.templates import Found
+from keepgate.proxy.templates import FoundTemplate
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Tasks:
         return None
 
     def add(
-        self, prompt: Prompt, fingerprint: str, found: Found, classes: list[str] | None
+        self, prompt: Prompt, fingerprint: str, found: FoundTemplate, classes: list[str] | None
     ) -> Task | None:
         """None if there is no room."""
         id = f"{prompt.id}-{sha256(msgspec.json.encode(found.template)).hexdigest()[:6]}"

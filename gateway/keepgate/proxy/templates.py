@@ -12,7 +12,7 @@ MIN_SAMPLES = 20
 """Calls that a template is taken from."""
 MIN_DISTINCT = 5
 _MAX_RARE_SHARE = 0.15
-"""Plain-text replies are a small set once no more of them are unusable or were seen only once."""
+"""Plain-text replies are a small set if at most this share is unusable or was seen only once."""
 _OWN_TEMPLATE = 48
 """Characters that some calls must share beyond the rest, to be taken for another template."""
 _OWN_INSTRUCTIONS = 24
@@ -30,7 +30,7 @@ _DAY_OR_MONTH = (
 )
 _BEGUN_TIME = re.compile(rf"(?:\d|{_DAY_OR_MONTH})(?:[\d:/.,T -]|{_DAY_OR_MONTH}|at\b)*\Z")
 _BEGUN_WORD = re.compile(r"(?:[0-9a-f]{4,8}-)*[A-Za-z0-9]*\Z")
-"""Or a UUID, whose first groups may be a time."""
+"""The start of a word, or of a UUID, whose first groups may be a time."""
 _LONGEST_VALUE = 64
 
 
@@ -59,7 +59,7 @@ class Template(msgspec.Struct, frozen=True):
     inner_lines: tuple[str, ...]
     """Fixed lines between parts that vary."""
     line_count: int | None
-    """Of the rest, if it was always the same. A line added to the prompt then changes it."""
+    """The number of varying lines, if constant, so that a prompt with one more does not match."""
 
     def input_in(self, text: str) -> str | None:
         """What varies in the text. None if it was not made from this template."""
@@ -85,13 +85,13 @@ class Template(msgspec.Struct, frozen=True):
         return fixed, len(self.inner_lines), self.line_count is not None
 
 
-class Found(NamedTuple):
+class FoundTemplate(NamedTuple):
     template: Template
     wording: str
     """Its fixed text, to name the task by."""
 
 
-def find_template(samples: Sequence[Sample], typed: bool, instructed: bool) -> Found | None:
+def find_template(samples: Sequence[Sample], typed: bool, instructed: bool) -> FoundTemplate | None:
     """The template of some of these calls whose answers are a small set. The texts all differ.
 
     `typed`: a schema limits the answers. `instructed`: the user's message is not the whole prompt.
@@ -111,7 +111,7 @@ def find_template(samples: Sequence[Sample], typed: bool, instructed: bool) -> F
         tuple(sorted(map(_digest, inner))),
         counts.pop() if len(counts) == 1 else None,
     )
-    return Found(template, f"{prefix}…{suffix}" if prefix or suffix else "")
+    return FoundTemplate(template, f"{prefix}…{suffix}" if prefix or suffix else "")
 
 
 def _learnable_group(

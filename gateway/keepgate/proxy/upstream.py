@@ -96,7 +96,7 @@ class Exchange(Relay):
         """The caller's reply has been begun, or left to the provider."""
         self.asked_at: float | None = None
         self.status: int | None = None
-        """The provider's."""
+        """The provider's HTTP status."""
         self.reply_size = 0
         self.on_forward: Callable[[], None] | None = None
         self._upstream, self._receive, self._send = upstream, receive, send

@@ -16,8 +16,9 @@ from keepgate.core import clock
 from keepgate.core.decision import Decision
 from keepgate.core.errors import KeepgateError, RequestError, Unavailable
 from keepgate.core.policy import NEVER, REASON_NAMES, Evidence, Policy, Reason, decide
+from keepgate.guard.next_steps import WAIT, for_cascade
 from keepgate.guard.status import time_to_detect
-from keepgate.guard.verdict import WAIT, Verdict, for_cascade
+from keepgate.guard.verdict import Verdict
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.figures import LABEL_SOURCES
 from keepgate.monitor.monitor import Monitor

@@ -12,7 +12,8 @@ import msgspec
 
 from keepgate.cascade.timeline import Event
 from keepgate.fleet.hub.attention import list_names
-from keepgate.guard.verdict import RETUNE, Verdict
+from keepgate.guard.next_steps import RETUNE
+from keepgate.guard.verdict import Verdict
 
 Tone = Literal["good", "plain", "warn", "bad"]
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keepgate.cloud.backend_settings import OipSettings
-from keepgate.cloud.chat_request import content_of
+from keepgate.cloud.chat_request import input_as_content
 from keepgate.cloud.protocol import CloudAnswer, CloudBackend, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
-from keepgate.cloud.usage import TOKENS_PER_IMAGE, Usage, allowed_by
+from keepgate.cloud.usage import TOKENS_PER_IMAGE, Usage, max_usage
 from keepgate.core.errors import ConfigError, KeepgateError
 from keepgate.core.logs import error_location
 from keepgate.kinds.base import AnswerKind, Prompt
@@ -30,8 +30,8 @@ _PATH_SUFFIXES = {"json": "", "oip": "/infer", "openai": "/chat/completions"}
 
 def _guessed_usage(request: CloudRequest) -> Usage:
     """For a plug-in, which words its own request and sets its own limit."""
-    messages = request.messages or [{"content": content_of(request.input_json)}]
-    allowed = allowed_by((request.options or {}) | {"messages": messages, "tools": request.tools})
+    messages = request.messages or [{"content": input_as_content(request.input_json)}]
+    allowed = max_usage((request.options or {}) | {"messages": messages, "tools": request.tools})
     if request.messages or request.input_json.lstrip().startswith(b'"'):
         return allowed
     # Any other large input is mostly a tensor or an image, which it will not send as text.
@@ -47,7 +47,7 @@ class CheckedBackend:
     endpoint: "Endpoint | None" = None
     bound: Callable[[CloudRequest], Usage] = _guessed_usage
 
-    def allowed_by(self, request: CloudRequest) -> Usage:
+    def max_usage(self, request: CloudRequest) -> Usage:
         """The most that a request can be billed for."""
         try:
             return self.bound(request)
@@ -124,7 +124,7 @@ def open_backend(
     endpoint = Endpoint(settings, _PATH_SUFFIXES[settings.kind])
     if settings.openai is not None:
         chat = OpenAIBackend(endpoint, settings.openai, kind)
-        return CheckedBackend(chat, kind, endpoint, chat.allowed_by)
+        return CheckedBackend(chat, kind, endpoint, chat.max_usage)
     backend: CloudBackend
     if settings.kind == "oip":
         backend = OipBackend(endpoint, settings.oip or OipSettings(), kind)

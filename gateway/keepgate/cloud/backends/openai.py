@@ -10,7 +10,7 @@ from keepgate.cloud.chat_stream import StreamReader
 from keepgate.cloud.endpoint import Endpoint, error_object, parse_json
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.relay import ErrorResponse, Relay
-from keepgate.cloud.usage import Usage, allowed_by, output_limit, read_usage, written_tokens
+from keepgate.cloud.usage import Usage, max_usage, output_limit, read_usage, written_tokens
 from keepgate.core.parsing import to_body
 from keepgate.kinds.base import AnswerKind, Prompt, Question
 from keepgate.kinds.chat import served_answer
@@ -25,8 +25,8 @@ class OpenAIBackend:
         self._usual_question = kind.question(self._prompt)
         self._takes_max_tokens = "max_completion_tokens" not in settings.options
 
-    def allowed_by(self, request: CloudRequest) -> Usage:
-        return allowed_by(self._prepare(request)[2])
+    def max_usage(self, request: CloudRequest) -> Usage:
+        return max_usage(self._prepare(request)[2])
 
     def _prepare(self, request: CloudRequest) -> tuple[AnswerKind, Question, dict[str, Any]]:
         """The kind that reads the reply, its question, and the body to send."""

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from keepgate.core.clock import describe_jump
 from keepgate.fleet.hub.devices import Device
-from keepgate.guard.verdict import RETUNE, WAIT, Verdict
+from keepgate.guard.next_steps import RETUNE, WAIT
+from keepgate.guard.verdict import Verdict
 
 _SILENT_INTERVALS = 10
 _MIN_SILENCE = 30.0

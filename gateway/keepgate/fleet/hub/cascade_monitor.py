@@ -95,7 +95,7 @@ class CascadeView:
             status["alarm"] = kept_error.state == "firing"
             status["message"], status["limit"] = kept_error.detail or quiet, self.settings.limit
             if status["alarm"]:
-                status["inconclusive"] = not self.evidence.bears_out(kept_error.since or 0.0)
+                status["inconclusive"] = not self.evidence.confirms_alarm(kept_error.since or 0.0)
         return status
 
     def stats(self, kept_error: AlarmStatus) -> dict[str, Any]:

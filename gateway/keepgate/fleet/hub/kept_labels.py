@@ -13,11 +13,11 @@ from keepgate.guard.ledger_arrays import (
     BatchBuilder,
     Cursors,
     RowBuilder,
-    Rows,
     as_dtype,
     id_hashes,
     save_is_due,
 )
+from keepgate.monitor.evidence import Rows
 from keepgate.monitor.follower import Cursor, Follower
 
 _CHUNKS_PER_PASS = 16

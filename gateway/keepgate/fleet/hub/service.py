@@ -36,7 +36,8 @@ from keepgate.fleet.hub.rollouts.controller import RolloutController
 from keepgate.fleet.hub.summary import FleetSummary
 from keepgate.fleet.protocol import Instructions, SyncReply, SyncRequest
 from keepgate.guard import status
-from keepgate.guard.verdict import for_cascade, state_metric
+from keepgate.guard.next_steps import for_cascade
+from keepgate.guard.verdict import state_metric
 
 _WORST_FIRST = ("broken", "unknown", "unsure", "defended", "qualified", "certified", "holding")
 

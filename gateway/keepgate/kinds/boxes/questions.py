@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keepgate.kinds.boxes.reading import Box
+from keepgate_calibrators.scores import Floats
 from keepgate_models.detection.geometry import areas, intersections, ious
 from keepgate_models.settings import BoxSettings
-
-Floats = NDArray[np.float64]
 
 
 class Matching(NamedTuple):

@@ -16,8 +16,8 @@ from keepgate.cloud.usage import read_usage
 from keepgate.core.errors import ConfigError
 from keepgate.core.parsing import to_json
 from keepgate.edge.chat_server import reword_for_edge
+from keepgate.edge.prompt_truncation import ollama_context
 from keepgate.edge.settings import ChatSettings
-from keepgate.edge.whole_request import ollama_context
 from keepgate.kinds.tokens import is_from_ollama, joint_probability, read_tokens
 from keepgate.offline.init.template import Draft
 

@@ -28,7 +28,7 @@ from keepgate.data.table import Table
 from keepgate.data.training_log import RowIdentity, identities
 from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.judging import grade
-from keepgate.ledger.heirs import scan_own
+from keepgate.ledger.inheritance import scan_own
 from keepgate.ledger.protocol import Ledger
 from keepgate.monitor.evidence import short_hash
 from keepgate.offline.score.examples import read_examples

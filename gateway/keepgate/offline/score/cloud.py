@@ -13,8 +13,7 @@ from tqdm import tqdm
 
 from keepgate.cloud.link import CloudLink
 from keepgate.cloud.llm_judge import comparison
-from keepgate.cloud.outages import is_outage
-from keepgate.cloud.protocol import CloudFailure, CloudRequest
+from keepgate.cloud.protocol import CloudFailure, CloudRequest, is_outage
 from keepgate.cloud.settings import CloudSettings
 from keepgate.cloud.version import cloud_version
 from keepgate.config.schema import Config

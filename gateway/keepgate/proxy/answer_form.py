@@ -15,7 +15,7 @@ MAX_REPLY_CHARACTERS = 200
 MAX_FIELDS = 400
 _MAX_DEPTH = 16
 _MAX_STEPS = 5000
-"""References to unions of references can stand for a schema of any size."""
+"""Bounds the work on a schema, since nested references can expand to any size."""
 _MAX_VALUES = 20_000
 """Over all enums. The form is read for each call."""
 _SEPARATOR, _ABSENT = " | ", "(absent)"

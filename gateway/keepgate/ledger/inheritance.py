@@ -17,9 +17,9 @@ class _Heir(Struct):
 
 
 def with_recorded_heir(ledger: StateStore, scope: Scope, record: bool = False) -> Scope:
-    """The scope, inheriting as was first settled for its model. Blocks.
+    """The scope, with `inherits` set by the heir that the ledger records for its model. Blocks.
 
-    Until then the config's order decides, and `record` settles it.
+    With no heir on record, the config's order decides. `record` stores that choice.
     """
     cell = StateCell(ledger, f"heir:{scope.edge_version.partition('-')[0]}", _Heir)
     with suppress(Unavailable):

@@ -4,17 +4,15 @@ import contextlib
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
 import numpy as np
 
 from keepgate.api.oip_metadata import describe_inputs
 from keepgate.cascade.edge import Edge
+from keepgate.dialects.base import Json
 from keepgate.service import Service
 from keepgate_calibrators import CalibrationError, Scores
 from keepgate_models.loaded_model import LoadedModel
-
-Json = dict[str, Any]
 
 _KEY = "ticket-4711"
 _MAX_LOGITS = 1000
