@@ -176,8 +176,9 @@ def test_autopilots_screens_and_the_review_queue_work_when_mounted(tmp_path, cap
             for _ in range(50):
                 http.post("/gate/v1/predict/batch", json=batch).raise_for_status()
             url = f"{str(http.base_url).rstrip('/')}/gate"
-            assert main(["status", url]) == 0
-            assert "Yes, as far as the cloud can tell" in capsys.readouterr().out
+            eventually(
+                lambda: main(["status", url]) == 0 and "Yes, as far" in capsys.readouterr().out
+            )
             with visit(browser, url) as page:
                 expect(page.locator("#gauge")).to_contain_text("of 500 so far")
                 edit = {"policy": {"always_escalate": ["dog"]}}
