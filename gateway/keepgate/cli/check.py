@@ -75,8 +75,7 @@ def _check(config: Config, ledger: str, args: argparse.Namespace) -> None:
         print(f"{'hub':<11} {hub.url}, as {hub.device}, {key}")
         if hub.inputs == "review" and not config.ledger.store_inputs:
             print(f"{'':<11} no input is sent until ledger.store_inputs is true")
-    changes_itself = config.learn or (hub and hub.rollout_key)
-    if changes_itself and (problem := read_only_problem(args.config)):
+    if config.changes_by_itself and (problem := read_only_problem(args.config)):
         print(f"{'warning':<11} {problem}")
     if loaded.edge.kind.is_chat and not loaded.edge.chats:
         print(

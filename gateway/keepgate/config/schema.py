@@ -87,7 +87,7 @@ class EdgeSettings(ModelSettings):
     @property
     def classifies(self) -> bool:
         """The model gives one class, so a head can be learned for it."""
-        return self.task == "classification"
+        return self.task_needs.one_class
 
 
 class JudgeSettings(Section):
@@ -190,7 +190,7 @@ class CascadeSettings(Section):
     certificate: Certificate | None = None
 
     @model_validator(mode="after")
-    def _defend_the_budget(self) -> Self:
+    def _default_guard_and_audit(self) -> Self:
         """With a budget and a cloud, the defaults watch the budget and act on an alarm."""
         guard, audit = self.guard, self.audit
         if self.cloud is None or guard.limit is None:
@@ -300,6 +300,15 @@ class Config(SharedSettings, CascadeSettings):
     @property
     def source(self) -> bytes:
         return self._location.source
+
+    @property
+    def takes_bundles(self) -> bool:
+        return self.hub is not None and self.hub.rollout_key is not None
+
+    @property
+    def changes_by_itself(self) -> bool:
+        """Whether a gateway may rewrite this config, to put another release in force."""
+        return self.takes_bundles or self.learn is not None
 
     @property
     def where(self) -> tuple[str, ...]:

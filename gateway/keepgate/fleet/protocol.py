@@ -80,6 +80,9 @@ class CascadeProfile(Struct, kw_only=True, frozen=True):
         """The edge version without its calibrator."""
         return self.edge_version.partition("-")[0]
 
+    def runs(self, bundle: str) -> bool:
+        return self.bundles is not None and self.bundles.in_force == bundle
+
 
 class Profile(Struct, kw_only=True, frozen=True):
     """What a device runs. It seldom changes, so it is sent only when the hub's copy differs."""

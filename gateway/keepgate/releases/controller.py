@@ -197,8 +197,7 @@ class ReleaseController:
 
     def _watch_if_needed(self, config: Config, history: Signature) -> ReleaseState | None:
         """None for a cascade that has no history, and no way to get one by itself."""
-        automatic = config.learn or (config.hub and config.hub.rollout_key)
-        if history or automatic or former_file(self._releases.path, config).exists():
+        if history or config.changes_by_itself or former_file(self._releases.path, config).exists():
             return self._watch()
         return None
 

@@ -89,10 +89,6 @@ class ReleaseState:
         )
 
     @property
-    def takes_bundles(self) -> bool:
-        return self.config.hub is not None and self.config.hub.rollout_key is not None
-
-    @property
     def edit(self) -> str | None:
         """What a person has changed, in words. While that stands, nothing changes by itself."""
         before = self.history.unedited
@@ -288,7 +284,7 @@ class ReleaseStore:
             offers = [*history.offers, bundle.offer][-MAX_OFFERS:]
             history = replace(history, bundle=bundle, offers=offers)
         # On a device, a person's own release is an edit that the hub must leave alone.
-        if self._automatic or not (state.takes_bundles or _keeps_nothing(new)):
+        if self._automatic or not (state.config.takes_bundles or _keeps_nothing(new)):
             history = replace(history, unedited=bundle_values(new.values))
         self._swap(
             state, new, self._with_event(history, event, new.in_force, change.reason, state, new)
@@ -317,7 +313,7 @@ class ReleaseStore:
             raise RequestError(f"{state.edit}, and is left alone")
 
     def _swap(self, state: ReleaseState, new: ReleaseState, history: History) -> None:
-        if not _changes_by_itself(state):
+        if not state.config.changes_by_itself:
             history = replace(history, unedited=None)
         if new.in_force != state.in_force:
             changes = difference(state.values, new.values)
@@ -373,17 +369,13 @@ def require_open_to(state: ReleaseState, offer: str) -> None:
         raise RequestError("its release was changed on the device, and is left alone")
 
 
-def _changes_by_itself(state: ReleaseState) -> bool:
-    return state.takes_bundles or state.config.learn is not None
-
-
 def _keeps_nothing(state: ReleaseState) -> bool:
     return state.values.get("policy.high") == "never"
 
 
 def _watched(state: ReleaseState) -> History:
     history = state.history
-    if not _changes_by_itself(state):
+    if not state.config.changes_by_itself:
         return replace(history, unedited=None)
     if history.unedited is not None:
         return history

@@ -1,7 +1,7 @@
-"""A gateway's monitor and guard, on one cascade of the fleet or of one device."""
+"""A view: a gateway's monitor and guard, run on one cascade of the fleet or of one device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -20,11 +20,12 @@ from keepgate.guard.status import QUIET_MESSAGE, AlarmStatus, no_labels_message
 from keepgate.guard.verdict import with_verdict
 from keepgate.monitor.evidence import Goals, fallback_limit
 from keepgate.monitor.follower import Consumer
+from keepgate.monitor.settings import MonitorSettings
 
 NO_THRESHOLDS = Policy(low=0.0, high=0.0)
-"""A hub goes by each decision's outcome, and moves nothing."""
+"""A placeholder: a hub reads each decision's outcome, and has no thresholds of its own."""
 _MAX_MISS_GOALS = 32
-"""A draw has one bit for each."""
+"""A `DRAW` row has one bit for each miss goal."""
 _FORMS = {"tools": "classification"}
 """Either of these tasks may answer with tool calls."""
 
@@ -153,27 +154,38 @@ def open_view(
         # With a limit, each view would spend a false-alarm budget of its own.
         unlimited = settings.model_copy(update={"limit": None, "fallback_limit": None})
         guard = Guard(ledger, unlimited, NO_THRESHOLDS, scope)
-    goals, evidence = _goals(config, settings, profiles), previous.evidence if previous else None
+    goals = replace(
+        fleet_goals(settings, config.monitor, profiles, profiles),
+        missing_at_random={each.missing for each in profiles} == {"random"},
+    )
+    evidence = previous.evidence if previous else None
     if evidence is None or evidence.goals != goals:
         window, now = config.monitor.window, clock.now()
         evidence = LiveEvidence(ledger, scope, goals, NO_THRESHOLDS, window, now, previous=evidence)
     return CascadeView(name, scope, settings, devices, monitor, evidence, guard)
 
 
-def _goals(config: HubConfig, guard: GuardSettings, profiles: Sequence[CascadeProfile]) -> Goals:
-    """The hub's own goals, and otherwise the strictest of its devices'."""
-    misses = sorted((goal, name) for each in profiles for name, goal in each.max_miss.items())
-    strictest = {name: goal for goal, name in reversed(misses)}
-    max_miss = config.monitor.max_miss | strictest | config.monitor.max_miss
+def fleet_goals(
+    guard: GuardSettings,
+    monitor: MonitorSettings,
+    profiles: Sequence[CascadeProfile],
+    judged: Sequence[CascadeProfile],
+) -> Goals:
+    """The hub's own goals, and otherwise the strictest of its devices'.
+
+    There is a fallback limit only if one of the `judged` devices serves more in an outage.
+    """
+    max_miss = dict(monitor.max_miss)
+    for goal, name in sorted((g, name) for each in profiles for name, g in each.max_miss.items()):
+        max_miss.setdefault(name, goal)
     stated = min((each.fallback_limit for each in profiles if each.fallback_limit), default=None)
-    falls_back = any(each.low != each.high for each in profiles)
+    falls_back = any(each.low != each.high for each in judged)
     return Goals(
         guard.limit,
         fallback_limit(guard.limit, guard.fallback_limit or stated) if falls_back else None,
         dict(list(max_miss.items())[:_MAX_MISS_GOALS]),
         guard.source,
         guard.correctness,
-        {each.missing for each in profiles} == {"random"},
         label_delay=guard.label_delay,
     )
 

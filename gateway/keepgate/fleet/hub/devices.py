@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from keepgate.config.hub import NAME_RULE, is_name
+from keepgate.core.decision import Decision
 from keepgate.core.errors import Forbidden, RequestError, Unauthorized
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.protocol import AccountReport, CascadeProfile, Profile
@@ -103,7 +104,7 @@ def device_from(row: tuple[str, str | None, int, str]) -> Device:
 
 
 class DeviceRegistry:
-    """`devices` is a copy in memory, safe from any thread. The methods block."""
+    """`devices` is a copy in memory, safe from any thread. Methods that use the ledger block."""
 
     def __init__(self, ledger: HubLedger) -> None:
         self.devices: dict[str, Device] = {}
@@ -128,6 +129,15 @@ class DeviceRegistry:
             return Device(name)
         device, profile = device_from(rows[0][:4]), rows[0][4]
         return device if profile is None else replace(device, profile=_PROFILE.decode(profile))
+
+    def profile(self, name: str, cascade: str) -> CascadeProfile | None:
+        device = self.devices.get(name)
+        return device.cascade(cascade) if device else None
+
+    def knows(self, decision: Decision, cascade: str) -> bool:
+        """Whether the copy in memory has the config under which this decision was made."""
+        own = self.profile(decision.origin, cascade)
+        return own is not None and own.config_version == decision.config_version
 
     def add(self, name: str) -> str:
         """A new key, which replaces any earlier one. Only its hash is stored."""

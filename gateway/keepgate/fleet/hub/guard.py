@@ -1,29 +1,96 @@
 """Runs the fleet guard on the hub's ledger, and tells each device how many labels to ask for."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from keepgate.core.decision import Decision
 from keepgate.fleet.hub.attention import FleetAlarm, is_about
-from keepgate.fleet.hub.cascade_monitor import CascadeView
+from keepgate.fleet.hub.cascade_monitor import NO_THRESHOLDS, CascadeView
 from keepgate.fleet.hub.devices import DeviceRegistry
-from keepgate.fleet.hub.kept_labels import KeptLabelReader
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.rollouts.controller import RolloutController
 from keepgate.guard.fleet import DeviceInfo, FleetRules, FleetState, RaisedAlarm
-from keepgate.guard.ledger_arrays import Cursors
+from keepgate.guard.ledger_arrays import (
+    KEPT_LABEL,
+    Batch,
+    BatchBuilder,
+    Cursors,
+    RowBuilder,
+    as_dtype,
+    id_hashes,
+    save_is_due,
+)
 from keepgate.guard.status import AlarmStatus
 from keepgate.ledger.state_store import StateCell
-from keepgate.monitor.follower import Follower
+from keepgate.monitor.evidence import Rows
+from keepgate.monitor.follower import Cursor, Follower
 from keepgate_calibrators.fleet_budgets import YEARS_BETWEEN_FALSE_ALARMS
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 20_000
 """How far back a guard with no stored state starts."""
+_CHUNKS_PER_PASS = 16
 _MAX_SHOWN = 10
+
+
+class KeptLabels(NamedTuple):
+    rows: Rows
+    devices: Sequence[str]
+    """The device of each row."""
+
+
+class KeptLabelReader:
+    """Reads the labels on kept answers from the hub's ledger, as a gateway's guard does."""
+
+    def __init__(self, ledger: HubLedger, registry: DeviceRegistry, view: CascadeView) -> None:
+        self._registry, self._cascade = registry, view.name
+        self.settings, self._scope = view.settings, view.scope
+        self._batches = BatchBuilder(ledger, view.settings, view.scope)
+        self._rows = RowBuilder(view.settings, NO_THRESHOLDS)
+        self._unsaved, self._saved_at = 0, 0.0
+
+    def batches(self, follower: Follower, at: Cursors, now: float) -> Iterator[Batch]:
+        refreshed = False
+        for _ in range(_CHUNKS_PER_PASS):
+            chunk = follower.after(self._scope, Cursor(at.decisions, at.revisions))
+            batch = self._batches.build(chunk, at, now)
+            known = (self._registry.knows(d, self._cascade) for d in batch.labelled.values())
+            if not refreshed and not all(known):
+                # The report that brought them may have come since the registry was read.
+                self._registry.refresh()
+                refreshed = True
+            if batch.cursors != at:
+                at, self._unsaved = batch.cursors, self._unsaved + len(batch.labelled) + 1
+                yield batch
+            if chunk.last:
+                return
+
+    def split(
+        self, batch: Batch, counts: Callable[[Decision], bool]
+    ) -> tuple[KeptLabels, KeptLabels]:
+        """The kept labels that `counts` accepts: the new ones, and the corrections."""
+        kept = [d for d in batch.labelled.values() if d.outcome == "kept" and counts(d)]
+        return (
+            self._labels([each for each in kept if each.id not in batch.corrected]),
+            self._labels([each for each in kept if each.id in batch.corrected]),
+        )
+
+    def _labels(self, decisions: list[Decision]) -> KeptLabels:
+        rows = self._rows.labels(decisions)
+        origin = dict(zip(id_hashes(decisions).tolist(), decisions, strict=True))
+        origins = [origin[each] for each in rows["id"].tolist()]
+        return KeptLabels(as_dtype(rows, KEPT_LABEL), [each.origin for each in origins])
+
+    def save_is_due(self, now: float) -> bool:
+        return save_is_due(self._unsaved, now - self._saved_at)
+
+    def note_saved(self, now: float) -> None:
+        self._unsaved, self._saved_at = 0, now
 
 
 class _Saved(msgspec.Struct):

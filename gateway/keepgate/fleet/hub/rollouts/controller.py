@@ -9,14 +9,14 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from keepgate.fleet.hub.attention import Concern, FleetAlarm
-from keepgate.fleet.hub.cascade_monitor import CascadeView
+from keepgate.fleet.hub.cascade_monitor import CascadeView, fleet_goals
 from keepgate.fleet.hub.devices import Device, DeviceRegistry
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.monitor import figures
 from keepgate.fleet.hub.rollouts import instructions
 from keepgate.fleet.hub.rollouts.rules import Observed, Rollout, alarm_on
 from keepgate.fleet.hub.rollouts.store import RolloutLog, RolloutStore, describe, eligible_devices
-from keepgate.fleet.hub.rollouts.trial import TrialReader, goals_for
+from keepgate.fleet.hub.rollouts.trial import TrialReader
 from keepgate.fleet.protocol import BundleInstruction
 from keepgate.monitor.evidence import Goals
 from keepgate.monitor.follower import Consumer, Follower
@@ -31,7 +31,7 @@ _JUDGE_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _RolloutConsumer:
     rollouts: "RolloutController"
     view: CascadeView
     alarms: Callable[[], Sequence[FleetAlarm]]
@@ -42,7 +42,7 @@ class _Step:
 
 
 def _is_localised(view: CascadeView, alarms: Sequence[FleetAlarm]) -> bool:
-    """A few devices' errors can fire the alarm of the whole."""
+    """Whether the fleet is within its budget without the devices that have their own alarm."""
     if not (alarmed := {each.device for each in alarms if each.device}):
         return False
     settings, totals = view.settings, view.monitor.device_totals() or ()
@@ -73,7 +73,7 @@ class RolloutController:
         self._publish(self.store.read())
 
     def consumer(self, view: CascadeView, alarms: Callable[[], Sequence[FleetAlarm]]) -> Consumer:
-        return _Step(self, view, alarms)
+        return _RolloutConsumer(self, view, alarms)
 
     def step(
         self, view: CascadeView, alarms: Sequence[FleetAlarm], follower: Follower, now: float
@@ -105,20 +105,21 @@ class RolloutController:
         eligible = eligible_devices(rollout, self._registry.devices, now)
         alarm = alarm_on(eligible, alarms, rollout.started, _is_localised(view, alarms))
         late = now - rollout.since > rollout.patience
-        question = rollout, eligible, goals, alarm, late, now // _JUDGE_SECONDS
-        if changed or self._judged.get(view.name) != question:
+        inputs = rollout, eligible, goals, alarm, late, now // _JUDGE_SECONDS
+        if changed or self._judged.get(view.name) != inputs:
             self._judged.pop(view.name, None)
             after, trial = deepcopy(rollout), Trial(goals, now, 1.0)
             observed = Observed(found.kept_shares(), found.after_alarm, alarm)
             after.step(eligible, found.draws, trial, observed)
             if after != rollout:
                 self.replace(rollout, after)
-            self._judged[view.name] = question
+            self._judged[view.name] = inputs
 
     def _goals(self, rollout: Rollout, view: CascadeView) -> Goals:
         devices = self._registry.devices.values()
         profiles = [own for d in devices if not d.revoked and (own := d.cascade(view.name))]
-        return goals_for(view.settings, self._monitor, profiles, rollout.bundle)
+        on_bundle = [each for each in profiles if each.runs(rollout.bundle)]
+        return fleet_goals(view.settings, self._monitor, profiles, on_bundle)
 
     def _withdraw_on_alarm(
         self, current: Rollout, view: CascadeView, alarms: Sequence[FleetAlarm], now: float
