@@ -88,12 +88,12 @@ class Reliability:
 
         return noise_floor(self.sum_w, self.sum_w2, self.sum_w_confidence)
 
-    def accuracy_intervals(self, level: float = 0.95) -> Floats:
-        """(bins, 2) bounds on each bin's accuracy; 0 to 1 in an empty bin."""
+    def accuracy_intervals(self) -> Floats:
+        """(bins, 2) 95% bounds on each bin's accuracy; 0 to 1 in an empty bin."""
         from keepgate_calibrators.intervals import weighted_interval
 
         sums = (self.sum_w, self.sum_w_wrong, self.sum_w2, self.sum_w2_wrong, self.max_weight)
-        errors = [weighted_interval(*row, level) for row in zip(*sums, strict=True)]
+        errors = [weighted_interval(*row) for row in zip(*sums, strict=True)]
         return np.asarray(1 - np.array(errors)[:, ::-1])
 
     def _mean(self, sums: Floats) -> Floats:

@@ -103,17 +103,6 @@ def error_lambdas(limit: float, odds_ratios: Floats = _ODDS_RATIOS) -> Floats:
     return lambdas
 
 
-def error_log_factors(wrong: Bools, limit: float, weight: ArrayLike = 1.0) -> Floats:
-    """(n, k) log factors against "the error is at most `limit`", to mix by `ERROR_MIXTURE_WEIGHTS`.
-
-    `weight`, within (0, 1], is proportional to each label's sampling weight. At 1 the factors are
-    likelihood ratios.
-    """
-    lambdas = error_lambdas(limit)
-    log_factors: Floats = np.log1p(np.outer(np.multiply(weight, wrong - limit), lambdas))
-    return log_factors
-
-
 @lru_cache(maxsize=64)
 def labels_to_detect(limit: float, error: float, level: float) -> int | None:
     """The median labels until the alarm once the error is `error`, from a seeded simulation.
@@ -126,7 +115,7 @@ def labels_to_detect(limit: float, error: float, level: float) -> int | None:
     scale = min(1.0, max(limit / 0.02, error / 0.1))
     limit, error, level = limit / scale, error / scale, level * scale
     rng = np.random.default_rng(0)
-    factors = np.exp(error_log_factors(np.array([False, True]), limit))
+    factors = 1 + np.outer([-limit, 1 - limit], error_lambdas(limit))
     runs = 1000
     statistic = np.zeros((runs, len(ERROR_MIXTURE_WEIGHTS)))
     for labels in range(1, 20_001):

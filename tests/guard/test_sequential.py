@@ -4,7 +4,8 @@ from scipy.stats import bernoulli, chi2_contingency
 
 from keepgate_calibrators.sequential import (
     ERROR_MIXTURE_WEIGHTS,
-    error_log_factors,
+    error_lambdas,
+    grouped_log_factors,
     labels_to_detect,
     likeliest_change,
     mixture_statistic,
@@ -13,10 +14,17 @@ from keepgate_calibrators.sequential import (
 )
 
 
-def labels_until(level, wrong, limit, stake=1.0):
+def error_log_factors(wrong, limit, weight=1.0):
+    """The guard's factors, for independent labels."""
+    count, excess = len(wrong), (wrong - limit)[:, None]
+    weight, group = np.broadcast_to(weight, count), np.arange(count)
+    return grouped_log_factors(excess, weight, group, error_lambdas(limit), limit, count)[0]
+
+
+def labels_until(level, wrong, limit, weight=1.0):
     reached = (
         mixture_statistic(
-            shiryaev_roberts(None, error_log_factors(wrong, limit, stake)), ERROR_MIXTURE_WEIGHTS
+            shiryaev_roberts(None, error_log_factors(wrong, limit, weight)), ERROR_MIXTURE_WEIGHTS
         )
         >= level
     )
@@ -35,13 +43,15 @@ def test_advance_is_the_recursion_in_one_piece_or_in_two():
     )
 
 
-def test_a_full_bet_is_a_likelihood_ratio():
+def test_at_full_weight_a_factor_is_a_likelihood_ratio():
     wrong = np.array([False, True])
     log_factors = error_log_factors(wrong, 0.05)
     for column in log_factors.T:
-        rival = 0.05 * np.exp(column[1])
-        assert rival > 0.05
-        np.testing.assert_allclose(column, np.log(bernoulli.pmf([0, 1], rival) / [0.95, 0.05]))
+        alternative = 0.05 * np.exp(column[1])
+        assert alternative > 0.05
+        np.testing.assert_allclose(
+            column, np.log(bernoulli.pmf([0, 1], alternative) / [0.95, 0.05])
+        )
 
 
 @pytest.mark.parametrize("weighted", [False, True])

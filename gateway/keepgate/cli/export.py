@@ -6,8 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from keepgate.cascade.edge import learns_head, load_edge
-from keepgate.cli.options import add_config_argument, add_hub_argument, add_since_argument
-from keepgate.cli.record_options import add_output_argument, print_notes, share
+from keepgate.cli.options import (
+    add_config_argument,
+    add_hub_argument,
+    add_since_argument,
+    print_notes,
+    share,
+)
+from keepgate.cli.record_options import add_output_argument
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.decision import Decision

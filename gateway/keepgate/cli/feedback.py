@@ -6,13 +6,8 @@ import sys
 
 from keepgate.cascade.edge import kind_of
 from keepgate.cli.main import EXIT_BAD_INPUT
-from keepgate.cli.options import API_KEY_VARIABLE
-from keepgate.cli.record_options import (
-    add_column_argument,
-    add_optional_config,
-    optional_config,
-    print_notes,
-)
+from keepgate.cli.options import API_KEY_VARIABLE, print_notes
+from keepgate.cli.record_options import add_column_argument, add_optional_config, optional_config
 from keepgate.client import Client, GatewayError
 from keepgate.data.answers import AsWritten
 from keepgate.offline.feedback import FeedbackProgress, read_labels

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from keepgate.cascade.edge import Edge, load_edge
+from keepgate.cli.options import share
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError
 from keepgate.offline.init.template import flow_yaml
@@ -43,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = add_address_arguments(parser)
     group.add_argument(
         "--target",
-        type=_share,
+        type=_budget,
         metavar="SHARE",
         help="run on autopilot: at most this share of all answers may differ from the cloud's",
     )
@@ -75,14 +77,11 @@ def add_input_arguments(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def _share(text: str) -> float:
-    try:
-        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        share = math.nan
-    if not 0 < share < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1; write 5% as 0.05")
-    return round(share, 12)
+def _budget(text: str) -> float:
+    with suppress(argparse.ArgumentTypeError):
+        if 0 < (budget := share(text)) < 1:
+            return budget
+    raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1; write 5% as 0.05")
 
 
 def inputs_of(args: argparse.Namespace, config: Config, edge: Edge) -> inputs.Inputs:
@@ -132,7 +131,7 @@ def section_of(args: argparse.Namespace, chat: bool) -> dict[str, Any] | None:
     return section | {"json": given} if given else section
 
 
-class Tried(NamedTuple):
+class CloudCheck(NamedTuple):
     section: dict[str, Any]
     lines: list[str]
     problem: str | None
@@ -141,7 +140,7 @@ class Tried(NamedTuple):
     """The input that it was tried with."""
 
 
-def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace) -> Tried:
+def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace) -> CloudCheck:
     """A cloud that fails is no error, since it may be down or lack its key for now."""
     assert config.cloud is not None
     edge = load_edge(config)
@@ -150,7 +149,7 @@ def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace)
     try:
         trip = round_trip.ask_once(patient, edge.kind, given.values[0])
     except ConfigError as error:
-        return Tried(section, [], f"the cloud was not tried ({error})", given.values[0])
+        return CloudCheck(section, [], f"the cloud was not tried ({error})", given.values[0])
     found = round_trip.find_format(trip, edge.kind) if trip.failure else trip
     keys = round_trip.json_keys(found.settings) if found else {}
     if found is None or args.cloud_prediction not in (None, keys.get("prediction")):
@@ -159,7 +158,7 @@ def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace)
             problem += f"; it does with `json: {flow_yaml(keys)}`"
         elif trip.failure and trip.failure.reason in round_trip.WRONG_REQUEST:
             problem += "; set cloud.json.request, or try a real example with --input"
-        return Tried(section, round_trip.lines(trip.shown()), problem, trip.example)
+        return CloudCheck(section, round_trip.lines(trip.shown()), problem, trip.example)
 
     compared = round_trip.compare(found, edge, given)
     if compared.mismatch and compared.mismatch.respelling and config.cloud.kind == "json":
@@ -175,4 +174,4 @@ def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace)
     if paths := {key: value for key, value in keys.items() if key != "labels"}:
         shown["cloud.json"] = flow_yaml(paths)
     mismatch = compared.mismatch and compared.mismatch.problem
-    return Tried(section, round_trip.lines(shown | compared.shown), mismatch, trip.example)
+    return CloudCheck(section, round_trip.lines(shown | compared.shown), mismatch, trip.example)

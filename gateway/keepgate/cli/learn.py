@@ -5,9 +5,15 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from keepgate.cli.options import add_config_argument, add_hub_argument, add_since_argument
-from keepgate.cli.record_options import add_column_argument, print_notes, share
-from keepgate.cli.tune import EXIT_CANNOT_BE_MET
+from keepgate.cli.main import EXIT_CANNOT_BE_MET
+from keepgate.cli.options import (
+    add_config_argument,
+    add_hub_argument,
+    add_since_argument,
+    print_notes,
+    share,
+)
+from keepgate.cli.record_options import add_column_argument
 from keepgate.core.errors import RequestError
 from keepgate.fleet.hub.feedback import stored_names
 from keepgate.fleet.hub.read_only import read_hub

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 from keepgate.api.server import run_loop
 from keepgate.cascade.edge import load_edge
-from keepgate.cli.options import API_KEY_VARIABLE, duration
-from keepgate.cli.record_options import add_optional_config, optional_config, positive_integer
+from keepgate.cli.options import API_KEY_VARIABLE, duration, positive_integer
+from keepgate.cli.record_options import add_optional_config, optional_config
 from keepgate.core.errors import RequestError
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate_loadtest.child import ChildGateway

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from keepgate.core.errors import KeepgateError
 
 EXIT_BAD_INPUT = 2
+EXIT_CANNOT_BE_MET = 3
 EXIT_INTERRUPTED = 130
 
 JOBS = {

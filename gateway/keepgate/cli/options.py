@@ -1,6 +1,8 @@
-"""Flags that several commands share."""
+"""What several commands share: flags, the types of their values, and notes to the user."""
 
 import argparse
+import sys
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -72,3 +74,24 @@ def duration(text: str) -> float:
         return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def share(text: str) -> float:
+    """From `0.05` or `5%`."""
+    number = text.strip()
+    try:
+        # Rounded, or 1.1% would be just over 0.011.
+        return round(float(number[:-1]) / 100, 12) if number.endswith("%") else float(number)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)

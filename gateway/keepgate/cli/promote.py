@@ -3,11 +3,10 @@
 import argparse
 import json
 
+from keepgate.cli.main import EXIT_CANNOT_BE_MET
 from keepgate.cli.options import add_config_argument
 from keepgate.cli.shadow import comparison_of
 from keepgate.releases.store import ReleaseStore
-
-EXIT_NOT_BETTER = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,4 +30,4 @@ def run(args: argparse.Namespace) -> int:
         text = f"Candidate {candidate.release} is not promoted, and {args.config} is unchanged."
     shown = json.dumps({"promoted": promoted} | result, indent=2)
     print(shown if args.json else f"{result['message']}\n{text}")
-    return 0 if promoted else EXIT_NOT_BETTER
+    return 0 if promoted else EXIT_CANNOT_BE_MET

@@ -1,12 +1,10 @@
 """The command-line options of every command that reads records."""
 
 import argparse
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from keepgate.cascade.edge import kind_of
-from keepgate.cli.options import DEFAULT_CONFIG, add_model_argument
+from keepgate.cli.options import DEFAULT_CONFIG, add_model_argument, print_notes
 from keepgate.cloud.version import cloud_version
 from keepgate.config.load import load_config, read_source
 from keepgate.config.schema import Config
@@ -21,19 +19,6 @@ def _mapping(text: str) -> tuple[str, str]:
     if not name.strip() or not own.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=YOURS, as in confidence=score")
     return column_name(name), own
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
-def share(text: str) -> float:
-    try:
-        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%") from None
 
 
 def add_column_argument(parser: argparse.ArgumentParser, example: str) -> None:
@@ -121,11 +106,6 @@ def add_record_arguments(parser: argparse.ArgumentParser) -> None:
         help="judge answers against true labels, or against the cloud's answers "
         "(default: guard.source, or truth)",
     )
-
-
-def print_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        print(f"note: {note}", file=sys.stderr)
 
 
 def records_from_args(

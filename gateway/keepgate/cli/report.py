@@ -4,14 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+from keepgate.cli.options import positive_integer, share
 from keepgate.cli.record_options import (
     add_optional_config,
     add_record_arguments,
     budget_from,
     optional_config,
-    positive_integer,
     records_from_args,
-    share,
 )
 from keepgate.core.errors import RequestError
 from keepgate.core.files import replacing

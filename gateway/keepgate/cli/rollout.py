@@ -11,6 +11,7 @@ from keepgate.cli.options import (
     add_hub_config_argument,
     add_model_argument,
     duration,
+    share,
 )
 from keepgate.core.errors import RequestError
 from keepgate.core.fields import parse_fraction
@@ -28,11 +29,8 @@ from keepgate.releases.store import ReleaseStore
 
 def _stages(text: str) -> tuple[float, ...]:
     try:
-        parts = [each.strip() for each in text.split(",")]
-        shares = [
-            parse_fraction(float(each.rstrip("%")) / (100 if "%" in each else 1)) for each in parts
-        ]
-    except ValueError:
+        shares = [parse_fraction(share(each)) for each in text.split(",")]
+    except (ValueError, argparse.ArgumentTypeError):
         shares = []
     if not shares or shares[0] <= 0 or shares != sorted(set(shares)):
         raise argparse.ArgumentTypeError("give rising shares of the devices, such as 5%,20%,100%")
@@ -126,7 +124,7 @@ def _start(args: argparse.Namespace) -> None:
         if config.guard.limit is None and not any(each.limit for each in profiles):
             raise RequestError("there is no error budget to test; set guard.limit for the hub")
         rollout = store.start(bundle, args.again, stages=args.stages, patience=args.patience)
-    shares = ", then ".join(f"{share * 100:g}%" for share in rollout.stages)
+    shares = ", then ".join(f"{stage * 100:g}%" for stage in rollout.stages)
     print(f"Bundle {rollout.bundle} goes to {shares} of the devices that take it.")
     print(f"{eligible:,} of {len(profiles):,} do. `keepgate rollout status` shows how far it is.")
 

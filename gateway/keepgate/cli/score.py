@@ -10,13 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from keepgate.cascade.edge import load_edge
-from keepgate.cli.options import add_config_argument
-from keepgate.cli.record_options import (
-    add_column_argument,
-    add_output_argument,
-    positive_integer,
-    print_notes,
-)
+from keepgate.cli.options import add_config_argument, positive_integer, print_notes
+from keepgate.cli.record_options import add_column_argument, add_output_argument
 from keepgate.config.load import load_config
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError, RequestError, Unavailable

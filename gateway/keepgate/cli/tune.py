@@ -5,14 +5,14 @@ import json
 from dataclasses import replace
 from functools import partial
 
+from keepgate.cli.main import EXIT_CANNOT_BE_MET
+from keepgate.cli.options import print_notes, share
 from keepgate.cli.record_options import (
     add_optional_config,
     add_record_arguments,
     budget_from,
     find_config,
-    print_notes,
     records_from_args,
-    share,
 )
 from keepgate.cli.shadow import shadow_message
 from keepgate.core.errors import RequestError
@@ -27,8 +27,6 @@ from keepgate.offline.tune.tries import tune_counting_tries
 from keepgate.offline.tune.tune import tune
 from keepgate_calibrators.fitting import KINDS
 from keepgate_calibrators.novelty import NOVELTY_KINDS
-
-EXIT_CANNOT_BE_MET = 3
 
 
 def _miss_goal(text: str) -> tuple[str, float]:

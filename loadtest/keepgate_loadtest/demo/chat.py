@@ -16,8 +16,7 @@ from typing import Any, TextIO
 import httpx
 
 from keepgate.api.server import run_loop
-from keepgate.cli.main import EXIT_INTERRUPTED, main
-from keepgate.cli.tune import EXIT_CANNOT_BE_MET
+from keepgate.cli.main import EXIT_CANNOT_BE_MET, EXIT_INTERRUPTED, main
 from keepgate.cloud.protocol import CloudAnswer, CloudRequest
 from keepgate.config.load import load_config
 from keepgate.core.errors import KeepgateError
@@ -33,9 +32,9 @@ _HARDEST = ("*", range(101, 1000), 50)
 _EXAMPLES = ("What is 23 + 4?", "What is 15 * 2?", "What is 30 + 12?")
 
 
-def make_questions(seed: int = 0) -> list[str]:
+def make_questions() -> list[str]:
     """No two are the same, and their order is random, so any part is like the rest."""
-    chance, found = random.Random(seed), []
+    chance, found = random.Random(0), []
     for sign, numbers, count in (*_LEVELS, _HARDEST):
         for pair in chance.sample(range(len(numbers) ** 2), count):
             first, second = divmod(pair, len(numbers))

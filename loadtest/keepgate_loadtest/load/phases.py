@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepgate.cli.record_options import print_notes
+from keepgate.cli.options import print_notes
 from keepgate.core.errors import RequestError
 from keepgate.core.parsing import PREDICT, to_json
 from keepgate.kinds.base import AnswerKind

@@ -72,7 +72,6 @@ class HeadFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
         model_hash: str,
         features: str,
         source: str,
-        used_rows: bytes = b"",
     ) -> Self:
         space = kernel.space
         return cls(
@@ -87,7 +86,6 @@ class HeadFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
             axes=_Matrix.of(space.axes),
             landmarks=_Matrix.of(space.landmarks),
             weights=_Matrix.of(kernel.weights),
-            used_rows=used_rows,
         )
 
     def kernel(self) -> KernelRidge:
