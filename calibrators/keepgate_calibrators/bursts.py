@@ -109,7 +109,7 @@ def error_runs(wrong: Bools) -> tuple[Codes, Codes]:
 
 
 def block_by_errors(wrong: Bools, confidence: Floats, chance: Floats) -> int:
-    """The same, if errors come in runs. `chance` is each row's probability of being drawn.
+    """The block size, if errors come in runs. `chance` is each row's probability of being drawn.
 
     The error may have risen, so each run is compared with the rows around it. The longest run may
     be a real failure. It counts only while it spans few requests, or its confidences are alike.
@@ -240,7 +240,7 @@ def _in_spans(excess: Floats, variance: Floats, span: int) -> tuple[float, float
 
 
 def _at_like_confidence(excess: Floats, confidence: Floats) -> tuple[float, float]:
-    """The same, from rows that are close in both order and confidence (Mantel's test).
+    """The inflation, from rows that are close in both order and confidence (Mantel's test).
 
     An episode's confidences are alike, so this finds even the few wrong episodes of a lucky sample.
     """

@@ -25,7 +25,7 @@ _LAMBDAS = np.array([0.05, 0.12, 0.25, 0.5, 0.9])
 _ODDS_RATIOS = np.array([1.15, 1.4, 2.0, 4.0, 12.0])
 """The excesses over a limit that are looked for."""
 _CONTRADICTED = math.log(100)
-"""`within` ends while the latest draws give this log e-value against it, whatever came before."""
+"""A finding of `within` is withdrawn while the latest draws give this log e-value against it."""
 _BAD_STRETCH, _BAD_ERRORS = 50, 4.0
 """A stretch of this many rows is bad if it is this many standard errors over the limit."""
 _RESTART_RISK = 0.06

@@ -15,7 +15,7 @@ RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02
 MIN_PROBABILITY = float(np.finfo(np.float32).smallest_subnormal)
 """Stands in for 0 under the logarithm, here and wherever probabilities are read from a file."""
-# e to the minus this is 0 in float64, so it stands in for a masked class's minus infinity.
+# exp(-1000) is 0 in float64, so this gap stands in for a masked class's minus infinity.
 _MASKED_GAP = 1000.0
 
 

@@ -15,7 +15,7 @@ from keepgate_models.settings import ModelSettings, require_distinct
 from keepgate_models.text_encoding import decode_text
 
 _THREADED_BYTES = 4 * 2**20
-"""A smaller network ends its work about as soon as another thread could wake."""
+"""A smaller network runs on one thread: waking another would take as long as the work."""
 _MAX_DEFAULT_THREADS = 4
 """Each model has its own, and a gateway may hold many models."""
 

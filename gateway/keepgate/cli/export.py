@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _own_decisions(
     ledger: Ledger, config: Config, since: float, all_models: bool
 ) -> Iterator[Decision]:
-    """The cascade's decisions. Of those from before it had a name, only its own model's."""
+    """The cascade's decisions, with its model's decisions from before the cascade had a name."""
     scope, version = config.scope(), ""
     if all_models and scope.inherits == "":
         version = load_edge(config, calibrated=False).version

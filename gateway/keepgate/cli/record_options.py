@@ -67,7 +67,7 @@ def optional_config(args: argparse.Namespace) -> Config | None:
 
 
 def budget_from(args: argparse.Namespace, config: Config | None) -> float | None:
-    """`--target`, or the config's. Autopilot's is about the cloud, so it sets `args.source` too."""
+    """`--target`, or the config's budget. Autopilot's budget makes the cloud the default source."""
     if args.target is not None or config is None:
         target: float | None = args.target
         return target

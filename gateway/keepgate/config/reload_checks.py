@@ -51,7 +51,10 @@ def check_reload(old: ValidConfig, new: ValidConfig) -> None:
 
 
 def truncated_at(old: ValidConfig, new: ValidConfig) -> str | None:
-    """Where the file was cut, if within a line or at a protection's cost. Half a file is valid."""
+    """The key at which the file looks cut off, or None. Half a config is often a valid config.
+
+    A cut counts if it is within a line, or if it loses one of `_PROTECTIONS`.
+    """
     old_text, new_text = decode_text(old.content), decode_text(new.content)
     text = new_text.strip()
     if _END_AS_TYPED.search(text) or (text.startswith("{") and text.endswith("}")):

@@ -76,7 +76,7 @@ def _open(text: str) -> tuple[YAML, CommentedMap]:
     sections = (v for v in values.values() if isinstance(v, CommentedMap) and not v.fa.flow_style())
     yaml.indent(mapping=next((v.lc.col for v in sections), 2), sequence=sequence, offset=offset)
     yaml.explicit_start = bool(re.search("^---", text, re.MULTILINE))
-    # What two places share is written out in both, unless the user gave it an anchor.
+    # Write YAML aliases only for the anchors that the user named.
     yaml.representer.ignore_aliases = lambda v: not (hasattr(v, "anchor") and v.anchor.value)
     return yaml, values
 

@@ -52,7 +52,7 @@ def named_files(value: Any) -> Iterator[Path]:
 
 
 class FilePoll:
-    """Looks at the files for all who wait: once for each file, and less often if they are many."""
+    """One polling loop for all watchers. It stats each file once a pass, and slows with many."""
 
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Future[None], dict[str, Signature]] = {}
@@ -95,13 +95,13 @@ class ConfigWatcher:
         self._in_force = in_force
 
     async def run(self, poll: FilePoll | None = None) -> None:
-        """With `poll`, it leaves the looking to that while nothing changes."""
+        """With `poll`, an idle watcher sleeps until that reports a change."""
         seen, since = self._tried, time.monotonic()
         pause = SETTLE_SECONDS
         while True:
             await asyncio.sleep(POLL_SECONDS)
             if poll is not None and (quiet := time.monotonic() - since) >= _QUIET_SECONDS:
-                await self._rest(poll, None if self._in_force else pause - quiet)
+                await self._sleep_until_changed(poll, None if self._in_force else pause - quiet)
             current = self._snapshot()
             if current != seen:
                 seen, since, pause = current, time.monotonic(), SETTLE_SECONDS
@@ -112,7 +112,7 @@ class ConfigWatcher:
                 self._in_force = await self._apply(*self._tried)
                 since, pause = time.monotonic(), min(2 * pause, MAX_RETRY_SECONDS)
 
-    async def _rest(self, poll: FilePoll, seconds: float | None) -> None:
+    async def _sleep_until_changed(self, poll: FilePoll, seconds: float | None) -> None:
         changed = poll.changed(self._tried[1] | {self._path: signature(self._path)})
         try:
             if self._snapshot() == self._tried:

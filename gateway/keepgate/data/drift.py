@@ -17,7 +17,7 @@ BEFORE_ALARM = "before_alarm"
 _MIN_LOG_RATIO = 11.0
 _MIN_POOLED_LOG_RATIO = 7.0
 _KEEPABLE_ERROR = 0.15
-"""Answers that are wrong less often are also tested as one group, which finds a small rise."""
+"""Answers with a lower expected error are also tested as one group, which finds a small rise."""
 _MIN_RISE = 1.25
 """A smaller rise in error is taken for the traffic's ordinary ups and downs."""
 _BLOCK_ROWS = 32
@@ -83,13 +83,16 @@ def _change(records: Records, rows: Index) -> tuple[int, bool] | None:
         return None
     cell = 2 * third + (np.arange(len(rows)) >= index)
     seen, usual = (np.bincount(cell, weight * x, 6).reshape(3, 2) for x in (wrong, expected))
-    # For the answers from each third up, since a threshold may lie anywhere.
+    # Compare the top one, two and three terciles of confidence: a threshold may lie anywhere.
     seen, usual = np.cumsum(seen[::-1], axis=0), np.cumsum(usual[::-1], axis=0)
     rose = seen[:, 1] * usual[:, 0] > _MIN_RISE * seen[:, 0] * usual[:, 1]
     return index, bool(rose.any())
 
 
 def _burstiness(excess: Floats, variance: Floats) -> float:
-    """How much undeclared bursts inflate a variance. Differences hide a lasting change from it."""
+    """The variance inflation from undeclared bursts.
+
+    It uses differences between neighbouring blocks, so a lasting change does not count as one.
+    """
     sums = np.bincount(np.arange(len(excess)) // _BLOCK_ROWS, excess)
     return max(1.0, float(np.diff(sums) @ np.diff(sums) / (2 * variance.sum() or 1)))

@@ -69,7 +69,9 @@ class Export:
     def write(self, decisions: Iterable[Decision], path: Path | None, horizon: float = 0.0) -> None:
         """Retention has deleted unlabelled decisions up to the time `horizon`."""
         with tempfile.TemporaryFile() as snapshot:
-            dataset = dataset_from_decisions(self._copied(decisions, horizon, snapshot), horizon)
+            dataset = dataset_from_decisions(
+                self._copy_to_snapshot(decisions, horizon, snapshot), horizon
+            )
             sample = dataset.representative
             truth, cloud = dataset.truth.take(sample), dataset.cloud.take(sample)
             weights = np.full((2, len(dataset)), np.nan)
@@ -81,7 +83,7 @@ class Export:
             copies = map(msgspec.json.Decoder(Decision).decode, snapshot)
             write_records(path, self._blocks(map(self._row, copies, sample, *weights)))
 
-    def _copied(
+    def _copy_to_snapshot(
         self, decisions: Iterable[Decision], horizon: float, snapshot: IO[bytes]
     ) -> Iterator[Decision]:
         """The decisions to export, each counted and copied to the snapshot as it passes."""
@@ -90,7 +92,7 @@ class Export:
                 self.counts["other_model"] += 1
                 continue
             if decision.time <= horizon:
-                self.counts["spared"] += 1
+                self.counts["old"] += 1
                 if self.model_version is not None:
                     continue
             if self._is_for_training(decision):
@@ -197,9 +199,9 @@ class Export:
                 f"{counts['other_model']:,} decisions of other models are left out; --all-models "
                 "writes their stored inputs and labels, for `keepgate score`"
             )
-        if counts["spared"]:
+        if counts["old"]:
             fate = "are left out" if self.model_version is not None else "have no weight"
-            yield f"{counts['spared']:,} old decisions {fate}: retention kept only labelled ones"
+            yield f"{counts['old']:,} old decisions {fate}: retention kept only labelled ones"
         if self.inputs and counts["inputs"] < counts["rows"]:
             yield (
                 f"{counts['rows'] - counts['inputs']:,} decisions have no stored input; "

@@ -108,7 +108,7 @@ class Records:
         return [() if each is None else tuple(self.kind.names(each)) for each in answers]
 
     def found_names(self) -> list[Sequence[str]]:
-        """The names in each prediction, less any of which it may have missed a case."""
+        """The names in each prediction, except a class of which it may have missed an object."""
         absent, right = [None] * len(self), (self.known & self.correct_call).tolist()
         rows = zip(self.predictions or absent, self.labels or absent, right, strict=True)
         return [

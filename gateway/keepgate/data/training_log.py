@@ -79,7 +79,7 @@ class RowIdentity(NamedTuple):
         return self._name_checksums()[-1] / 2**64
 
     def is_among(self, used: set[int]) -> bool:
-        """A new request is new even if its input is an old one's: popular inputs recur."""
+        """A request does not match another request by its input alone: popular inputs recur."""
         if not used:
             return False
         roles = () if not self.input else (_EXAMPLE,) if self.id else (_EXAMPLE, _REQUEST)

@@ -108,7 +108,7 @@ def paired_draws(rows: Sequence[Row], goals: Goals, kind: AnswerKind) -> tuple[R
 def _judgement(
     kind: AnswerKind, decision: Decision, answer: ShadowAnswer, by_cloud: bool
 ) -> Judgement | None:
-    # A judging model might overrule this one, but it is never asked about a shadow.
+    # Unknown where only the judging model could decide: it is never asked about a shadow's answer.
     own = by_cloud and answer.prediction != decision.edge_prediction
     if (
         own

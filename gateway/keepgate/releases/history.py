@@ -50,7 +50,7 @@ class PreviousRelease(msgspec.Struct, frozen=True):
     """The keys that its successor changed."""
     bundle: InstalledBundle | None = None
     unedited: Values | None = None
-    """As `History` had these two."""
+    """`bundle` and `unedited` are those of `History` at the time."""
 
 
 class History(msgspec.Struct, frozen=True):

@@ -139,7 +139,7 @@ class ReleaseStore:
         return ReleaseState(self.path, content, config, values, *found)
 
     def watch(self) -> ReleaseState:
-        """Reads, and stores what later edits are measured from. A gateway calls it as it serves."""
+        """Like `read`, but also stores `History.unedited`, the baseline for finding later edits."""
         state = self.read()
         if state.moved_from or _watched(state) != state.history:
             # In a folder that cannot be written, nothing changes by itself either.

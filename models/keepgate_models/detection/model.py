@@ -61,7 +61,7 @@ class OnnxDetector(LoadedModel):
         self.fingerprint = files.fingerprint(keys | reading)
 
     def _with_weak_boxes(self, model: bytes) -> bytes:
-        """Without them, a doubtful frame would look sure."""
+        """Lower the built-in cut-off. Without weak boxes, a doubtful frame would look sure."""
         cutoff = weakest_score(self._boxes.min_score)
         if (edited := with_lower_cutoff(model, cutoff)) is not model:
             self.lowered_cutoff = cutoff

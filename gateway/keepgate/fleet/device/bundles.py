@@ -31,7 +31,7 @@ _PART_SECONDS = 300.0
 @dataclass(slots=True)
 class _CascadeState:
     bundle: str = ""
-    """The one that `task` is about."""
+    """The bundle that `task` installs or takes back."""
     refused: str = ""
     problem: str = ""
     parts: dict[tuple[str, int], bytes] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class BundleInstaller:
         if settings.rollout_key is None or controller is None:
             return None
         state = self._states.setdefault(setup.config.name, _CascadeState())
-        # Read first, so that a switch that ends in between shows in one place or the other.
+        # Read the task before the controller, so that a switch that ends meanwhile is not missed.
         busy = {state.bundle} if state.task and not state.task.done() else set()
         in_force, others, edit = controller.bundle_state()
         others = sorted((busy | {*others}) - {in_force})

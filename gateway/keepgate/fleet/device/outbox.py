@@ -28,7 +28,7 @@ class SyncBatch:
     horizon: Horizon
     rows: DecisionRows
     swept: int
-    """See `Outbox._revised`."""
+    """The last row sent again after retention deleted revisions, or 0; see `Outbox._revised`."""
 
 
 class Outbox:

@@ -60,7 +60,7 @@ _VERDICT_CAVEATS = {
     ),
     "traffic": ("The traffic has changed on {}, which the labels may not show yet.", _ASK_DEVICE),
 }
-"""By concern: the doubt that it casts on the verdict, and the next step."""
+"""For each concern: the caveat that it adds to the verdict, and the next step."""
 HUB_URL = "HUB_URL"
 """Whoever shows a step replaces this, since a hub does not know the address that reaches it."""
 
@@ -75,9 +75,9 @@ class FleetAlarm(NamedTuple):
     """Written like `site=north`."""
     since: float | None = None
     culprits: Sequence[str] = ()
-    """Its devices that have had an alarm of their own meanwhile. The others are not marked."""
+    """Devices whose own alarm fired during this one. If there are any, only they are blamed."""
     suspect: str | None = None
-    """Without any, the device that is nearest to one."""
+    """With no culprit, the device that is nearest to an alarm of its own."""
 
 
 class Contact(NamedTuple):
@@ -211,7 +211,7 @@ def add_device_warnings(
 def _alarm_verdict(
     alarms: Sequence[FleetAlarm], doubts: list[str], own_alarms: list[str]
 ) -> dict[str, Any]:
-    """One device's errors can fire the alarms of its tags and of the whole, so it comes first."""
+    """A device's alarm comes first, since its errors can also fire its tags' and the fleet's."""
     first, *others = sorted(alarms, key=lambda each: each.device is None)
     names = [each.device for each in alarms if each.device] or own_alarms
     detail, where = first.message, f"for {list_names(names)}"
@@ -232,7 +232,7 @@ def _alarm_verdict(
 
 
 def first_device_verdict(needs_key: bool, waiting: str | None, refused: str | None) -> Verdict:
-    """Until a device has reported. One may be `waiting` with a key, or have been `refused`."""
+    """The verdict before any report. A device may be `waiting` with a key, or be `refused`."""
     name = refused or waiting or "door-1"
     detail = "A device is a gateway with a `hub` section in its config."
     key, step = ", key_file: device.key", "Add"

@@ -25,7 +25,10 @@ class BundleMemory(msgspec.Struct, omit_defaults=True):
     """In the reply to its last report, so it may have installed it since."""
     ran: str | None = None
     kept: bool = False
-    """For a device that reports no edits: its last bundle, and whether it has had a threshold."""
+    """`ran` and `kept` reveal an edit on a device whose keepgate is too old to report edits.
+
+    They are its last bundle, and whether it has ever had a `high` threshold.
+    """
 
 
 class SyncState(msgspec.Struct, omit_defaults=True):

@@ -59,7 +59,7 @@ class _Entry:
     pending: list[feedback.PendingFeedback] = field(default_factory=list)
 
     @property
-    def follows_on(self) -> bool:
+    def is_contiguous(self) -> bool:
         return not Cursor(*self.report.after).beyond(self.cursor)
 
 
@@ -119,7 +119,7 @@ class Intake:
                 for each in group
                 if (entry := self._enter(session, each, *found[each.delivery.report.device]))
             ]
-            taken = [each for each in entries if each.follows_on]
+            taken = [each for each in entries if each.is_contiguous]
             new = [decision for each in taken for decision in each.checked.rows.new]
             all_new = may_copy and all(
                 each.report.after[0] >= each.cursor.decisions for each in taken
@@ -173,7 +173,7 @@ class Intake:
 def _build_reply(entry: _Entry) -> SyncReply:
     """Update the device's sync state, and build its reply."""
     report, sync_state, time = entry.report, entry.device.sync_state, entry.checked.time
-    if entry.follows_on:
+    if entry.is_contiguous:
         count_missed(sync_state, report, entry.cursor, entry.checked.rows, time)
         resume = Cursor(*report.until)
     else:
@@ -220,7 +220,11 @@ def _valid_profile(profile: Profile) -> Profile:
 def _look_up(
     session: Session, names: Sequence[str]
 ) -> tuple[dict[str, tuple[Device, bool]], int, bool]:
-    """Each device with whether it has feedback; the last decision; whether any label is early."""
+    """Three things in one query.
+
+    They are each device with whether feedback is queued for it, the last decision's sequence
+    number, and whether any label waits for its decision.
+    """
     query = f"""SELECT {COLUMNS}, wanted.column1,
         EXISTS (SELECT 1 FROM keepgate_returns WHERE device = wanted.column1),
         (SELECT max(sequence) FROM keepgate_decisions), EXISTS (SELECT 1 FROM keepgate_early_labels)

@@ -107,7 +107,7 @@ class Hub:
             raise
 
     def _note_refused_key(self, name: str) -> None:
-        """Anyone can claim a name, so of those that are no device's only the latest is kept."""
+        """Anyone can claim any name, so only the latest unknown name is remembered."""
         known = {k: v for k, v in self._refused_keys.items() if k in self.registry.devices}
         self._refused_keys = known | {name: clock.now()}
 

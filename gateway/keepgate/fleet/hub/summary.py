@@ -103,7 +103,7 @@ class FleetSummary:
         return max((n for n, d in self.devices.items() if not d.revoked), key=weight, default=None)
 
     def _account(self, name: str) -> dict[str, Any] | None:
-        """Of its first cascade under autopilot, as last reported."""
+        """The last reported error account of the device's first cascade under autopilot."""
         accounts = self.devices[name].sync_state.accounts.items()
         own = next((each for cascade, each in accounts if self._cascade in (None, cascade)), None)
         return None if own is None else structs.asdict(own) | {"note": NOT_TRUTH}

@@ -251,7 +251,7 @@ def _count_try(
 def _tuner(learner: ConfiguredLearner, holdout: Holdout, goal: Goal, at_random: bool) -> Tuner:
     records, served = holdout.records, learner.snapshot.config.policy
     # The head was calibrated on other rows. A rescale keeps the order, so these rows may fit it.
-    # Beside class thresholds it would reorder, and the errors here must not choose the test.
+    # With class thresholds it would change which rows are kept first, and bias the test.
     errors = (records.known & ~records.correct).sum()
     rescale = errors >= _MIN_ERRORS_TO_RESCALE and not (goal.max_miss or served.high_by_class)
     options = FitOptions("beta" if rescale else "none", calibrated=True)

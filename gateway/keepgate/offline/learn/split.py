@@ -15,9 +15,9 @@ from keepgate_calibrators.scores import Bools, Floats, Index
 _HELD_SHARE = 0.36
 """The largest share of all answers to hold out."""
 _HELD_SHARE_OF_NEW = 0.5
-"""The same for unused answers. After a drift, only those show the head the new traffic."""
+"""The largest share of unused answers to hold out. After a drift, training needs them too."""
 _AUDITED_SHARE, _AUDITED_SHARE_OF_NEW = 0.5, 0.9
-"""The same two where most evidence rests on a few audits, until there is `_AMPLE_EVIDENCE`."""
+"""Both limits are raised to these while the evidence is a few audits, under `_AMPLE_EVIDENCE`."""
 _AMPLE_EVIDENCE = 500
 _UNEVEN = 3
 """Weights that differ by this factor are those of audits beside escalations."""

@@ -55,8 +55,8 @@ def refuse_other_names(
 ) -> None:
     """Refuse a label that is the file's own name for one of the model's classes.
 
-    A class that the model lacks is a true error. Another name shows itself by standing where the
-    model gives a class that no label names.
+    A label for a class that the model lacks is a true error. A label is taken for another name
+    if, on most of its rows, the model predicts one class that no label in the file names.
     """
 
     def names_in(label: Any) -> set[str]:

@@ -18,9 +18,9 @@ from keepgate_calibrators.share_tests import Share
 _GUESS_FACTOR = 1.15
 """An exact test needs a few more rows than the normal approximation suggests."""
 _EARLIEST_GUESS = 0.16
-"""A confidence that points to an earlier start is likelier to be too modest than right."""
+"""The least share kept at which to guess a start. A lower guess suggests underconfidence."""
 _LATEST_GUESS = {False: MAIN_START, True: 0.6}
-"""By whether the raw confidence is calibrated. If not, it may well claim too much."""
+"""The largest such share, by whether the raw confidence is calibrated. If not, it may be high."""
 
 
 @dataclass(frozen=True, slots=True)

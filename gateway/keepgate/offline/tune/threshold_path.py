@@ -25,7 +25,7 @@ _MISS_AIM = 0.6
 _ERROR_AIM = 0.8
 """Certified thresholds land at about these shares of their goals."""
 _MIN_ROWS_TO_ESTIMATE = 500
-"""A start that fewer pilot rows suggest does worse than a fixed one."""
+"""With fewer pilot rows, a fixed start for the tests does better than an estimated one."""
 _NEAREST_SHARE = 0.1
 _ROUNDING_ROOM = 0.05
 """Rounding may move a threshold by this fraction of the span of the nearest kept rows."""

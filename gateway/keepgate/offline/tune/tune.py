@@ -137,7 +137,7 @@ def _with_cost_of_skipping(
 def _tune(sample: TuningSample, goal: Goal, options: FitOptions, served: Policy) -> TuneResult:
     check_records(sample, goal, served)
     vetoes = served.model_copy(update={"high_by_class": {}}) if goal.max_miss else served
-    # Beside class thresholds, even a monotone calibrator changes which answers are kept first.
+    # With class thresholds, even a monotone calibrator changes which answers are kept first.
     by_class = bool(goal.max_miss or (vetoes.high_by_class and options.calibrator != "none"))
 
     def pilot_share(growth: float) -> float:

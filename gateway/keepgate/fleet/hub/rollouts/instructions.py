@@ -1,4 +1,4 @@
-"""What the hub tells each device about bundles, and what it says of one that is not as told."""
+"""Each device's bundle instruction, and the concerns about a device that runs a wrong bundle."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,7 +11,7 @@ from keepgate.fleet.protocol import BundleInstruction, CascadeProfile
 def instruct(
     device: Device, own: CascadeProfile, rollout_log: RolloutLog, on_trial: Collection[str]
 ) -> BundleInstruction | None:
-    """For a report that is being stored. It notes in the device's sync state what it asks for.
+    """The instruction for the reply to a report. It is also noted in the device's sync state.
 
     `on_trial` are the devices that the running rollout has reached.
     """
@@ -36,7 +36,7 @@ def instruct(
         return None
     if wanted.key != status.key or wanted.offer == status.refused:
         return None
-    # A device that reports no edits names no bundle while it switches, which is not an edit.
+    # A device too old to report edits names no bundle while it switches, which is not an edit.
     memory.offered, memory.ran = wanted.bundle, None
     return BundleInstruction(wanted.bundle, wanted.offer)
 

@@ -100,7 +100,7 @@ class RolloutFigures(msgspec.Struct, frozen=True):
     unlabelled: int = 0
     kept_share: float | None = None
     kept_share_before: float | None = None
-    """Of the devices that have the bundle, with it and without it."""
+    """The share that the bundle's devices keep with it, and kept before it."""
 
 
 class Observed(NamedTuple):
@@ -127,7 +127,7 @@ class Rollout(msgspec.Struct, kw_only=True):
     state: Literal["running", "complete", "stopped"] = "running"
     stage: int = 0
     since: float = 0.0
-    """When this stage, or the state that ended them, began."""
+    """When this stage began, or when the rollout ended."""
     earlier: list[str] = []
     added: list[str] = []
     """The devices of the earlier stages, and of this one."""

@@ -31,7 +31,7 @@ class RolloutLog(msgspec.Struct):
         return next((each for each in found if each.state in states), None)
 
     def current(self, cascade: str) -> Rollout | None:
-        """None also once withdrawals have gone back past the bundles that are still stored."""
+        """The latest complete rollout. None if there is none, or its bundle has been deleted."""
         found = self.latest(cascade, "complete")
         return found if found and found.bundle in self.files else None
 
