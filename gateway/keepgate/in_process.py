@@ -18,7 +18,7 @@ from keepgate.core.messages import DecisionReply, FeedbackReply, Reply, reply_to
 from keepgate.core.parsing import BATCH, FEEDBACK_LIST, PREDICT, to_body
 from keepgate.service import Service
 from keepgate_models import Model, ModelError
-from keepgate_models.binary_threshold import with_cutoff
+from keepgate_models.cutoff import with_cutoff
 from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.user_models import CheckedModel
 

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Images = NDArray[np.uint8]
 
+FOREIGN_LABEL = "none of these"
+"""The true label of a generated image, for which every class is wrong."""
+
 
 def _as_images(pixels: NDArray[np.floating]) -> Images:
     return np.asarray(np.clip(np.rint(pixels), 0, 255), dtype=np.uint8)

@@ -36,3 +36,9 @@ def fashion_test_sample() -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The first 5,000 Fashion-MNIST test images, (n, 28, 28) from 0 to 255, and their class ids."""
     with np.load(ASSETS / SAMPLE_FILE) as sample:
         return sample["images"], sample["labels"]
+
+
+def fashion_input(image: NDArray[np.uint8]) -> list[float]:
+    """Pixels from 0 to 1. Six decimals halve the JSON and move no pixel by more than 5e-7."""
+    pixels: list[float] = np.round(image.ravel() / 255, 6).tolist()
+    return pixels

@@ -12,7 +12,7 @@ HELD_OUT = 5_000
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class FashionSplit:
     images: NDArray[np.uint8]
     """(n, 28, 28) grey levels, 0 to 255."""
     labels: NDArray[np.int64]
@@ -25,10 +25,10 @@ class Split:
 
 @dataclass(frozen=True, slots=True)
 class Fashion:
-    train: Split
-    held_out: Split
+    train: FashionSplit
+    held_out: FashionSplit
     """The last 5,000 training images. No bundled model's weights were fitted on them."""
-    test: Split
+    test: FashionSplit
 
 
 def to_pixels(images: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -39,16 +39,16 @@ def to_pixels(images: NDArray[np.uint8]) -> NDArray[np.float32]:
 def load_fashion(folder: Path | str = DEBIAN_FOLDER) -> Fashion:
     full = _read_split(Path(folder), "train")
     return Fashion(
-        train=Split(full.images[:-HELD_OUT], full.labels[:-HELD_OUT]),
-        held_out=Split(full.images[-HELD_OUT:], full.labels[-HELD_OUT:]),
+        train=FashionSplit(full.images[:-HELD_OUT], full.labels[:-HELD_OUT]),
+        held_out=FashionSplit(full.images[-HELD_OUT:], full.labels[-HELD_OUT:]),
         test=_read_split(Path(folder), "t10k"),
     )
 
 
-def _read_split(folder: Path, prefix: str) -> Split:
+def _read_split(folder: Path, prefix: str) -> FashionSplit:
     images = _read_idx(folder / f"{prefix}-images-idx3-ubyte.gz")
     labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte.gz")
-    return Split(images, labels.astype(np.int64))
+    return FashionSplit(images, labels.astype(np.int64))
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from keepgate_models.binary_threshold import with_cutoff
+from keepgate_models.cutoff import with_cutoff
 from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.embedder import Embedder
 from keepgate_models.files import ModelFiles, read_labels

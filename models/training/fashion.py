@@ -18,33 +18,33 @@ import torch
 from torch import nn
 
 from keepgate_models.bundled import ASSETS, FASHION_LABELS, SAMPLE_FILE
-from keepgate_models.fashion import DEBIAN_FOLDER, Split, load_fashion
+from keepgate_models.fashion import DEBIAN_FOLDER, FashionSplit, load_fashion
 from training.fashion_nets import PIXELS, UNITS, Cnn, ReluNet, YatNet
 
 SAMPLE_SIZE = 5_000
 
 
-def train_relu(train: Split, seed: int, anneal: bool = False) -> nn.Module:
+def train_relu(train: FashionSplit, seed: int, anneal: bool = False) -> nn.Module:
     """The published recipe; with `anneal`, the learning rate also falls to zero along a cosine."""
     torch.manual_seed(seed)
     return _fit(ReluNet(), train, anneal=anneal)
 
 
-def train_yat(train: Split, seed: int) -> nn.Module:
+def train_yat(train: FashionSplit, seed: int) -> nn.Module:
     """The published recipe: every unit starts as a training image."""
     torch.manual_seed(seed)
     chosen = torch.randperm(len(train.labels))[:UNITS]
     return _fit(YatNet(torch.from_numpy(train.pixels)[chosen]), train, anneal=False)
 
 
-def train_cnn(train: Split, seed: int) -> nn.Module:
+def train_cnn(train: FashionSplit, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     net = Cnn().to(memory_format=torch.channels_last)
     return _fit(net, train, anneal=True, epochs=10, batch=128)
 
 
 def _fit(
-    net: nn.Module, train: Split, anneal: bool, epochs: int = 12, batch: int = 256
+    net: nn.Module, train: FashionSplit, anneal: bool, epochs: int = 12, batch: int = 256
 ) -> nn.Module:
     pixels, labels = torch.from_numpy(train.pixels), torch.from_numpy(train.labels)
     optimiser = torch.optim.Adam(net.parameters(), lr=4e-3)
@@ -60,7 +60,7 @@ def _fit(
     return net.eval()
 
 
-def accuracy(net: nn.Module, split: Split) -> float:
+def accuracy(net: nn.Module, split: FashionSplit) -> float:
     with torch.no_grad():
         logits = torch.cat([net(part)[0] for part in torch.from_numpy(split.pixels).split(500)])
     return float(np.mean(logits.argmax(1).numpy() == split.labels))
@@ -85,7 +85,7 @@ def export(net: nn.Module, path: Path) -> None:
     onnx.save(model, path)
 
 
-BUNDLED: dict[str, Callable[[Split, int], nn.Module]] = {
+BUNDLED: dict[str, Callable[[FashionSplit, int], nn.Module]] = {
     "relu": lambda train, seed: train_relu(train, seed, anneal=True),
     "yat": train_yat,
     "cnn": train_cnn,

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from keepgate_models.bundled import ASSETS
-from keepgate_models.toolcaller.encoder import ENCODER, Encoder
+from keepgate_models.toolcaller.encoder import ENCODER, WordEncoder
 from keepgate_models.toolcaller.home_requests import Request, load_requests
 from keepgate_models.toolcaller.model import FORMAT_VERSION, ReadWords, ToolCaller
 from keepgate_models.toolcaller.words import UNKNOWN, Vocabulary, Word, split_words
@@ -88,7 +88,7 @@ class Task:
         ]
 
 
-def small_vocabulary(encoder: Encoder, rows: Sequence[Request]) -> list[str]:
+def small_vocabulary(encoder: WordEncoder, rows: Sequence[Request]) -> list[str]:
     """The training rows' pieces, the encoder's commonest words, and enough letters to spell."""
     words = [word for row in rows for word in split_words(row.text)]
     used = {encoder.pieces[piece] for word in words for piece in encoder.vocabulary.pieces(word)}
@@ -99,7 +99,7 @@ def small_vocabulary(encoder: Encoder, rows: Sequence[Request]) -> list[str]:
     return ["[PAD]", UNKNOWN, *sorted({*used, *letters, *common} - {UNKNOWN})]
 
 
-def initial_embeddings(encoder: Encoder, pieces: Sequence[str], width: int) -> Tensor:
+def initial_embeddings(encoder: WordEncoder, pieces: Sequence[str], width: int) -> Tensor:
     """The principal components of each piece as the encoder reads it alone."""
     ids = encoder.vocabulary.ids
     vectors = np.stack([encoder.piece_vectors([ids[piece]])[:, -1].mean(0) for piece in pieces])
@@ -154,7 +154,7 @@ def _word_dropout(inputs: Tensor) -> Tensor:
     return hidden
 
 
-def build(recipe: Recipe, rows: Sequence[Request], encoder: Encoder, out: Path) -> ToolCaller:
+def build(recipe: Recipe, rows: Sequence[Request], encoder: WordEncoder, out: Path) -> ToolCaller:
     task = Task(rows)
     description: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -213,7 +213,7 @@ def main() -> None:
     if all(row.tool for row in rows):
         parser.error(f"{args.data} has no out-of-scope queries; see the model's card")
     args.out.mkdir(parents=True, exist_ok=True)
-    encoder = Encoder()
+    encoder = WordEncoder()
     for part in args.parts:
         torch.manual_seed(args.seed)
         model = build(recipes[part], rows, encoder, args.out)

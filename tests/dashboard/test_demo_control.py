@@ -7,8 +7,7 @@ from playwright.sync_api import expect
 from keepgate.cli.main import main
 from keepgate_loadtest.demo.certified import LEARNS_AFTER, CertifiedDemo
 from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample
 from support.browser import visit
 from support.demo import running_demo
 from support.gateway import Gateway, eventually, write_config

@@ -9,8 +9,7 @@ from playwright.sync_api import expect
 from keepgate.api.dashboard.overview import cloud_trouble
 from keepgate_loadtest.demo import images
 from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import fashion_test_sample
+from keepgate_models.bundled import fashion_input, fashion_test_sample
 from support.browser import visit
 from support.clouds import FaultyCloud, reply
 from support.decisions import decision

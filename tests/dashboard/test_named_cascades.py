@@ -12,8 +12,7 @@ from ruamel.yaml import YAML
 from keepgate import Client, RequestError, UnknownDecision
 from keepgate.core.errors import UnknownModel
 from keepgate_loadtest.demo import images, tools
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample
 from support.browser import PHONE, open_tab, visit
 from support.gateway import Gateway, eventually, write_config
 from support.reviewing import go_back, press

@@ -9,7 +9,7 @@ import pytest
 from keepgate.cli.main import main
 from keepgate.fleet.hub.devices import Device
 from keepgate.fleet.hub.rollouts.instructions import concerns, instruct
-from keepgate.fleet.hub.rollouts.rules import EligibleDevice, Observed, Rollout, RolloutDraws
+from keepgate.fleet.hub.rollouts.rules import EligibleDevice, Rollout, RolloutDraws, RolloutSignals
 from keepgate.fleet.hub.rollouts.store import RolloutLog
 from keepgate.fleet.protocol import BundleStatus, CascadeProfile
 from keepgate.monitor.evidence import Goals
@@ -323,7 +323,9 @@ async def test_replicas_on_postgresql_share_a_rollout(tmp_path, capsys):
 
 def test_a_stage_that_proves_nothing_in_time_stops():
     rollout = Rollout(bundle="b", cascade="edge", key="k", started=0, patience=10)
-    rollout.step({"a": EligibleDevice(True)}, RolloutDraws(), Trial(Goals(0.05), 11), Observed())
+    rollout.step(
+        {"a": EligibleDevice(True)}, RolloutDraws(), Trial(Goals(0.05), 11), RolloutSignals()
+    )
     assert rollout.state == "stopped" and "did not prove in time" in rollout.reason
 
 
@@ -335,10 +337,10 @@ def test_a_device_that_is_silent_or_refuses_gives_its_place_up():
         EligibleDevice(False, refusal="no"),
         EligibleDevice(True, silent=True),
     ):
-        rollout.step(eligible, RolloutDraws(), Trial(Goals(0.05), 1), Observed())
+        rollout.step(eligible, RolloutDraws(), Trial(Goals(0.05), 1), RolloutSignals())
         seen += rollout.added
         eligible[seen[-1]] = trouble
-    rollout.step(eligible, RolloutDraws(), Trial(Goals(0.05), 1), Observed())
+    rollout.step(eligible, RolloutDraws(), Trial(Goals(0.05), 1), RolloutSignals())
     assert len(set(seen)) == 3 and rollout.added == seen[-1:]
 
 

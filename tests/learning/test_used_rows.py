@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from keepgate.offline.tune.tries import share_of_risk
+from keepgate.offline.tune.repeated_tries import share_of_risk
 from support.commands import answer, refusal, succeed, write_rows
 from support.gateway import write_config
 from support.onnx_models import linear_model

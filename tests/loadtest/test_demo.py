@@ -11,9 +11,8 @@ import pytest
 from keepgate.config.load import load_config
 from keepgate_loadtest.demo import certified, runner
 from keepgate_loadtest.demo.autopilot import AutopilotDemo
-from keepgate_loadtest.examples import fashion_input
 from keepgate_loadtest.studies import end_to_end
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample
 from keepgate_models.fashion import DEBIAN_FOLDER, load_fashion
 from support.demo import running_demo
 from support.gateway import eventually

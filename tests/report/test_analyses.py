@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from keepgate_calibrators.band import compare_band
 from keepgate_calibrators.error_causes import Grouping, find_causes, mantel_haenszel_test
 from keepgate_calibrators.metrics import reliability
 from keepgate_calibrators.modes_and_dips import find_dips, find_modes
 from keepgate_calibrators.transfer import transfer_matrix
 from keepgate_calibrators.two_sample import ErrorSums, fisher_p, fitting_half, fixed_order, holm
-from keepgate_calibrators.upper_cutoff import compare_band
 from support.commands import answer, succeed
 
 RUNS = 200

@@ -13,7 +13,7 @@ from keepgate.core.decision import Scope
 from keepgate.kinds.class_or_calls import ClassOrCalls
 from keepgate.kinds.classes import Classes
 from keepgate.kinds.tool_calls import ToolCalls
-from keepgate_loadtest.faulty_cloud import FaultyCloud, hang, healthy, reply, reset, trickle
+from keepgate_loadtest.studies.faulty_cloud import FaultyCloud, hang, healthy, reply, reset, trickle
 from support.decisions import sqlite_ledger
 
 __all__ = ["FaultyCloud", "hang", "healthy", "reply", "reset", "trickle"]

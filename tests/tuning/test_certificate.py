@@ -4,7 +4,7 @@ import pytest
 
 from keepgate.config.load import load_config
 from keepgate.config.rewrite import edit_config
-from keepgate.data import contexts
+from keepgate.data import prompt_contexts
 from keepgate.data.read import read_records
 from keepgate.offline.tune.goal import Goal
 from keepgate.offline.tune.tune import tune
@@ -78,7 +78,7 @@ def test_many_fixed_prompts_do_not_cover_another(tmp_path):
 
 
 def test_only_the_commonest_prompts_are_listed(tmp_path, monkeypatch):
-    monkeypatch.setattr(contexts, "MAX_CONTEXTS", 2)
+    monkeypatch.setattr(prompt_contexts, "MAX_CONTEXTS", 2)
     rows = [ROW | {"context": name} for name in "abbcc" * 50]
     certificate = load_config(tuned(tmp_path, rows=rows)).certificate
     assert (certificate.contexts, certificate.rows) == (("b", "c"), 200)

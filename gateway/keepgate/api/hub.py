@@ -89,7 +89,7 @@ async def sync(hub: HubDep, request: PostDep) -> Response:
         sender = _SENDER.decode(request.body)
         if sender.format > protocol.FORMAT:
             raise RequestError("this device's keepgate is newer than the hub's; upgrade the hub")
-        await hub.screen(sender.device, key)
+        await hub.pre_authenticate(sender.device, key)
         report = _REPORT.decode(request.body)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise RequestError(f"this is not a device's report ({error!s:.200})") from None
@@ -98,7 +98,7 @@ async def sync(hub: HubDep, request: PostDep) -> Response:
 
 
 async def _rollout_store(hub: HubDep, request: Request, device: str) -> RolloutStore:
-    await hub.admit(device, offered_key(dict(request.headers.raw)))
+    await hub.authenticate(device, offered_key(dict(request.headers.raw)))
     return RolloutStore(hub.ledger)
 
 

@@ -19,7 +19,7 @@ from keepgate.core.errors import ConfigError
 from keepgate.core.files import write_atomically
 from keepgate.offline.init import embedding, template
 from keepgate.offline.init.detector import discover_detector
-from keepgate.offline.init.discover import Discovery, discover
+from keepgate.offline.init.discover import DiscoveredModel, discover
 from keepgate.offline.init.huggingface import model_in
 from keepgate_models.detection.model import OnnxDetector
 from keepgate_models.onnx_model import OnnxModel
@@ -217,7 +217,7 @@ def _ask(key: str, question: str, choices: Sequence[str]) -> str:
             return answer
 
 
-def _describe(found: Discovery) -> Iterator[str]:
+def _describe(found: DiscoveredModel) -> Iterator[str]:
     if isinstance(found.model, OnnxDetector):
         yield from found.notes
         return

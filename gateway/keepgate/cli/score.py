@@ -20,9 +20,9 @@ from keepgate.data.records import COMPARISON_COLUMNS, JUDGE_AGREES
 from keepgate.data.table import TRAINING_COLUMN
 from keepgate.data.training_log import TrainingLogFile, among, identities
 from keepgate.data.write import format_of, refuse_overwrite, write_records
+from keepgate.offline.report.confidence_methods import compare_confidences
 from keepgate.offline.report.render import section_lines
 from keepgate.offline.report.sections import confidences
-from keepgate.offline.report.text_confidence import compare_confidences
 from keepgate.offline.score.chat_model import ServerModel, runnable
 from keepgate.offline.score.cloud import ask_cloud, ask_judge, with_judge_verdicts
 from keepgate.offline.score.examples import ExampleSet, read_examples

@@ -23,7 +23,7 @@ from keepgate.offline.tune.configured import ConfigSnapshot
 from keepgate.offline.tune.fit import FitOptions
 from keepgate.offline.tune.goal import Goal
 from keepgate.offline.tune.output import as_json, as_text
-from keepgate.offline.tune.tries import tune_counting_tries
+from keepgate.offline.tune.repeated_tries import tune_counting_tries
 from keepgate.offline.tune.tune import tune
 from keepgate_calibrators.fitting import KINDS
 from keepgate_calibrators.novelty import NOVELTY_KINDS

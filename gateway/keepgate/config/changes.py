@@ -19,15 +19,15 @@ _MAX_LENGTH = 80
 
 
 def summarise(config: Config) -> dict[str, str]:
-    """The keys that the config sets, as `printable` gives them."""
+    """The keys that the config sets, as `redacted` gives them."""
     values: dict[str, Any] = {}
     for name, section in config.model_dump(exclude_unset=True, warnings=False).items():
         nested = isinstance(section, dict) and name != "certificate"
         values |= {f"{name}.{k}": v for k, v in section.items()} if nested else {name: section}
-    return printable(values)
+    return redacted(values)
 
 
-def printable(values: Mapping[str, Any]) -> dict[str, str]:
+def redacted(values: Mapping[str, Any]) -> dict[str, str]:
     """A value that may be a secret, or is long, becomes a short checksum."""
 
     def plain(value: Any) -> Any:

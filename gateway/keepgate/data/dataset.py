@@ -38,7 +38,7 @@ def stratum_weights(stratum: Codes, inverse: Floats, population: Bools, sample: 
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampledAnswers:
     """How one source's answers were sampled."""
 
     drawn: Bools
@@ -49,12 +49,12 @@ class Draws:
     strata: Column | None = None
     """Each row's stratum, by name. None for a plain file."""
 
-    def take(self, rows: Index | Bools) -> "Draws":
+    def take(self, rows: Index | Bools) -> "SampledAnswers":
         if rows.dtype == bool and rows.all():
             return self
         inverse = None if self.inverse_probability is None else self.inverse_probability[rows]
         strata = None if self.strata is None else self.strata[rows]
-        return Draws(self.drawn[rows], self.answered[rows], inverse, strata)
+        return SampledAnswers(self.drawn[rows], self.answered[rows], inverse, strata)
 
     @property
     def base_weight(self) -> Floats:
@@ -99,8 +99,8 @@ class Draws:
 class Dataset:
     """Rows of traffic, with the draws for true labels and for the cloud's answers."""
 
-    truth: Draws
-    cloud: Draws
+    truth: SampledAnswers
+    cloud: SampledAnswers
     representative: Bools
     """The rows that are a fair sample of the traffic. The others may only train a model."""
     fingerprint: Floats | None
@@ -109,7 +109,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.representative)
 
-    def draws(self, source: Source) -> Draws:
+    def draws(self, source: Source) -> SampledAnswers:
         return self.truth if source == "truth" else self.cloud
 
 
@@ -163,8 +163,8 @@ def dataset_from_decisions(decisions: Iterable[Decision], horizon: float) -> Dat
         cloud = draw(is_evidence(d, _BY_CLOUD), has_cloud_answer, d.cloud_chance, cloud_stratum(d))
         return truth, cloud, d.time > horizon, d.fingerprint
 
-    def draws(rows: Column) -> Draws:
-        return Draws(rows["drawn"], rows["answered"], rows["inverse"], rows["stratum"])
+    def draws(rows: Column) -> SampledAnswers:
+        return SampledAnswers(rows["drawn"], rows["answered"], rows["inverse"], rows["stratum"])
 
     rows = np.fromiter(map(row, decisions), _DECISION)
     return Dataset(draws(rows["truth"]), draws(rows["cloud"]), rows["fair"], rows["fingerprint"])
@@ -173,11 +173,11 @@ def dataset_from_decisions(decisions: Iterable[Decision], horizon: float) -> Dat
 def dataset_from_table(table: Table, has_label: Bools, has_cloud_answer: Bools) -> Dataset:
     """Read an export's draws back. In any other file, every row counts as drawn."""
 
-    def draws(given: Bools, weight_column: str) -> Draws:
+    def draws(given: Bools, weight_column: str) -> SampledAnswers:
         weight = read_weight(table, weight_column, given)
         # An export also gives a weight to a row that feedback only called wrong.
         answered = np.isfinite(weight) if FORMAT_COLUMN in table and weight is not None else given
-        return Draws(np.ones(len(table), bool), answered, weight)
+        return SampledAnswers(np.ones(len(table), bool), answered, weight)
 
     truth = draws(has_label, "weight")
     cloud = draws(has_cloud_answer, "cloud_weight" if "cloud_weight" in table else "weight")
@@ -191,8 +191,8 @@ def dataset_from_table(table: Table, has_label: Bools, has_cloud_answer: Bools) 
     cloud_strata = strata_of(table, "cloud").apply(str, object)
     inverse = 1 / cells.numbers(table, "review_chance")
     return Dataset(
-        Draws(cells.flags(table, "review"), truth.answered, inverse, strata),
-        Draws(
+        SampledAnswers(cells.flags(table, "review"), truth.answered, inverse, strata),
+        SampledAnswers(
             cloud.answered,
             cloud.answered & has_cloud_answer,
             cloud.inverse_probability,

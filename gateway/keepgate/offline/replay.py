@@ -30,7 +30,7 @@ _SAVINGS_POINTS = 10
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class ReplayFigures:
     """Shares are of all traffic. Errors come from the labelled rows, and are NaN if unknown."""
 
     rows: int
@@ -56,7 +56,7 @@ class Outcomes:
 
 
 @dataclass(frozen=True)
-class Replay(Outcomes):
+class Replay(ReplayFigures):
     format: int
     source: Source
     correctness: Correctness
@@ -64,7 +64,7 @@ class Replay(Outcomes):
     decisions: dict[str, int]
     """Rows by outcome, if a configured cloud always answers."""
     reasons: dict[str, int]
-    slices: dict[str, Outcomes]
+    slices: dict[str, ReplayFigures]
     savings: dict[str, Any]
 
 
@@ -149,7 +149,9 @@ def reasons_for(
     return decide(policy, evidence_of(records, edge, calibrator))
 
 
-def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows: Bools) -> Outcomes:
+def _outcomes(
+    records: Records, reasons: NDArray[np.int8], covered: Bools, rows: Bools
+) -> ReplayFigures:
     weight = np.ones(len(records)) if records.weight is None else records.weight
     traffic, known = records.traffic_weight, records.known
     kept, served = rows & (reasons == Reason.CONFIDENT), rows & (reasons <= Reason.UNCERTAIN)
@@ -171,7 +173,7 @@ def _outcomes(records: Records, reasons: NDArray[np.int8], covered: Bools, rows:
     if cloud is not None and not np.isnan(cloud[rows & ~kept & known]).any():
         overall = error(rows, MIN_COVERAGE, np.where(kept, records.correct, cloud == 1))
     kept_error, outage_error = error(kept, STRICT_COVERAGE), error(served, STRICT_COVERAGE)
-    return Outcomes(
+    return ReplayFigures(
         rows=int(rows.sum()),
         labelled_rows=int((rows & known).sum()),
         kept=share(kept),

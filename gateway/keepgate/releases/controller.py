@@ -25,7 +25,7 @@ from keepgate.releases.comparison import compare, trial_name
 from keepgate.releases.history import Candidate
 from keepgate.releases.history_file import former_file, history_file
 from keepgate.releases.shadow import ShadowRunner
-from keepgate.releases.store import ReleaseState, ReleaseStore, require_open_to
+from keepgate.releases.store import ReleaseState, ReleaseStore, require_may_install
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class ReleaseController:
         state = await asyncio.to_thread(self._watch)
         if state.bundle == bundle:
             return
-        require_open_to(state, offer)
+        require_may_install(state, offer)
         manifest = await fetch_manifest()
         _, missing = await asyncio.to_thread(values_for_device, state, manifest)
         files = {name: await fetch_file(manifest.files[name]) for name in missing}

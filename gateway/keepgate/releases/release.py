@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from keepgate.config.changes import describe_changes, printable
+from keepgate.config.changes import describe_changes, redacted
 from keepgate.config.rewrite import edit_config, written_values
 from keepgate.config.schema import Config
 from keepgate.core.errors import ConfigError
@@ -77,7 +77,7 @@ def difference(old: Values, new: Values) -> Values:
 
 
 def changes_in_words(old: Values, new: Values) -> list[str]:
-    return describe_changes(printable(old), printable(new))
+    return describe_changes(redacted(old), redacted(new))
 
 
 def rollback_changes(current: Values, previous: PreviousRelease) -> Values:

@@ -156,7 +156,7 @@ class ReleaseStore:
     def install(self, change: ReleaseChange, bundle: str, offer: str, expected: bytes) -> None:
         """Puts a hub's bundle in force."""
         with self._locked(expected) as state:
-            require_open_to(state, offer)
+            require_may_install(state, offer)
             new_files = [self.path.with_name(name) for name in change.files]
             try:
                 change = dataclasses.replace(change, reason=f"Bundle {bundle}.")
@@ -362,7 +362,7 @@ class ReleaseStore:
         return replace(history, steps=[*history.steps, step][-MAX_EVENTS:])
 
 
-def require_open_to(state: ReleaseState, offer: str) -> None:
+def require_may_install(state: ReleaseState, offer: str) -> None:
     if state.edit:
         raise RequestError(f"{state.edit}, and is left alone")
     if offer in state.history.offers:

@@ -24,8 +24,7 @@ from keepgate_loadtest.bench.wrk import Load
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import runner
 from keepgate_loadtest.demo.images import write_gateway_config
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import fashion_test_sample, model_path
+from keepgate_models.bundled import fashion_input, fashion_test_sample, model_path
 
 JSON = {"Content-Type": "application/json"}
 INFER = "/v2/models/edge/infer"

@@ -24,8 +24,7 @@ from keepgate.service import Service
 from keepgate_loadtest.demo import runner
 from keepgate_loadtest.demo.images import LEFT_FOR_REVIEW, PRINT_SECONDS, write_gateway_config
 from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample
 
 SITES = {f"door-{number}": "north" if number <= 3 else "south" for number in range(1, 7)}
 TICK_SECONDS, IMAGES_PER_TICK = 0.2, 12

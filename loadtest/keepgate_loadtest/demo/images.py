@@ -22,9 +22,8 @@ from keepgate.core.messages import Reply
 from keepgate.service import Service
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import runner
-from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample, model_path
+from keepgate_loadtest.drift import FOREIGN_LABEL, SCENARIOS
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample, model_path
 
 CLOUD_DOWN = "cloud-down"
 TICK_SECONDS = 0.1

@@ -25,10 +25,10 @@ from keepgate.service import Service
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import runner
 from keepgate_loadtest.demo.runner import typed_lines
-from keepgate_models import ModelError
+from keepgate_models import ModelError, ModelSettings
 from keepgate_models.bundled import model_path
 from keepgate_models.toolcaller import ToolCaller
-from keepgate_models.toolcaller.encoder import download_encoder
+from keepgate_models.toolcaller.encoder import WordEncoder, download_encoder
 from keepgate_models.toolcaller.home_requests import (
     CLINC_FILE,
     HWU64_FOLD,
@@ -81,9 +81,14 @@ def write_gateway_config(folder: Path, cloud_url: str | None) -> Path:
     return config
 
 
+def cloud_model(settings: ModelSettings | None = None) -> ToolCaller:
+    """The cloud's `edge.plugin`: a bundled head on a downloaded encoder."""
+    return ToolCaller(model_path("home-tools-cloud-head"), settings, WordEncoder().word_vectors)
+
+
 def write_cloud_config(folder: Path) -> Path:
     sections = {
-        "edge": {"plugin": "keepgate_loadtest.demo.tools_cloud:cloud_model", "task": "tools"},
+        "edge": {"plugin": "keepgate_loadtest.demo.tools:cloud_model", "task": "tools"},
         "policy": {"low": 0, "high": 0},
         "ledger": {"url": "sqlite:///cloud.db"},
     }

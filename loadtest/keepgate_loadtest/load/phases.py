@@ -16,11 +16,10 @@ from keepgate.kinds.base import AnswerKind
 from keepgate.kinds.json_values import is_blank
 from keepgate.offline.score.examples import read_examples
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.drift import SCENARIOS
-from keepgate_loadtest.examples import FOREIGN_LABEL, fashion_input
+from keepgate_loadtest.drift import FOREIGN_LABEL, SCENARIOS
 from keepgate_loadtest.load.generator import Phase
 from keepgate_models import ModelSettings
-from keepgate_models.bundled import FASHION_LABELS, fashion_test_sample
+from keepgate_models.bundled import FASHION_LABELS, fashion_input, fashion_test_sample
 from keepgate_models.loaded_model import LoadedModel
 from keepgate_models.text_encoding import decode_text
 

@@ -23,7 +23,7 @@ import numpy as np
 
 from keepgate.cli.main import main as keepgate
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import Behaviour, FaultyCloud, Received, reply
+from keepgate_loadtest.studies.faulty_cloud import Behaviour, FaultyCloud, Received, reply
 
 SIZES, CLOUD = ("1b", "3b", "8b", "70b"), "405b"
 TARGETS = (0.05, 0.1)

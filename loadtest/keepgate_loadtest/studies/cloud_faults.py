@@ -17,7 +17,7 @@ from pathlib import Path
 from keepgate.client import AsyncClient
 from keepgate.core.errors import KeepgateError
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import FAULTS, FaultyCloud, healthy
+from keepgate_loadtest.studies.faulty_cloud import FAULTS, FaultyCloud, healthy
 
 ALLOWED_LATENESS = 0.1
 _LONGEST_RECOVERY = 60.0

@@ -22,7 +22,7 @@ from keepgate.core.policy import Reason
 from keepgate.offline.replay import reasons_for
 from keepgate_loadtest.studies.images import edge_section, read_digits, run_command, score
 from keepgate_models.bundled import model_path
-from keepgate_models.fashion import DEBIAN_FOLDER, Split, load_fashion
+from keepgate_models.fashion import DEBIAN_FOLDER, FashionSplit, load_fashion
 
 SHIPPED = Path(keepgate.__file__).parent / "demo_files"
 TUNE_FLAGS = ("--target", "0.05", "--novelty", "input")
@@ -38,7 +38,7 @@ guard:
 """
 
 
-def rebuild(held_out: Split, destination: Path) -> str:
+def rebuild(held_out: FashionSplit, destination: Path) -> str:
     """Write the config, without its `edge` section, and the calibrator. Returns tune's report."""
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -54,7 +54,9 @@ def rebuild(held_out: Split, destination: Path) -> str:
     return report
 
 
-def measure(files: Path, test: Split, digits: Split | None = None) -> dict[str, dict[str, float]]:
+def measure(
+    files: Path, test: FashionSplit, digits: FashionSplit | None = None
+) -> dict[str, dict[str, float]]:
     """What these files do to the test images, with the veto and without, the CNN as the cloud."""
     with TemporaryDirectory() as name:
         folder = Path(shutil.copytree(files, Path(name) / "demo"))

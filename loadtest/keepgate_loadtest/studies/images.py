@@ -16,7 +16,7 @@ from keepgate.config.load import load_config
 from keepgate.data.read import read_records
 from keepgate.data.records import Records
 from keepgate_models.bundled import FASHION_LABELS
-from keepgate_models.fashion import Split
+from keepgate_models.fashion import FashionSplit
 
 DEVELOPMENT_DIGITS = 2000
 """The form of the input novelty score was chosen on the first digits, so they are left out."""
@@ -37,7 +37,7 @@ def run_command(*arguments: object) -> str:
     return output.getvalue()
 
 
-def score(config: Path, split: Split, records: Path) -> Records:
+def score(config: Path, split: FashionSplit, records: Path) -> Records:
     """`keepgate score`, and the records that it wrote."""
     with TemporaryDirectory() as folder:
         examples = Path(folder) / "examples.npz"
@@ -47,8 +47,10 @@ def score(config: Path, split: Split, records: Path) -> Records:
     return read_records(records, classes=model.labels if model else None)
 
 
-def read_digits(path: Path) -> Split:
+def read_digits(path: Path) -> FashionSplit:
     """MNIST test images from an NPZ file. They have no Fashion class, so all get label 0."""
     with np.load(path) as arrays:
         images: NDArray[Any] = arrays["images"][DEVELOPMENT_DIGITS:]
-    return Split(images.reshape(-1, 28, 28).astype(np.uint8), np.zeros(len(images), np.int64))
+    return FashionSplit(
+        images.reshape(-1, 28, 28).astype(np.uint8), np.zeros(len(images), np.int64)
+    )

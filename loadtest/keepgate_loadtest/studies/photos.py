@@ -23,7 +23,7 @@ from PIL import Image
 
 from keepgate.config.load import load_config
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import FaultyCloud, reply
+from keepgate_loadtest.studies.faulty_cloud import FaultyCloud, reply
 from keepgate_models import ModelSettings, load_model
 from keepgate_models.bundled import model_path
 

@@ -16,8 +16,7 @@ from keepgate_loadtest.bench.wrk import Burst, Load
 from keepgate_loadtest.child import ChildGateway
 from keepgate_loadtest.demo import runner
 from keepgate_loadtest.demo.images import write_cloud_config, write_gateway_config
-from keepgate_loadtest.examples import fashion_input
-from keepgate_models.bundled import fashion_test_sample
+from keepgate_models.bundled import fashion_input, fashion_test_sample
 
 POSTGRES = "PostgreSQL"
 BUSY, ALONE = 32, 1

@@ -28,7 +28,7 @@ from keepgate.kinds.tool_calls import ToolCalls
 from keepgate.offline.replay import evidence_of
 from keepgate_calibrators.metrics import reliability
 from keepgate_loadtest.demo import tools
-from keepgate_loadtest.demo.tools_cloud import cloud_model
+from keepgate_loadtest.demo.tools import cloud_model
 from keepgate_loadtest.studies.images import run_command
 from keepgate_models import ModelError
 from keepgate_models.toolcaller.home_requests import DataError, Request, load_requests

@@ -28,7 +28,7 @@ from keepgate_calibrators.scores import Bools, Floats
 from keepgate_loadtest.studies.demo_config import TUNE_FLAGS
 from keepgate_loadtest.studies.images import edge_section, read_digits, run_command, score
 from keepgate_models.bundled import FASHION_LABELS
-from keepgate_models.fashion import DEBIAN_FOLDER, Fashion, Split, load_fashion
+from keepgate_models.fashion import DEBIAN_FOLDER, Fashion, FashionSplit, load_fashion
 
 Figure = tuple[str, float]
 """A name that ends in % marks a share."""
@@ -36,7 +36,7 @@ Figure = tuple[str, float]
 _RAW_THRESHOLD = 0.9
 
 
-def measure(model: Path, data: Fashion, digits: Split) -> Iterator[Figure]:
+def measure(model: Path, data: Fashion, digits: FashionSplit) -> Iterator[Figure]:
     with TemporaryDirectory() as name:
         folder = Path(name)
         config = folder / "keepgate.yaml"

@@ -42,7 +42,7 @@ def download_encoder() -> list[Path]:
         ) from error
 
 
-class Encoder:
+class WordEncoder:
     def __init__(self) -> None:
         weights, tokenizer = download_encoder()
         ids = json.loads(tokenizer.read_text("utf-8"))["model"]["vocab"]

@@ -27,10 +27,10 @@ from keepgate.core import clock
 from keepgate.core.decision import Scope
 from keepgate.core.errors import Unavailable
 from keepgate.fleet.hub.attention import list_names
-from keepgate.fleet.hub.cascade_monitor import CascadeView
 from keepgate.fleet.hub.feedback import kind_for_device
 from keepgate.fleet.hub.service import Hub
 from keepgate.fleet.hub.summary import FleetSummary
+from keepgate.fleet.hub.views import CascadeView
 from keepgate.guard.verdict import Verdict
 
 MAX_ROWS = 50

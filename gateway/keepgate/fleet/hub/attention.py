@@ -93,13 +93,13 @@ class Concern(NamedTuple):
     message: str
 
 
-def _patience(device: Device) -> float:
+def _silence_limit(device: Device) -> float:
     return max(_SILENT_INTERVALS * device.profile.interval, _MIN_SILENCE)
 
 
 def is_silent(device: Device, now: float) -> bool:
     seen = device.last_seen
-    return not device.revoked and (seen is None or now - seen > _patience(device))
+    return not device.revoked and (seen is None or now - seen > _silence_limit(device))
 
 
 def is_about(alarm: FleetAlarm, device: Device) -> bool:
@@ -138,7 +138,7 @@ def concerns(
         yield Concern("refused", "It tries to report, but the hub refuses its key.")
     elif device.last_seen is None:
         yield Concern("never_seen", "It has a key, but has never reported.")
-    elif is_silent(device, now) and now - contact.started <= _patience(device):
+    elif is_silent(device, now) and now - contact.started <= _silence_limit(device):
         yield Concern("hub_restarted", "The hub has just started, and has yet to hear from it.")
     elif is_silent(device, now):
         yield Concern("silent", "It has stopped reporting. If it is gone for good, revoke it.")

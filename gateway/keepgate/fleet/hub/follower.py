@@ -8,13 +8,13 @@ from functools import partial
 from keepgate.cascade.background import POLL_SECONDS, PeriodicTask
 from keepgate.config.load import MAX_CASCADES
 from keepgate.core import clock
-from keepgate.fleet.hub.cascade_monitor import CascadeView, open_view
 from keepgate.fleet.hub.config import HubConfig
 from keepgate.fleet.hub.devices import DEFAULT_CASCADE, Device, DeviceRegistry
 from keepgate.fleet.hub.guard import FleetGuard
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.rollouts.controller import RolloutController
 from keepgate.fleet.hub.timeline import FleetTimeline
+from keepgate.fleet.hub.views import CascadeView, open_view
 from keepgate.fleet.protocol import CascadeProfile
 from keepgate.monitor.follower import Lag, follow
 

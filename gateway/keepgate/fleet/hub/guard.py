@@ -9,10 +9,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from keepgate.core.decision import Decision
 from keepgate.fleet.hub.attention import FleetAlarm, is_about
-from keepgate.fleet.hub.cascade_monitor import NO_THRESHOLDS, CascadeView
 from keepgate.fleet.hub.devices import DeviceRegistry
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.rollouts.controller import RolloutController
+from keepgate.fleet.hub.views import NO_THRESHOLDS, CascadeView
 from keepgate.guard.fleet import DeviceInfo, FleetRules, FleetState, RaisedAlarm
 from keepgate.guard.ledger_arrays import (
     KEPT_LABEL,

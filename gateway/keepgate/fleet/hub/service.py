@@ -24,7 +24,6 @@ from keepgate.core.errors import (
 )
 from keepgate.core.messages import DecisionReply, FeedbackReply, FeedbackRequest
 from keepgate.fleet.hub import attention
-from keepgate.fleet.hub.cascade_monitor import CascadeView
 from keepgate.fleet.hub.config import HubConfig
 from keepgate.fleet.hub.devices import Device, DeviceRegistry, check_name
 from keepgate.fleet.hub.feedback import early_label_cutoff, store_feedback
@@ -34,6 +33,7 @@ from keepgate.fleet.hub.intake import Delivery, Intake, ReportQueue
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.rollouts.controller import RolloutController
 from keepgate.fleet.hub.summary import FleetSummary
+from keepgate.fleet.hub.views import CascadeView
 from keepgate.fleet.protocol import Instructions, SyncReply, SyncRequest
 from keepgate.guard import status
 from keepgate.guard.next_steps import for_cascade
@@ -88,18 +88,18 @@ class Hub:
     async def catch_up(self) -> None:
         await self._follower.catch_up()
 
-    async def admit(self, name: str, key: bytes) -> Device:
+    async def authenticate(self, name: str, key: bytes) -> Device:
         """Raises unless the caller has this device's key."""
         device = await asyncio.to_thread(self.registry.find, check_name(name))
         device.check_key(key, bool(self.server.keys))
         return device
 
-    async def screen(self, name: str, key: bytes) -> None:
-        """Like `admit`, but it trusts the registry in memory, so the key must be checked again."""
+    async def pre_authenticate(self, name: str, key: bytes) -> None:
+        """Like `authenticate`, but from the registry in memory. Intake checks the key again."""
         known = self.registry.devices.get(name) or Device(name)
         try:
             if known.refusal(key, bool(self.server.keys)):
-                await self.admit(name, key)
+                await self.authenticate(name, key)
         except KeepgateError as error:
             self._refused += 1
             if isinstance(error, Unauthorized):

@@ -10,9 +10,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from keepgate.autopilot.status import NOT_TRUTH, much_is_unchecked
 from keepgate.fleet.hub import attention
 from keepgate.fleet.hub.attention import Concern, Contact, FleetAlarm
-from keepgate.fleet.hub.cascade_monitor import CascadeView
 from keepgate.fleet.hub.devices import Device
 from keepgate.fleet.hub.monitor import FIGURE_NAMES, DeviceTotals, figures
+from keepgate.fleet.hub.views import CascadeView
 from keepgate.monitor.totals import Level
 
 _WORST_FIRST = (

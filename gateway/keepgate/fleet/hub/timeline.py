@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from keepgate.cascade.timeline import Event, Timeline
-from keepgate.config.changes import describe_changes, printable
+from keepgate.config.changes import describe_changes, redacted
 from keepgate.fleet.hub.attention import FleetAlarm
-from keepgate.fleet.hub.cascade_monitor import CascadeView
 from keepgate.fleet.hub.ledger import HubLedger
+from keepgate.fleet.hub.views import CascadeView
 from keepgate.fleet.protocol import CascadeProfile
 
 
@@ -55,4 +55,4 @@ class FleetTimeline:
 def _values(profile: CascadeProfile) -> dict[str, str]:
     thresholds = {"policy.low": profile.low, "policy.high": profile.high}
     shown = {key: "never" if each is None else round(each, 4) for key, each in thresholds.items()}
-    return printable(shown | {"guard.limit": profile.limit})
+    return redacted(shown | {"guard.limit": profile.limit})

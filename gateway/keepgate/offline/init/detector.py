@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keepgate.offline.init.discover import Ask, Discovery, load_checked
+from keepgate.offline.init.discover import Ask, DiscoveredModel, load_checked
 from keepgate.offline.init.huggingface import beside, pixel_keys, read_json
 from keepgate_models.class_names import class_names, disambiguated
 from keepgate_models.detection.model import OnnxDetector
@@ -14,7 +14,7 @@ _DETR_MIN_SCORE = 0.5
 """Transformers' own default. A softmax over queries runs higher than YOLO's scores."""
 
 
-def discover_detector(path: Path, given: dict[str, Any], ask: Ask) -> Discovery | None:
+def discover_detector(path: Path, given: dict[str, Any], ask: Ask) -> DiscoveredModel | None:
     """None if the model is not a detector."""
     signs = detector_hints(path)
     if "boxes" not in given and (given.keys() & {"output", "scores", "task"} or not signs.likely):
@@ -37,7 +37,7 @@ def discover_detector(path: Path, given: dict[str, Any], ask: Ask) -> Discovery 
     edge["labels"] = edge.pop("labels", None)
     if all(isinstance(name, int) for name in model.labels or ()):
         notes.append("Its classes have no names, so boxes have ids; see edge.labels.")
-    return Discovery(edge, model, [*notes, *_notes_on(model, edge["boxes"])])
+    return DiscoveredModel(edge, model, [*notes, *_notes_on(model, edge["boxes"])])
 
 
 def _image_keys(processor: Mapping[str, Any], free_size: bool) -> dict[str, Any]:

@@ -28,18 +28,18 @@ _MIN_EMBEDDING_WIDTH = 128
 
 
 @dataclass(slots=True)
-class Discovery:
+class DiscoveredModel:
     edge: dict[str, Any]
     """The keys to write, with paths as the user gave them."""
     model: Model
     notes: list[str] = field(default_factory=list)
 
 
-def discover(path: Path, given: dict[str, Any], ask: Ask) -> Discovery:
+def discover(path: Path, given: dict[str, Any], ask: Ask) -> DiscoveredModel:
     """`given` holds the keys that the user has already set."""
     edge = {"model": path, **given}
     notes: list[str] = []
-    found = Discovery(edge, load_with_preprocessing(edge, ask, notes), notes)
+    found = DiscoveredModel(edge, load_with_preprocessing(edge, ask, notes), notes)
     if not isinstance(model := found.model, OnnxModel):
         return found
     if "task" not in given:
@@ -95,7 +95,7 @@ def load_with_preprocessing(edge: dict[str, Any], ask: Ask, notes: list[str]) ->
     return load_checked(edge, ask)
 
 
-def _notice_several_labels(found: Discovery, path: Path) -> None:
+def _notice_several_labels(found: DiscoveredModel, path: Path) -> None:
     assert isinstance(found.model, OnnxModel)
     sign = found.model.multi_label_hint
     if declares_several_labels(path):
@@ -108,7 +108,7 @@ def _notice_several_labels(found: Discovery, path: Path) -> None:
         )
 
 
-def _add_tokenizer(found: Discovery, model: Path) -> None:
+def _add_tokenizer(found: DiscoveredModel, model: Path) -> None:
     if (tokenizer := beside(model, "tokenizer.json")) is None:
         found.notes.append("No tokenizer.json lies beside it; set edge.text to send text.")
         return
@@ -117,7 +117,7 @@ def _add_tokenizer(found: Discovery, model: Path) -> None:
     found.edge["text"] = text_keys(tokenizer, limit, free_length)
 
 
-def _add_labels(found: Discovery, model: OnnxModel, path: Path) -> None:
+def _add_labels(found: DiscoveredModel, model: OnnxModel, path: Path) -> None:
     own = list(model.labels or ())
     if own != list(range(len(own))):
         return

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keepgate.core.errors import ConfigError
-from keepgate.offline.init.discover import Ask, Discovery, load_with_preprocessing
+from keepgate.offline.init.discover import Ask, DiscoveredModel, load_with_preprocessing
 from keepgate.offline.init.huggingface import beside, read_json, text_keys
 from keepgate.offline.init.template import IMAGE_HINT, Draft, edge_yaml
 from keepgate_models import ModelError, ModelSettings
@@ -46,7 +46,7 @@ ledger: {store_inputs: true}
 
 def discover_embedding(
     path: Path, given: dict[str, Any], ask: Ask, forced: bool
-) -> Discovery | None:
+) -> DiscoveredModel | None:
     """None for any other model. Unless `forced`, the outputs' names must suggest features."""
     try:
         session, _ = open_onnx(path, ModelSettings(), ModelFiles())
@@ -66,7 +66,7 @@ def discover_embedding(
     assert isinstance(model, Embedder)
     if len(next(o.shape for o in session.get_outputs() if o.name == model.output)) > 2:
         edge["embedding"]["pooling"] = _pooling(path, notes)
-    return Discovery(edge, model, notes)
+    return DiscoveredModel(edge, model, notes)
 
 
 def _pooling(model: Path, notes: list[str]) -> str:
@@ -99,7 +99,7 @@ def _text(model: Path, free_length: bool) -> dict[str, Any]:
     return text_keys(tokenizer, limit, free_length)
 
 
-def draft(found: Discovery, folder: Path, shares_ledger: bool) -> Draft:
+def draft(found: DiscoveredModel, folder: Path, shares_ledger: bool) -> Draft:
     """`shares_ledger` leaves out the `ledger` section, which a named cascade cannot have."""
     assert isinstance(found.model, Embedder)
     photos = "image" not in found.edge and len(found.model.inputs[0].shape) == 4
@@ -107,7 +107,7 @@ def draft(found: Discovery, folder: Path, shares_ledger: bool) -> Draft:
     return Draft(edge, _LEDGER * (not shares_ledger) + _REST, _EXAMPLE_CLOUD)
 
 
-def describe(found: Discovery) -> list[str]:
+def describe(found: DiscoveredModel) -> list[str]:
     model = found.model
     assert isinstance(model, Embedder)
     what = f"An embedding model: output {model.output!r} gives {model.width} features."

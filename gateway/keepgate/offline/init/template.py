@@ -11,7 +11,7 @@ import msgspec
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from keepgate.offline.init.discover import Discovery
+from keepgate.offline.init.discover import DiscoveredModel
 from keepgate_models.onnx_model import OnnxModel
 
 TITLE = "# keepgate config. Paths are relative to this file.\n"
@@ -78,13 +78,13 @@ class Draft:
         return TITLE + self.edge + _AUTOPILOT.format(cloud=section, budget=flow_yaml(budget))
 
 
-def draft(found: Discovery | None, folder: Path) -> Draft:
+def draft(found: DiscoveredModel | None, folder: Path) -> Draft:
     """A config to be saved in `folder`. With no model, it is for callers with their own engine."""
     edge = "".join(_edge_lines(found, folder)) if found else _OWN_ENGINE
     return Draft(edge, cloud_hint=_SCALING * (found is not None and "image" in found.edge))
 
 
-def _edge_lines(found: Discovery, folder: Path) -> Iterator[str]:
+def _edge_lines(found: DiscoveredModel, folder: Path) -> Iterator[str]:
     yield edge_yaml({key: value for key, value in found.edge.items() if value is not None}, folder)
     if not isinstance(model := found.model, OnnxModel):
         return

@@ -7,7 +7,7 @@ import numpy as np
 
 from keepgate.cascade.edge import Edge
 from keepgate.core.policy import Policy, Reason, decide
-from keepgate.data.dataset import Draws
+from keepgate.data.dataset import SampledAnswers
 from keepgate.data.drift import since_last_rise
 from keepgate.data.escape import escape
 from keepgate.data.records import Records, Source
@@ -65,7 +65,7 @@ class Holdout:
         return share, share * certificate.kept
 
 
-def rows_to_run(draws: Draws, held: Index, missing_at_random: bool) -> Index:
+def rows_to_run(draws: SampledAnswers, held: Index, missing_at_random: bool) -> Index:
     """The held-out rows that have an answer or may count as wrong. The rest are only counted."""
     if draws.strata is None:
         return held
@@ -125,7 +125,7 @@ def evaluate(
     return Holdout(records, old_keeps, old_confidence, right(old_predictions))
 
 
-def _table(data: LearningData, draws: Draws, held: Index) -> Table:
+def _table(data: LearningData, draws: SampledAnswers, held: Index) -> Table:
     """The columns from which `tune` finds an export's missing labels, bursts and contexts."""
     columns: dict[str, Any] = {_ROW: np.arange(len(held))}
     if data.contexts is not None:

@@ -26,7 +26,7 @@ from keepgate.offline.learn.training import (
 )
 from keepgate.offline.tune.fit import FitOptions
 from keepgate.offline.tune.goal import Goal
-from keepgate.offline.tune.tries import Tuner, share_of_risk, with_risk_share
+from keepgate.offline.tune.repeated_tries import Tuner, share_of_risk, with_risk_share
 from keepgate.offline.tune.tune import TuneResult, tune
 from keepgate.releases.store import ReleaseChange
 from keepgate_calibrators import Scores

@@ -7,7 +7,7 @@ from keepgate.core.class_names import class_name
 from keepgate.offline.learn.learn import LearnResult, TeacherQuality
 from keepgate.offline.learn.training import MIN_EPISODES
 from keepgate.offline.tune import output as tune_output
-from keepgate.offline.tune.tries import share_of_risk
+from keepgate.offline.tune.repeated_tries import share_of_risk
 from keepgate.offline.tune.tune import TuneResult
 
 _ANSWERS = {"truth": "labels", "cloud": "cloud answers"}

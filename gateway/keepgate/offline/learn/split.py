@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keepgate.data import cells
-from keepgate.data.dataset import Draws
+from keepgate.data.dataset import SampledAnswers
 from keepgate.data.records import Source
 from keepgate.offline.learn.sources import LearningData
 from keepgate_calibrators.episodes import Codes
@@ -81,7 +81,7 @@ def _episodes(data: LearningData, source: Source) -> Codes:
     return shared_groups(cells.factorize(keys).codes + 1, data.cached_answer * (source == "cloud"))
 
 
-def _evidence(draws: Draws, order: Index) -> tuple[Floats, Bools]:
+def _evidence(draws: SampledAnswers, order: Index) -> tuple[Floats, Bools]:
     """If `order` is held out up to each row: the evidence, and whether its weights are uneven.
 
     Evidence counts in units of the heaviest row. So a short period in which all was escalated can

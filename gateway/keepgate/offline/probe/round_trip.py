@@ -23,7 +23,7 @@ from keepgate.cloud.settings import CloudSettings
 from keepgate.core.class_names import class_name
 from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
-from keepgate.offline.probe.classes import Mismatch, find_mismatch
+from keepgate.offline.probe.class_mismatch import Mismatch, find_mismatch
 from keepgate.offline.probe.formats import likely_paths, usual_requests
 from keepgate.offline.probe.inputs import Inputs, edge_answer, edge_refusal, random_inputs
 

@@ -12,8 +12,8 @@ from keepgate.offline.report.findings import (
     describe_dip,
     lowest_threshold_within_target,
 )
-from keepgate.offline.report.sections import Section, TextTable, cell, p_cell, span
-from keepgate_calibrators import transfer, upper_cutoff
+from keepgate.offline.report.sections import ReportSection, TextTable, cell, p_cell, span
+from keepgate_calibrators import band, transfer
 from keepgate_calibrators.error_causes import Cause
 
 
@@ -40,10 +40,12 @@ def band_config(report: Report) -> str | None:
     return "\n".join(lines)
 
 
-def _dips(report: Report) -> Section:
+def _dips(report: Report) -> ReportSection:
     terms, title = SOURCE_TERMS[report.source], "Where the curve is not monotone"
     if not report.dips:
-        return Section(title, [f"Nowhere: {terms.accuracy} never falls from one bin to the next."])
+        return ReportSection(
+            title, [f"Nowhere: {terms.accuracy} never falls from one bin to the next."]
+        )
     text = [describe_dip(dip, report.causes, terms) for dip in report.dips if dip.significant]
     rows = [
         [
@@ -54,7 +56,7 @@ def _dips(report: Report) -> Section:
         for d in report.dips
     ]
     header = ["dip", "rows", terms.accuracy, "range before", terms.accuracy, "p", ""]
-    return Section(
+    return ReportSection(
         title, text or ["The curve falls, but no more than noise could."], TextTable(header, rows)
     )
 
@@ -65,10 +67,12 @@ def _cause_finding(cause: Cause) -> str:
     return "matters" if cause.significant else "no sign"
 
 
-def _causes(report: Report) -> Section:
+def _causes(report: Report) -> ReportSection:
     terms, title = SOURCE_TERMS[report.source], "Which columns explain a dip"
     if not report.causes:
-        return Section(title, ["Add columns such as an argument count, and each will be tested."])
+        return ReportSection(
+            title, ["Add columns such as an argument count, and each will be tested."]
+        )
     text = []
     if not any(dip.significant for dip in report.dips):
         text.append("No dip is clearly more than noise, so there is none to explain.")
@@ -95,15 +99,17 @@ def _causes(report: Report) -> Section:
         ]
         for cause in report.causes
     ]
-    return Section(title, text, TextTable(["column", "confidence", "p", "share of dip", ""], rows))
+    return ReportSection(
+        title, text, TextTable(["column", "confidence", "p", "share of dip", ""], rows)
+    )
 
 
-def _band(report: Report) -> Section | None:
+def _band(report: Report) -> ReportSection | None:
     terms, title, found = SOURCE_TERMS[report.source], "One threshold or a band", report.band
     if found is None:
         if report.coverage < MIN_COVERAGE:
             return None
-        return Section(title, [f"Unknown: this needs {upper_cutoff.MIN_ROWS} rows or more."])
+        return ReportSection(title, [f"Unknown: this needs {band.MIN_ROWS} rows or more."])
     goal, config = f"{found.target * 100:g}% kept {terms.error}", band_config(report)
     if found.winner == "band":
         finding = f"The band wins: it has less {terms.error} than a threshold that keeps as much"
@@ -130,15 +136,17 @@ def _band(report: Report) -> Section | None:
         for name, rule in (("threshold", found.threshold), ("band", found.band))
     ]
     table = TextTable(["", "keeps", "kept", f"kept {terms.error}", "95% interval"], rows)
-    return Section(title, text, table, config=config)
+    return ReportSection(title, text, table, config=config)
 
 
-def _transfer(report: Report) -> Section | None:
+def _transfer(report: Report) -> ReportSection | None:
     title, found = "Does calibration transfer between slices", report.transfer
     if found is None:
         if len(report.slices) < 2:
             return None
-        return Section(title, [f"Unknown: this needs two slices of {transfer.MIN_ROWS} rows."])
+        return ReportSection(
+            title, [f"Unknown: this needs two slices of {transfer.MIN_ROWS} rows."]
+        )
     finding = "No sign that it fails: no slice does clearly worse with another's calibration."
     if found.failures:
         worst = found.failures[0]
@@ -169,10 +177,10 @@ def _transfer(report: Report) -> Section | None:
         "(chance level)": found.noise_floor,
     }
     rows += [[name, *map(cell, row)] for name, row in references.items()]
-    return Section(title, [finding, method], TextTable(["fitted on", *found.slices], rows))
+    return ReportSection(title, [finding, method], TextTable(["fitted on", *found.slices], rows))
 
 
-def all_sections(report: Report) -> list[Section]:
+def all_sections(report: Report) -> list[ReportSection]:
     found = [
         None if math.isnan(report.accuracy) else sections.summary(report),
         sections.confidences(report.confidences),

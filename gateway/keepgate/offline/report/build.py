@@ -24,6 +24,11 @@ from keepgate.data.records import (
 )
 from keepgate.monitor.estimator import MIN_COVERAGE, STRICT_COVERAGE
 from keepgate.monitor.judge_agreement import CELLS, judge_check
+from keepgate.offline.report.confidence_methods import (
+    SIGNIFICANCE,
+    Confidences,
+    compare_confidences,
+)
 from keepgate.offline.report.figures import (
     LabelledAnswers,
     ReportFigures,
@@ -32,12 +37,11 @@ from keepgate.offline.report.figures import (
     kept_sums,
 )
 from keepgate.offline.report.groups import OTHER, candidate_columns, distinct_values, largest_groups
-from keepgate.offline.report.text_confidence import SIGNIFICANCE, Confidences, compare_confidences
+from keepgate_calibrators.band import BandComparison, compare_band
 from keepgate_calibrators.error_causes import Cause, find_causes
 from keepgate_calibrators.metrics import auroc_test
 from keepgate_calibrators.transfer import Transfer, transfer_matrix
 from keepgate_calibrators.two_sample import ErrorSums
-from keepgate_calibrators.upper_cutoff import BandComparison, compare_band
 
 JSON_FORMAT = 1
 _MAX_SLICES = 50

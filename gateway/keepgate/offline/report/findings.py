@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from keepgate.monitor.estimator import MIN_COVERAGE
 from keepgate.offline.report.build import Report
+from keepgate.offline.report.confidence_methods import finding
 from keepgate.offline.report.figures import ScanPoint
 from keepgate.offline.report.groups import OTHER
-from keepgate.offline.report.text_confidence import finding
 from keepgate_calibrators.error_causes import Cause
 from keepgate_calibrators.modes_and_dips import Dip
 

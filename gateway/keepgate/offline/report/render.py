@@ -13,7 +13,7 @@ import msgspec
 from keepgate.offline.report.analyses import all_sections, band_config
 from keepgate.offline.report.build import Report
 from keepgate.offline.report.findings import SOURCE_TERMS, clipped, printable, verdict
-from keepgate.offline.report.sections import Section, TextTable
+from keepgate.offline.report.sections import ReportSection, TextTable
 
 _WIDTH = 100
 
@@ -40,7 +40,7 @@ def _wrapped(sentences: list[str]) -> list[str]:
     return [line for text in sentences for line in textwrap.wrap(printable(text), _WIDTH)]
 
 
-def section_lines(section: Section) -> list[str]:
+def section_lines(section: ReportSection) -> list[str]:
     lines = ["", section.title, "-" * len(section.title), *_wrapped(section.text)]
     if section.table is not None:
         lines += ["", *table_lines(section.table)]
@@ -89,7 +89,7 @@ def _table(table: TextTable) -> str:
     return f'<div class="scroll" tabindex="0"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _section(section: Section) -> str:
+def _section(section: ReportSection) -> str:
     parts = [f"<h2>{_escape(section.title)}</h2>", *map(_paragraph, section.text)]
     if section.charts:
         canvases = "".join(
@@ -119,7 +119,7 @@ def as_html(report: Report) -> str:
     data = msgspec.json.encode({"report": report, "words": SOURCE_TERMS[report.source]}).decode()
     # No text from the records can then close the element that holds it.
     data = data.replace("<", "\\u003c")
-    notes = [_section(Section("Notes on the file", report.notes))] if report.notes else []
+    notes = [_section(ReportSection("Notes on the file", report.notes))] if report.notes else []
     body = "\n".join([*map(_section, all_sections(report)), *notes])
     return f"""<!doctype html>
 <html lang="en">

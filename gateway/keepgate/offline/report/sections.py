@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepgate.offline.report.build import Report
+from keepgate.offline.report.confidence_methods import Confidences, finding
 from keepgate.offline.report.figures import ReportFigures
 from keepgate.offline.report.findings import (
     SOURCE_TERMS,
@@ -13,7 +14,6 @@ from keepgate.offline.report.findings import (
     describe_shape,
     percent,
 )
-from keepgate.offline.report.text_confidence import Confidences, finding
 
 _EXPLANATIONS = {
     "ECE": ": a bin's mean gap",
@@ -33,7 +33,7 @@ class TextTable:
 
 
 @dataclass(frozen=True, slots=True)
-class Section:
+class ReportSection:
     title: str
     text: list[str] = field(default_factory=list)
     table: TextTable | None = None
@@ -70,7 +70,7 @@ def _scalars(figures: ReportFigures, terms: SourceTerms) -> dict[str, str]:
     }
 
 
-def summary(report: Report) -> Section:
+def summary(report: Report) -> ReportSection:
     terms = SOURCE_TERMS[report.source]
     groups: dict[str, ReportFigures] = {"all rows": report}
     if report.levels is not None:
@@ -87,10 +87,10 @@ def summary(report: Report) -> Section:
     rows = [
         [name + _EXPLANATIONS.get(name, ""), *(c[name] for c in columns)] for name in columns[0]
     ]
-    return Section("Figures", text, TextTable(["", *groups], rows))
+    return ReportSection("Figures", text, TextTable(["", *groups], rows))
 
 
-def results(report: Report) -> Section | None:
+def results(report: Report) -> ReportSection | None:
     if report.results is None:
         return None
     rows = [
@@ -98,12 +98,12 @@ def results(report: Report) -> Section | None:
         for name, r in report.results.items()
     ]
     text = ["The cloud's answer stands in for the label."] if report.source == "cloud" else []
-    return Section(
+    return ReportSection(
         "Tool-call results", text, TextTable(["", "rows", "share", "mean confidence"], rows)
     )
 
 
-def labels(report: Report) -> Section | None:
+def labels(report: Report) -> ReportSection | None:
     if not report.by_label:
         return None
     rows = [
@@ -121,10 +121,10 @@ def labels(report: Report) -> Section | None:
     if report.source == "cloud":
         text.append("The cloud's answer stands in for the truth.")
     header = ["label", "cases", "uses", "recall", "95% interval", "precision", "95% interval"]
-    return Section("By label", text, TextTable(header, rows))
+    return ReportSection("By label", text, TextTable(header, rows))
 
 
-def reliability(report: Report) -> Section:
+def reliability(report: Report) -> ReportSection:
     terms = SOURCE_TERMS[report.source]
     rows = [
         [
@@ -136,10 +136,10 @@ def reliability(report: Report) -> Section:
     ]
     header = ["bin", "rows", "confidence", terms.accuracy, "95% interval"]
     text = [f"An honest confidence equals the {terms.accuracy} in every bin."]
-    return Section("Reliability", text, TextTable(header, rows), ("reliability",))
+    return ReportSection("Reliability", text, TextTable(header, rows), ("reliability",))
 
 
-def scan(report: Report) -> Section:
+def scan(report: Report) -> ReportSection:
     terms = SOURCE_TERMS[report.source]
     columns = {
         "threshold": [f"{p.threshold:.2f}" for p in report.scan],
@@ -163,12 +163,12 @@ def scan(report: Report) -> Section:
                 "of like confidence, and the figure is left out where they are too few."
             )
     table = TextTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
-    return Section(
+    return ReportSection(
         "Threshold scan", text, table, (*charts, "cloud") if report.cloud_rows else charts
     )
 
 
-def histogram(report: Report) -> Section:
+def histogram(report: Report) -> ReportSection:
     terms = SOURCE_TERMS[report.source]
     text = describe_shape(report, terms)
     if report.modes is None and not math.isnan(report.accuracy):
@@ -180,10 +180,10 @@ def histogram(report: Report) -> Section:
         for b in report.histogram
     ]
     table = TextTable(["confidence", "rows", "share", terms.accuracy], rows)
-    return Section("Histogram", text, table, ("histogram",))
+    return ReportSection("Histogram", text, table, ("histogram",))
 
 
-def slices(report: Report) -> Section | None:
+def slices(report: Report) -> ReportSection | None:
     if not report.slices:
         return None
     terms = SOURCE_TERMS[report.source]
@@ -197,10 +197,10 @@ def slices(report: Report) -> Section | None:
         if dip.p_value * len(report.slices) < 0.05
     ]
     rows = [[name, *values.values()] for name, values in scalars.items()]
-    return Section("By slice", text, TextTable(header, rows))
+    return ReportSection("By slice", text, TextTable(header, rows))
 
 
-def confidences(found: Confidences | None) -> Section | None:
+def confidences(found: Confidences | None) -> ReportSection | None:
     if found is None:
         return None
     rows = [
@@ -219,10 +219,10 @@ def confidences(found: Confidences | None) -> Section | None:
     if found.best is not None:
         text.append("To switch, set `edge.chat.confidence`, and score other examples to tune on.")
     header = ["confidence", "rows", "AUROC", "95% interval", "beats chance", "seconds", "tokens"]
-    return Section("Ways to a confidence", text, TextTable(header, rows))
+    return ReportSection("Ways to a confidence", text, TextTable(header, rows))
 
 
-def model_judge(check: dict[str, Any] | None) -> Section | None:
+def model_judge(check: dict[str, Any] | None) -> ReportSection | None:
     if check is None:
         return None
     text = [
@@ -231,4 +231,4 @@ def model_judge(check: dict[str, Any] | None) -> Section | None:
         f"answers, and failed {check['failed_right']:,} right ones.",
         "It compares an answer with the cloud's, so the cloud's own mistakes are among these.",
     ]
-    return Section("The judging model", text)
+    return ReportSection("The judging model", text)

@@ -7,9 +7,9 @@ import numpy as np
 from keepgate.cascade.edge import UNVERSIONED, Edge
 from keepgate.core.errors import RequestError
 from keepgate.core.policy import Evidence, Policy, Reason, decide
-from keepgate.data.contexts import Contexts, covered_rows
 from keepgate.data.drift import since_last_rise
 from keepgate.data.missing_labels import errors_to_exceed
+from keepgate.data.prompt_contexts import Contexts, rows_with_common_contexts
 from keepgate.data.records import Records
 from keepgate.offline.replay import evidence_of, with_recorded_novelty
 from keepgate.offline.tune.fit import FitOptions, fit
@@ -71,7 +71,7 @@ def tune(
     recent, warning = since_last_rise(records)
     if warning and not recent.known.any():
         raise RequestError(f"{warning} None of those has an answer yet; wait for some")
-    covered, contexts, coverage = covered_rows(recent)
+    covered, contexts, coverage = rows_with_common_contexts(recent)
     if coverage and not covered.known.any():
         raise RequestError(f"{coverage} None of the other rows has an answer yet; wait for some")
     tuning = _tune_with_missing(

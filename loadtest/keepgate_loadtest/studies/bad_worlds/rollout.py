@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keepgate.fleet.hub.rollouts.rules import EligibleDevice, Observed, Rollout, RolloutDraws
+from keepgate.fleet.hub.rollouts.rules import EligibleDevice, Rollout, RolloutDraws, RolloutSignals
 from keepgate.monitor.evidence import Goals, draw_rows
 from keepgate.releases.trial import Trial
 from keepgate_loadtest.studies.bad_worlds import worlds
@@ -31,7 +31,7 @@ def says_yes(world: World, seed: int) -> bool:
         draws.add(draw_rows(new, goals), [True] * len(new), goals)
         late = draw_rows([decisions[row] for row in answered if row < start], goals)
         draws.revise(late, excused=late[:0])
-        rollout.step(_DEVICES, draws, Trial(goals, now, 1.0), Observed())
+        rollout.step(_DEVICES, draws, Trial(goals, now, 1.0), RolloutSignals())
         if world.broken and rollout.stage > 0:
             return True
         if rollout.state != "running":

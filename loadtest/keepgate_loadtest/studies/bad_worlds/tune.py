@@ -22,7 +22,7 @@ from keepgate.offline.tune import tune as tuning
 from keepgate.offline.tune.configured import ConfigSnapshot
 from keepgate.offline.tune.fit import FitOptions
 from keepgate.offline.tune.goal import Goal
-from keepgate.offline.tune.tries import tune_counting_tries
+from keepgate.offline.tune.repeated_tries import tune_counting_tries
 from keepgate_loadtest.studies.bad_worlds import worlds
 from keepgate_loadtest.studies.bad_worlds.worlds import LIMIT, Traffic, World
 

@@ -19,11 +19,11 @@ import aiohttp
 
 from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
-from keepgate_loadtest.faulty_cloud import FaultyCloud
 from keepgate_loadtest.studies.faults.proxy_rig import ProxyRig
 from keepgate_loadtest.studies.faults.rig import AutopilotRig, Rig
 from keepgate_loadtest.studies.faults.rounds import CHANCES, Books, Study
 from keepgate_loadtest.studies.faults.storage import LEDGERS
+from keepgate_loadtest.studies.faulty_cloud import FaultyCloud
 
 RIGS = {"thresholds": Rig, "autopilot": AutopilotRig, "proxy": ProxyRig}
 

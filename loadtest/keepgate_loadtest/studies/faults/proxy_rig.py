@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import FAULTS, Received, reply
 from keepgate_loadtest.stand_in_provider import chat_request, content_of
 from keepgate_loadtest.studies.faults.rig import BUDGET, Answer, AutopilotRig
+from keepgate_loadtest.studies.faulty_cloud import FAULTS, Received, reply
 
 _CLASSES = ("cat", "dog")
 _NOISE = 0.03

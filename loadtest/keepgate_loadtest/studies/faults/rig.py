@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import FAULTS, FaultyCloud, Received, reply
 from keepgate_loadtest.studies.faults.storage import Storage
 from keepgate_loadtest.studies.faults.wrong_clock import WrongClock
+from keepgate_loadtest.studies.faulty_cloud import FAULTS, FaultyCloud, Received, reply
 
 TIMEOUT = 0.5
 HELD_BYTES = 60_000

@@ -25,7 +25,7 @@ from keepgate.ledger.open import open_ledger
 from keepgate.ledger.settings import LedgerSettings
 from keepgate_loadtest.bench.postgres import Postgres
 from keepgate_loadtest.child import ChildGateway
-from keepgate_loadtest.faulty_cloud import FaultyCloud, reply
+from keepgate_loadtest.studies.faulty_cloud import FaultyCloud, reply
 from keepgate_loadtest.studies.fleet.proxy import FAULTS, FaultyProxy
 
 CLASSES = ("cat", "dog", "cow")

@@ -9,14 +9,14 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from keepgate.fleet.hub.attention import Concern, FleetAlarm
-from keepgate.fleet.hub.cascade_monitor import CascadeView, fleet_goals
 from keepgate.fleet.hub.devices import Device, DeviceRegistry
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.monitor import figures
 from keepgate.fleet.hub.rollouts import instructions
-from keepgate.fleet.hub.rollouts.rules import Observed, Rollout, alarm_on
+from keepgate.fleet.hub.rollouts.rules import Rollout, RolloutSignals, alarm_on
 from keepgate.fleet.hub.rollouts.store import RolloutLog, RolloutStore, describe, eligible_devices
-from keepgate.fleet.hub.rollouts.trial import TrialReader
+from keepgate.fleet.hub.rollouts.trial_reader import TrialReader
+from keepgate.fleet.hub.views import CascadeView, fleet_goals
 from keepgate.fleet.protocol import BundleInstruction
 from keepgate.monitor.evidence import Goals
 from keepgate.monitor.follower import Consumer, Follower
@@ -109,7 +109,7 @@ class RolloutController:
         if changed or self._judged.get(view.name) != inputs:
             self._judged.pop(view.name, None)
             after, trial = deepcopy(rollout), Trial(goals, now, 1.0)
-            observed = Observed(found.kept_shares(), found.after_alarm, alarm)
+            observed = RolloutSignals(found.kept_shares(), found.after_alarm, alarm)
             after.step(eligible, found.draws, trial, observed)
             if after != rollout:
                 self.replace(rollout, after)

@@ -103,7 +103,7 @@ class RolloutFigures(msgspec.Struct, frozen=True):
     """The share that the bundle's devices keep with it, and kept before it."""
 
 
-class Observed(NamedTuple):
+class RolloutSignals(NamedTuple):
     """What the hub knows of a running rollout, beside its draws."""
 
     kept_shares: tuple[float | None, float | None] = (None, None)
@@ -149,7 +149,7 @@ class Rollout(msgspec.Struct, kw_only=True):
         eligible: Mapping[str, EligibleDevice],
         draws: RolloutDraws,
         trial: Trial,
-        observed: Observed,
+        observed: RolloutSignals,
     ) -> None:
         """Advance, stop, or fill the stage. `draws` must have entered this stage."""
         (stage, every), now = draws.judge(trial), trial.now

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from keepgate.core.decision import OUTCOMES, Decision
-from keepgate.fleet.hub.cascade_monitor import CascadeView
 from keepgate.fleet.hub.devices import DeviceRegistry
 from keepgate.fleet.hub.ledger import HubLedger
 from keepgate.fleet.hub.rollouts.rules import Rollout, RolloutDraws
+from keepgate.fleet.hub.views import CascadeView
 from keepgate.guard.ledger_arrays import Cursors, save_is_due
 from keepgate.ledger.state_store import StateCell
 from keepgate.monitor.evidence import Goals, draw_rows, is_evidence

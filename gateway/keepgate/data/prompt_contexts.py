@@ -12,7 +12,7 @@ _ALWAYS_NEW = 0.9
 """If this share of the rows have a context of their own, there are none to list."""
 
 
-def covered_rows(records: Records) -> tuple[Records, Contexts | None, str | None]:
+def rows_with_common_contexts(records: Records) -> tuple[Records, Contexts | None, str | None]:
     """The rows to certify on, their contexts (None if not recorded), and a warning.
 
     A context that only one episode has stands for those still to come (the Good-Turing estimate).
