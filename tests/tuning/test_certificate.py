@@ -54,6 +54,11 @@ def test_a_certificate_on_true_labels_outlives_a_change_of_cloud(tmp_path):
     assert "certified on 200 rows" in succeed("check", "-c", config).out
 
 
+def test_a_percentage_is_written_as_the_fraction_that_it_means(tmp_path):
+    config = tuned(tmp_path, "--target", "2.9%")
+    assert load_config(config).guard.limit == 0.029
+
+
 def test_the_certificate_is_rolled_back_with_its_thresholds(tmp_path):
     tuned(tmp_path)
     config = tuned(tmp_path, rows=[ROW | {"confidence": 0.8}] * 300)
