@@ -136,9 +136,18 @@ class Batcher:
             self._backlog += job.next_batch_size
         if not self._busy:
             self._busy = True
-            # One iteration of the event loop later, requests that arrived together are all waiting.
-            self._loop.call_soon(self._start_turn)
+            self._loop.call_soon(self._gather, 1, backend.max_batch)
         return result
+
+    def _gather(self, seen: int, enough: int) -> None:
+        """Starts a turn once an iteration of the event loop brings no more requests.
+
+        A request that has been read takes an iteration to get here, and would start a batch alone.
+        """
+        if seen < len(self._waiting) < enough:
+            self._loop.call_soon(self._gather, len(self._waiting), enough)
+        else:
+            self._start_turn()
 
     def _start_turn(self) -> None:
         jobs, self._waiting = self._waiting, []
