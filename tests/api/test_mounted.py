@@ -111,10 +111,10 @@ def test_a_hosts_route_can_return_a_reply(tmp_path, response_model):
 
 
 @contextmanager
-def serving_the_page(folder, blocks):
+def serving_the_page(folder, blocks, prefix="/gate"):
     """The page's first Python blocks as service.py, under the `uvicorn` command."""
     code = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)[:blocks]
-    (folder / "service.py").write_text("\n".join(code))
+    (folder / "service.py").write_text("\n".join(code).replace('"/gate"', f'"{prefix}"'))
     env = os.environ | {"SERVICE_TOKEN": "for-the-test", "PYTHONUNBUFFERED": "1"}
     with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "out").open("w") as out:
         command = [sys.executable, "-m", "uvicorn", "service:app", "--fd", str(listener.fileno())]
@@ -127,6 +127,14 @@ def serving_the_page(folder, blocks):
                     yield http
             finally:
                 process.terminate()
+
+
+@pytest.mark.slow
+def test_status_finds_a_gateway_under_a_prefix_that_ends_in_v1(tmp_path, capsys):
+    write_config(tmp_path / "keepgate.yaml", POLICY)
+    with serving_the_page(tmp_path, blocks=1, prefix="/api/v1") as http:
+        assert main(["status", str(http.base_url.join("/api/v1")), "--json"]) == 0
+    assert '"role": "gateway"' in capsys.readouterr().out
 
 
 def test_the_how_to_gives_authentication_cors_and_spans(tmp_path):

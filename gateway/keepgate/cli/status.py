@@ -51,20 +51,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _ask(url: str) -> dict[str, Any]:
+    given = url.rstrip("/")
+    base = given.removesuffix("/v1").removesuffix("/keepgate")
     # A proxy relays every other path to its provider, so its own is tried first.
-    base = url.rstrip("/").removesuffix("/v1").removesuffix("/keepgate")
-    try:
+    places = list(dict.fromkeys([f"{base}/keepgate", given, base]))
+    for reached in places:
         try:
-            status = _get(reached := f"{base}/keepgate")
+            status = _get(reached)
+            break
         except GatewayError as error:
-            if error.status != 404:
+            if error.status in (401, 403):
+                remedy = f"set {API_KEY_VARIABLE} to a key with the admin right"
+                raise GatewayError(f"{error}; {remedy}") from error
+            if error.status != 404 or reached == places[-1]:
                 raise
-            status = _get(reached := base)
-    except GatewayError as error:
-        if error.status in (401, 403):
-            remedy = f"set {API_KEY_VARIABLE} to a key with the admin right"
-            raise GatewayError(f"{error}; {remedy}") from error
-        raise
     step = (each["next_step"] for each in status["cascades"] if status["role"] == "hub")
     for each in step:
         each["headline"] = each["headline"].replace("HUB_URL", reached)
