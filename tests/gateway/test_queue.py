@@ -93,6 +93,18 @@ async def test_a_long_batch_takes_turns_with_other_callers():
         assert [reply.edge.raw_confidence for reply in await long] == [row[0] for row in rows]
 
 
+async def test_requests_an_iteration_behind_share_the_batch():
+    async def predict_after(iterations):
+        for _ in range(iterations):
+            await asyncio.sleep(0)
+        await cascade.predict([0, 1])
+
+    async with AsyncCascade(CONFIG, model=(model := EchoModel())) as cascade:
+        model.batches.clear()
+        await asyncio.gather(*map(predict_after, [0, 0, 1, 2]))
+    assert model.batches == [4]
+
+
 async def test_a_batch_is_bounded_in_bytes():
     class Swelling(EchoModel):
         def prepare(self, example):
