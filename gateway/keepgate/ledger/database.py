@@ -57,7 +57,7 @@ class Unstorable(Unavailable):
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class SqlDialect:
     """The SQL on which SQLite and PostgreSQL differ."""
 
     serial_key: str
@@ -119,7 +119,7 @@ class CopySession(Protocol):
 class Database(Protocol):
     """Connects on demand, and turns every failure of storage into Unavailable."""
 
-    dialect: Dialect
+    dialect: SqlDialect
     incidents: Incidents
     name: str
     """The ledger's name as of the last connection; empty before the first."""

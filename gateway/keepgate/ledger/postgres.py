@@ -17,11 +17,11 @@ from psycopg.conninfo import conninfo_to_dict
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger.database import (
-    Dialect,
     Incidents,
     QueryResult,
     Role,
     Session,
+    SqlDialect,
     TimedLock,
     Unstorable,
     max_wait,
@@ -32,7 +32,7 @@ from keepgate.ledger.settings import LedgerSettings
 
 log = logging.getLogger(__name__)
 
-_DIALECT = Dialect(
+_DIALECT = SqlDialect(
     serial_key="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     blob="BYTEA",
     concatenate="string_agg",

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from keepgate.core.decision import Decision
 from keepgate.ledger import codec
-from keepgate.ledger.database import CopySession, Dialect, Session, in_parts, placeholders, update
+from keepgate.ledger.database import (
+    CopySession,
+    Session,
+    SqlDialect,
+    in_parts,
+    placeholders,
+    update,
+)
 
 UNDRAWN, AWAITING, LABELLED = 0, 1, 2
 """The stored values of `review_state`."""
@@ -92,7 +99,7 @@ def audit_insertion(decisions: Sequence[Decision]) -> tuple[str, list[Any]]:
 class Reviser:
     """Finds and changes decisions in one transaction. Two look-ups of a row share one object."""
 
-    def __init__(self, session: Session, dialect: Dialect) -> None:
+    def __init__(self, session: Session, dialect: SqlDialect) -> None:
         self._session, self._dialect = session, dialect
         self._found: dict[int, StoredDecision] = {}
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from keepgate.core.errors import ConfigError, Unavailable
 from keepgate.ledger.database import (
-    Dialect,
     FullDisk,
     Incidents,
     Role,
     Session,
+    SqlDialect,
     TimedLock,
     Unstorable,
     max_wait,
@@ -26,7 +26,7 @@ from keepgate.ledger.sqlite_files import INDEX, LOG, MAIN, DiskReserve, SqliteFi
 
 log = logging.getLogger(__name__)
 
-_DIALECT = Dialect(
+_DIALECT = SqlDialect(
     # Without AUTOINCREMENT, the numbers of deleted rows would be given out again.
     serial_key="INTEGER PRIMARY KEY AUTOINCREMENT",
     blob="BLOB",

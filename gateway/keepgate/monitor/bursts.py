@@ -1,9 +1,9 @@
 """Signs that kept requests with no `episode` are not independent."""
 
 from keepgate.core.decision import Decision
-from keepgate.monitor.totals import Floats
 from keepgate_calibrators.bursts import errors_cluster
 from keepgate_calibrators.intervals import group_products
+from keepgate_calibrators.scores import Floats
 
 NEIGHBOURS = 16
 """Labels come in any order, so runs are sought within fixed spans of this many decisions."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keepgate.monitor.totals import Floats, Level, SumColumn
+from keepgate.monitor.totals import Level, SumColumn
 from keepgate_calibrators.control_variates import controlled_rate
 from keepgate_calibrators.intervals import (
     group_products,
@@ -20,6 +20,7 @@ from keepgate_calibrators.intervals import (
     merge_groups,
     weighted_interval,
 )
+from keepgate_calibrators.scores import Floats
 
 MIN_COVERAGE = 0.9
 """Figures about all traffic are unknown unless this share of it is in outcomes with labels."""

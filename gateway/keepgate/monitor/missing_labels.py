@@ -9,7 +9,8 @@ import numpy as np
 
 from keepgate.core.decision import Decision
 from keepgate.monitor.estimator import Stratum, bounded_rate, round_figure
-from keepgate.monitor.totals import EVERY_SLICE, Blocks, DrawColumn, Floats, Level, SumColumn
+from keepgate.monitor.totals import EVERY_SLICE, Blocks, DrawColumn, Level, SumColumn
+from keepgate_calibrators.scores import Floats
 
 OVERDUE_DELAYS = 4
 """A label is awaited for this many times the mean delay of those that came."""

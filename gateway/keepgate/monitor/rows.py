@@ -14,8 +14,9 @@ from keepgate.core.decision import Decision
 from keepgate.core.threads import pause
 from keepgate.monitor.estimator import DEPENDENCE_COLUMNS
 from keepgate.monitor.sources import UNVETOED
-from keepgate.monitor.totals import EVERY_SLICE, Blocks, Floats, merge
+from keepgate.monitor.totals import EVERY_SLICE, Blocks, merge
 from keepgate_calibrators.intervals import group_sums
+from keepgate_calibrators.scores import Floats
 
 Indexes = NDArray[np.intp]
 Entry = tuple[Decision, str | None, int]

@@ -6,11 +6,10 @@ from enum import IntEnum
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keepgate_calibrators.intervals import merge_groups
+from keepgate_calibrators.scores import Floats
 
-Floats = NDArray[np.float64]
 Level = Literal["call", "tool"]
 LEVELS: tuple[Level, ...] = ("call", "tool")
 

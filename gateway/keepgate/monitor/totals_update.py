@@ -19,8 +19,9 @@ from keepgate.monitor.sources import (
     is_served_audit,
     was_drawn,
 )
-from keepgate.monitor.totals import BUCKETS, EVERY_SLICE, Blocks, Floats
+from keepgate.monitor.totals import BUCKETS, EVERY_SLICE, Blocks
 from keepgate_calibrators.metrics import bin_index, width_edges
+from keepgate_calibrators.scores import Floats
 
 HISTOGRAM_EDGES = width_edges(20)
 

@@ -17,8 +17,9 @@ from keepgate.monitor.monitor import Monitor
 from keepgate.monitor.rows import Entry
 from keepgate.monitor.running_totals import RunningTotals
 from keepgate.monitor.sources import PROBABILITY_FIELD, drawn_judgement
-from keepgate.monitor.totals import EVERY_SLICE, Floats, Level, SumColumn, merge
+from keepgate.monitor.totals import EVERY_SLICE, Level, SumColumn, merge
 from keepgate.monitor.totals_update import TotalsDelta, kept_samples
+from keepgate_calibrators.scores import Floats
 
 _TABLE = "census"
 """A stored name."""

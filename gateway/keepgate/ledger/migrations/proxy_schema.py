@@ -1,6 +1,6 @@
 """The tables that only a proxy's ledger has, and the steps from each schema to the next."""
 
-from keepgate.ledger.database import Dialect, Session
+from keepgate.ledger.database import Session, SqlDialect
 from keepgate.ledger.migrations.schema import migrate_own_tables
 
 _SCHEMA_1 = (
@@ -12,5 +12,5 @@ MIGRATIONS = [_SCHEMA_1]
 """Entry n leads from schema n to n + 1. A released entry is never edited."""
 
 
-def migrate(session: Session, dialect: Dialect) -> None:
+def migrate(session: Session, dialect: SqlDialect) -> None:
     migrate_own_tables(session, dialect, "proxy", MIGRATIONS)

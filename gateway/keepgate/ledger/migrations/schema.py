@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from keepgate.core.errors import ConfigError
-from keepgate.ledger.database import Dialect, Session
+from keepgate.ledger.database import Session, SqlDialect
 
 _SCHEMA_1 = (
     """CREATE TABLE keepgate_meta (
@@ -106,7 +106,7 @@ MIGRATIONS: list[tuple[str, ...]] = [_SCHEMA_1, _SCHEMA_2]
 """Entry n leads from schema n to n + 1. A released entry is never edited."""
 
 
-def inspect(session: Session, dialect: Dialect, where: str) -> tuple[int, str]:
+def inspect(session: Session, dialect: SqlDialect, where: str) -> tuple[int, str]:
     """The stored schema's version, 0 for none, and the ledger's name. Refuses a newer schema."""
     if not session.execute(dialect.has_meta_table).fetchall():
         return 0, ""
@@ -125,7 +125,7 @@ def require_ledger(version: int, where: str) -> None:
         raise ConfigError(f"{where} holds no ledger; check ledger.url, or run the gateway first")
 
 
-def migrate(session: Session, dialect: Dialect, where: str) -> str:
+def migrate(session: Session, dialect: SqlDialect, where: str) -> str:
     """Bring the schema up to date within the caller's transaction; return the ledger's name."""
     version, name = inspect(session, dialect, where)
     for step in MIGRATIONS[version:]:
@@ -139,7 +139,7 @@ def migrate(session: Session, dialect: Dialect, where: str) -> str:
 
 
 def migrate_own_tables(
-    session: Session, dialect: Dialect, owner: str, migrations: Sequence[tuple[str, ...]]
+    session: Session, dialect: SqlDialect, owner: str, migrations: Sequence[tuple[str, ...]]
 ) -> None:
     """The same for a hub's or a proxy's tables. Their version is the revision of a state."""
     name, query = f"{owner}-tables", "SELECT revision FROM keepgate_state WHERE name = ?"
