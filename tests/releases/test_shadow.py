@@ -102,6 +102,19 @@ def test_a_candidate_over_the_budget_is_promoted_only_by_force(tmp_path):
     assert load_config(path).policy.high == 0.5
 
 
+def test_a_candidate_keeps_nothing_that_its_certificate_does_not_cover(tmp_path):
+    certificate = {"time": "2026-01-01T00:00:00Z", "rows": 9, "parts": {}}
+    with Cascade(shadowing(tmp_path, 0.7, certificate=certificate)) as cascade:
+        trial(cascade)
+        replies = send(cascade, messages=[{"role": "system", "content": "A new prompt."}])
+        assert {each.outcome for each in replies} == {"abstained"}
+        shown = trial(cascade, labels=200)
+        assert (shown["candidate"]["kept_share"], shown["state"]) == (0, "undecided")
+        covered = send(cascade)
+        share = sum(each.edge.confidence >= 0.7 for each in covered) / 400
+        assert trial(cascade, labels=400)["candidate"]["kept_share"] == pytest.approx(share)
+
+
 def test_labels_on_right_answers_alone_promote_nothing(tmp_path):
     with Cascade(shadowing(tmp_path, 0.5)) as cascade:
         trial(cascade)

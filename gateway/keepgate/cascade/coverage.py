@@ -24,8 +24,11 @@ class Coverage:
         return context if self._by_model else without_cloud_model(context)
 
     def veto(self, decision: Decision) -> Reason | None:
-        if self._contexts is not None and self._relevant(decision.context) not in self._contexts:
+        return self.veto_of(decision.context, decision.edge_prediction)
+
+    def veto_of(self, context: str | None, prediction: object) -> Reason | None:
+        if self._contexts is not None and self._relevant(context) not in self._contexts:
             return Reason.NEW_CONTEXT
-        if self._classes and class_name(decision.edge_prediction) not in self._classes:
+        if self._classes and class_name(prediction) not in self._classes:
             return Reason.REMOVED_CLASS
         return None

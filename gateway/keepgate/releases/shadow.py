@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from keepgate.cascade.context import context_and_episode
+from keepgate.cascade.coverage import Coverage
 from keepgate.cascade.setup import Setup
 from keepgate.cloud.relay import Relay
 from keepgate.core.decision import Decision
@@ -39,6 +41,7 @@ class ShadowRunner:
 
     def __init__(self, setup: Setup, store: ShadowStore, trial: str) -> None:
         self.setup, self.trial = setup, trial
+        self._coverage = Coverage(setup)
         self.stored = self.skipped = 0
         self.problem: str | None = None
         self._store, self._source = store, setup.config.guard.source
@@ -86,8 +89,7 @@ class ShadowRunner:
                 began = time.monotonic()
                 rows = await backend.assess(requests, via=(), keep_outputs=False)
                 seconds = time.monotonic() - began
-            traffic = self._min_probability, self._unreachable / self._offered
-            answers = [(id, _answer(row, *traffic)) for id, row in zip(ids, rows, strict=True)]
+            answers = list(zip(ids, map(self._answer, requests, rows), strict=True))
             await asyncio.to_thread(self._store.add_shadow_answers, self.trial, answers)
         except Exception as error:
             self.skipped += count
@@ -95,6 +97,14 @@ class ShadowRunner:
             return _IDLE_SECONDS
         self.stored += count
         return seconds
+
+    def _answer(self, request: PredictRequest, row: Assessment) -> ShadowAnswer:
+        """With the vetoes that the request path would add, were the candidate in force."""
+        context, _ = context_and_episode(self.setup.edge, request, row.server_model)
+        reason = self._coverage.veto_of(context, row.prediction) or row.reason
+        kept, servable = reason == Reason.CONFIDENT, bool(reason <= Reason.UNCERTAIN)
+        unreachable = self._unreachable / self._offered
+        return ShadowAnswer(row.prediction, kept, self._min_probability, unreachable, servable)
 
     def _assess_blocking(
         self, backend: BatchedBackend, requests: Sequence[PredictRequest]
@@ -125,11 +135,6 @@ class ShadowRunner:
             log.warning("the candidate failed on a request: %s", error_location(error))
         # The error itself may quote a caller's input.
         self.problem = "it failed on some requests; the log says why"
-
-
-def _answer(row: Assessment, min_probability: float, unreachable: float) -> ShadowAnswer:
-    kept, servable = row.reason == Reason.CONFIDENT, row.reason <= Reason.UNCERTAIN
-    return ShadowAnswer(row.prediction, kept, min_probability, unreachable, bool(servable))
 
 
 def _detached(request: PredictRequest) -> tuple[PredictRequest, int]:
