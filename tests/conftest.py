@@ -1,5 +1,7 @@
 import os
+from contextlib import chdir
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -10,6 +12,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The studies are not in the wheel, and the processes that tests start must find them too.
 _paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1] / "loadtest")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+
+@pytest.fixture(autouse=True)
+def own_working_folder():
+    """A config that names no ledger would share one with other tests, in the checkout."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
+        yield
 
 
 def pytest_addoption(parser):

@@ -29,6 +29,7 @@ def with_a_calibrator_of_logits(folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("configure", [with_tools, with_a_calibrator_of_logits])
 def test_every_example_is_accepted_in_the_order_of_the_page(tmp_path, configure):
     with Gateway(tmp_path, configure(tmp_path)) as gateway:

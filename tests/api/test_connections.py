@@ -201,6 +201,7 @@ async def test_an_idle_connection_makes_way_and_a_busy_one_does_not(monkeypatch)
         assert await status(await connect()) == 503
 
 
+@pytest.mark.slow
 async def test_a_resting_connection_outlasts_a_stalled_one_and_then_ends(impatient, monkeypatch):
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 1)
     async with serving() as (connect, _):

@@ -21,6 +21,7 @@ def post(url, request):
     return httpx.post(f"{url}/v1/predict", json=request, trust_env=False, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_stuck_model_blocks_no_probe_and_overload_gets_503(tmp_path):
     gate = tmp_path / "gate"
     config = POLICY | {"edge": {"plugin": PLUGIN}, "server": {"max_pending": 8}}
@@ -76,6 +77,7 @@ def test_a_gateway_with_no_cascade_left_running_is_alive_but_not_ready(tmp_path)
             assert gateway.http.get(path).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         gateway = Gateway(tmp_path, POLICY, port=taken.getsockname()[1])

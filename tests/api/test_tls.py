@@ -43,6 +43,7 @@ def test_it_serves_https_with_the_same_limits(tmp_path, authority, command):
             assert not plain.recv(100).startswith(b"HTTP")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["absent.pem", "cert.pem"])
 def test_a_key_that_cannot_be_used_is_named(tmp_path, authority, key):
     with pytest.raises(KeepgateError, match=f"{key} cannot be used for TLS") as caught:

@@ -180,6 +180,7 @@ def test_names_that_would_protect_nothing_are_refused(tmp_path):
     assert "task: boxes" in refusal("check", "-c", config)
 
 
+@pytest.mark.slow
 def test_an_engines_records_are_tuned_as_they_are_served(tmp_path):
     random = np.random.default_rng(0)
     rows = [

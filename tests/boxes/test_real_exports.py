@@ -145,6 +145,7 @@ def review(gateway, reply, size):
     assert gateway.decision(reply["id"])["correct"] is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["from_frigate.py", "from_rtsp.py"])
 def test_the_pages_feeders(tmp_path, script):
     if "rtsp" in script and not shutil.which("ffmpeg"):

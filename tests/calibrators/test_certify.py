@@ -39,6 +39,7 @@ def test_the_promise_holds(shape, rows):
     assert broken_promises(probability, draw) <= ALLOWED
 
 
+@pytest.mark.slow
 def test_weights_keep_the_promise_when_errors_are_undersampled():
     probability = ERROR_PROBABILITIES["rising"]
 

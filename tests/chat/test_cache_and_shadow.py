@@ -1,10 +1,13 @@
 """The cache and a candidate, behind the chat endpoint."""
 
+import pytest
+
 from keepgate.releases.store import ReleaseChange, ReleaseStore
 from support.chat import ChatMock, says
 from support.gateway import eventually
 
 
+@pytest.mark.slow
 def test_a_repeat_is_streamed_from_the_cache_and_another_server_is_asked_in_shadow(own_rig):
     def named(config):
         return {"cascades": {"m": config, "other": {"policy": {"high": 1}}}}

@@ -195,6 +195,7 @@ def test_predict_reaches_the_same_server(rig):
         assert rig.edge.bodies[-1]["messages"] == HELLO
 
 
+@pytest.mark.slow
 def test_keys_and_named_cascades(own_rig, monkeypatch):
     monkeypatch.setenv("CHAT_KEY", key := "k" * 20)
     keys = [{"env": "CHAT_KEY", "rights": ["predict"]}]

@@ -140,6 +140,7 @@ def test_an_edge_that_fails_escalates(rig, fault, reason):
     assert recorded(rig, rig.ask().id) == ("escalated", reason)
 
 
+@pytest.mark.slow
 def test_a_hung_edge_escalates_and_is_then_left_alone(own_rig):
     rig = own_rig(chat={"deadline": "50ms"})
     rig.edge.behave(hang)

@@ -1,5 +1,7 @@
 """A chat server as the edge, beyond an OpenAI client and an OpenAI cloud."""
 
+import pytest
+
 from keepgate import Cascade
 from support.chat import ChatMock, chat_config, says
 from support.clouds import reply
@@ -24,6 +26,7 @@ def test_the_server_may_answer_another_task(tmp_path):
     assert "shipping" in edge.bodies[0]["messages"][0]["content"]
 
 
+@pytest.mark.slow
 def test_a_cloud_that_does_not_chat_still_gives_completions(own_rig):
     rig = own_rig(lambda config: config | {"cloud": {"url": config["cloud"]["url"]}})
     rig.edge.behave(says("a poor guess", 0.1))

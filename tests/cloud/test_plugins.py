@@ -84,6 +84,7 @@ def test_the_trial_keeps_the_deadline(cloud):
     assert trip.failure.reason == "cloud_timeout"
 
 
+@pytest.mark.slow
 def test_a_gateway_without_a_cloud_loads_no_http_client():
     code = "import sys, keepgate.cli.serve; print({'httpx', 'aiohttp'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

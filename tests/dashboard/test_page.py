@@ -42,6 +42,7 @@ def healthy(tmp_path_factory):
         yield gateway
 
 
+@pytest.mark.slow
 def test_the_first_screen_answers_with_the_interval(browser, healthy):
     with visit(browser, healthy.url, PHONE) as page:
         expect(page.locator("#headline")).to_have_text("Yes, the budget is holding")
@@ -63,6 +64,7 @@ def test_the_first_screen_answers_with_the_interval(browser, healthy):
         )
 
 
+@pytest.mark.slow
 def test_the_cloud_source_speaks_of_disagreement(browser, healthy):
     with visit(browser, healthy.url) as page:
         page.get_by_role("button", name="the cloud's answers").click()
@@ -71,6 +73,7 @@ def test_the_cloud_source_speaks_of_disagreement(browser, healthy):
         expect(page.locator("#slices")).not_to_contain_text("error")
 
 
+@pytest.mark.slow
 def test_what_if_replays_the_window_and_gives_config_lines(browser, healthy):
     with visit(browser, healthy.url, path="/#thresholds") as page:
         expect(row(page, "#what-if", "Kept on the device")).to_contain_text("80.0% of 500")
@@ -150,6 +153,7 @@ def test_traffic_with_no_slice_has_the_row_that_a_slice_of_its_own_would(browser
         assert fits_its_width(page)
 
 
+@pytest.mark.slow
 def test_it_works_under_a_proxy_s_prefix(browser, healthy):
     def forward(route):
         route.fulfill(response=route.fetch(url=route.request.url.replace("/edge-7/", "/")))

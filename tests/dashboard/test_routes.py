@@ -36,6 +36,7 @@ def test_the_forecast_divides_the_labels_needed_by_those_that_kept_answers_get(g
     assert planned["seconds"] == pytest.approx(planned["labels"] / 20 * 86400)
 
 
+@pytest.mark.slow
 def test_the_forecast_asks_for_more_labels_where_they_share_episodes(tmp_path):
     with Gateway(tmp_path, {**CONFIG, "review": {"rate": 1}}) as gateway:
 

@@ -14,6 +14,7 @@ def postgres():
         yield server
 
 
+@pytest.mark.slow
 async def test_any_replica_takes_any_report(tmp_path, postgres, monkeypatch):
     config = {"ledger": {"url": postgres.new_database()}}
     async with fleet(tmp_path / "1", config) as first, fleet(tmp_path / "2", config) as second:

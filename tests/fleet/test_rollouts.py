@@ -227,6 +227,7 @@ async def test_a_miss_goal_of_the_devices_stops_a_bundle(operator):
     assert shown["state"] == "stopped" and "5 of 5 labelled cases of dog" in shown["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drifting", "state"), [("abc", "stopped"), ("a", "complete")])
 async def test_a_complete_bundle_is_rolled_back_on_an_alarm_unless_one_device_is_to_blame(
     operator, drifting, state
@@ -242,6 +243,7 @@ async def test_a_complete_bundle_is_rolled_back_on_an_alarm_unless_one_device_is
     assert state == "stopped" or await codes(operator, "a") == {"alarm", "bursts"}
 
 
+@pytest.mark.slow
 async def test_a_bundle_that_keeps_much_less_completes_only_when_asked_again(operator):
     device = await operator.device("a")
     await device.decide(100, confidence=0.85)

@@ -52,6 +52,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_no_cut_at_any_byte_changes_what_is_in_force(name):
     whole, refused = parsed(FILES[name]), 0

@@ -149,6 +149,7 @@ def test_a_flat_config_keeps_its_figures_under_a_name_and_back(tmp_path):
         assert "cascade=" not in gateway.http.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_the_log_names_the_cascade_of_an_alarm_and_of_a_request(tmp_path):
     cascades = {"quiet": LAX, "loud": LAX | {"guard": {"limit": 0.05}}}
     with Gateway(tmp_path, {"server": {"log_level": "debug"}, "cascades": cascades}) as gateway:
@@ -241,6 +242,7 @@ def test_one_that_is_slow_to_load_or_to_answer_holds_up_no_other(tmp_path):
         assert gateway.decision(waiting.result().json()["id"])["prediction"] == "cat"
 
 
+@pytest.mark.slow
 def test_stopping_waits_for_a_cascade_that_was_just_removed(tmp_path, monkeypatch, caplog):
     saving, saved = threading.Event(), []
     save = CascadeFollower._save

@@ -138,6 +138,7 @@ def post(gateway, request):
     return httpx.post(f"{gateway.url}/v1/predict", json=request, trust_env=False, timeout=60)
 
 
+@pytest.mark.slow
 def test_work_whose_caller_left_is_skipped(tmp_path):
     gate = tmp_path / "gate"
     config = CONFIG | {"edge": {"plugin": PLUGIN}, "server": {"max_wait": "5m"}}

@@ -96,6 +96,7 @@ def test_answers_under_their_class_threshold_are_no_evidence_either():
     assert bench.guard.policy.high == NEVER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("audit_rate", [0.05, 1.0])
 def test_adapt_on_cloud_answers_weighs_audits_against_escalations(audit_rate):
     bench = Bench(action="adapt", source="cloud")

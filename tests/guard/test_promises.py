@@ -31,19 +31,18 @@ def test_median_labels_until_the_alarm(scored, error, step, most):
     assert np.median(delays) <= most
 
 
-@pytest.mark.parametrize("runs", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", ["nudged", "rotated"])
-def test_adapt_holds_the_budget_and_recovers(scored, drift, runs):
+def test_adapt_holds_the_budget_and_recovers(scored, drift):
     policy, pools = scored
     assert pools[drift].kept(policy).wrong.mean() > 0.08
-    results = [
-        trials.adaptation(policy, pools["clean"], pools[drift], seed) for seed in range(runs)
-    ]
+    results = [trials.adaptation(policy, pools["clean"], pools[drift], seed) for seed in range(8)]
     assert np.mean([each.kept_error for each in results]) <= 0.05
     assert min(each.of_hindsight for each in results) >= 0.75
     assert max(each.recovered_after for each in results) <= 200_000
 
 
+@pytest.mark.slow
 def test_the_demo_shows_an_alarm_and_a_recovery_within_a_minute(scored):
     policy, pools = scored
     runs = [

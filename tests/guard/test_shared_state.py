@@ -178,6 +178,7 @@ def test_a_newer_state_is_refused_and_a_damaged_one_replaced(caplog):
     assert bench.replica().status()["alarm"]
 
 
+@pytest.mark.slow
 def test_state_and_start_up_do_not_grow_with_the_ledger():
     bench = Bench()
     sizes = []

@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 
+import pytest
+
 from support.commands import answer, refusal, succeed
 from support.gateway import Gateway, eventually
 from support.pages import HOW_TO, files_on
@@ -12,6 +14,7 @@ from support.pages import HOW_TO, files_on
 PAGE = "../reference/answer-kind.md"
 
 
+@pytest.mark.slow
 def test_the_page_takes_spans_from_one_small_file_to_the_review_queue(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = files_on(PAGE)

@@ -38,6 +38,7 @@ def test_replicas_that_start_together_make_one_ledger(postgres):
     assert len(names) == 1 and names != {""}
 
 
+@pytest.mark.slow
 def test_it_outlives_a_crash_and_can_start_during_one(postgres):
     url = postgres.new_database()
     with opened(url) as busy, opened(url) as idle:

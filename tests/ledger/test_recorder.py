@@ -86,7 +86,7 @@ async def test_closing_gives_up_on_a_dead_ledger_and_says_what_is_lost(monkeypat
 async def test_a_value_that_the_database_refuses_does_not_block_the_queue(ledger):
     recorder = Recorder(ledger, timeout=60)
     groups = [[decision(edge_version="v1", time=None if n == 1 else 1.0)] for n in range(3)]
-    assert await asyncio.gather(*map(recorder.submit, groups)) == [True, False, True]
+    assert await asyncio.gather(*map(recorder.record, groups)) == [True, False, True]
     assert figures(recorder) == [1, 1, 0]
     await recorder.aclose()
 
@@ -94,7 +94,7 @@ async def test_a_value_that_the_database_refuses_does_not_block_the_queue(ledger
 async def test_one_unstorable_decision_does_not_sink_its_group():
     recorder = Recorder(sqlite_ledger(), timeout=60)
     groups = [[decision(edge_prediction=object() if n == 5 else "cat")] for n in range(10)]
-    assert await asyncio.gather(*map(recorder.submit, groups)) == [n != 5 for n in range(10)]
+    assert await asyncio.gather(*map(recorder.record, groups)) == [n != 5 for n in range(10)]
     await recorder.aclose()
 
 

@@ -27,6 +27,7 @@ def cloud_port(demo):
     return int(demo.wait_for(r"Cloud +http://127.0.0.1:(\d+)")[1])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_demo_shows_figures_its_curl_line_works_and_ctrl_c_leaves_nothing(tmp_path):
     with running_demo(tmp_path, "--certified") as demo:

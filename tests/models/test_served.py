@@ -11,6 +11,7 @@ from support.onnx_models import echo_model, linear_model
 KEEP_ALL = {"low": 0, "high": 0}
 
 
+@pytest.mark.slow
 def test_a_bad_row_is_never_kept_and_harms_no_other(tmp_path):
     echo_model(tmp_path / "model.onnx", dtype="float16", op="Sqrt")
     edge = {"model": "model.onnx", "scores": "probabilities"}

@@ -31,6 +31,7 @@ def test_unicode_is_never_taken_for_a_code_page(names, encoding):
         assert decode_text(text.encode(encoding)) == text
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None)
 @given(
     st.text(

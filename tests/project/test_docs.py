@@ -62,8 +62,16 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+@pytest.fixture(scope="module")
+def validator():
+    schema = reference.json_schema()
+    kind = jsonschema.validators.validator_for(schema)
+    kind.check_schema(schema)
+    return kind(schema)
+
+
 @each([page for page in PAGES if blocks(page, "yaml")])
-def test_configs_load_and_fit_the_schema(page, tmp_path):
+def test_configs_load_and_fit_the_schema(page, tmp_path, validator):
     for _, text in blocks(page, "yaml"):
         config = YAML(typ="safe").load(text)
         if text.startswith("# proxy.yaml"):
@@ -72,7 +80,7 @@ def test_configs_load_and_fit_the_schema(page, tmp_path):
         config = config if "cascades" in config else {"policy": {"high": 0.8}} | config
         file = validate_file(config, tmp_path)
         assert all(file.choose(name) for name in file.cascades)
-        jsonschema.validate(config, reference.json_schema())
+        validator.validate(config)
 
 
 @pytest.mark.parametrize(("name", "source"), [("config.md", reference), ("commands.md", commands)])

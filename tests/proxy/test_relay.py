@@ -176,6 +176,7 @@ def test_a_field_of_the_callers_schema_may_be_named_local_only(proxy):
     assert proxy.post({"model": "m", "input": "x", "text": form}, "/v1/responses").is_success
 
 
+@pytest.mark.slow
 def test_it_relays_without_an_encoder_and_says_why(provider, tmp_path):
     (tmp_path / "empty").mkdir()
     prompt = new_prompt()

@@ -163,6 +163,7 @@ def test_any_bytes_give_sound_records_or_a_refusal(tmp_path, head, pieces):
         assert records.weight is None or np.isfinite(records.weight).all()
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=30)
 @given(
     st.lists(

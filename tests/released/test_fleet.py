@@ -38,6 +38,7 @@ def label(http, decision):
     return http.get(f"/v1/decisions/{decision['id']}").json().get("label")
 
 
+@pytest.mark.slow
 def test_the_hub_shows_the_same_fleet_rollouts_and_alarms(old):
     # A stage's progress left out the draws that had no label, which let bad bundles through.
     # The labels needed were counted for one look at an interval.
@@ -49,6 +50,7 @@ def test_the_hub_shows_the_same_fleet_rollouts_and_alarms(old):
     assert_kept(stored, dict(fleet_figures.of_hub(old.keepgate, old.hub)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["sqlite"])
 def test_the_device_serves_the_same_answers_and_knows_what_it_has_sent(old):
     found = dict(fleet_figures.of_device(old.keepgate, old.device))
@@ -81,6 +83,7 @@ def test_they_finish_their_sync_and_the_device_can_be_rolled_back(old):
             until(lambda: current_stats(http)["sets"]["history"][-1]["event"] == "rolled_back", 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["sqlite"])
 def test_a_report_from_a_released_device_needs_that_device_s_key(old):
     headers, content = old.facts["report"]["headers"], old.facts["report"]["content"]

@@ -28,6 +28,7 @@ def test_a_model(keepgate, folder):
     assert reply["confidence"] == pytest.approx(classifier.predict_proba([[3, 0]]).max())
 
 
+@pytest.mark.slow
 def test_a_cloud_backend(keepgate, folder):
     cloud = {"plugin": "rules.py:Rules", "options": {"otherwise": "other"}}
     edge = {"prediction": "shipping", "confidence": 0.1}

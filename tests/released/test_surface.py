@@ -48,6 +48,7 @@ def test_config_keys_and_their_defaults(keepgate, release):
     assert_kept({key: old for key, old in defaults.items() if old is not None}, found)
 
 
+@pytest.mark.slow
 def test_routes_and_the_fields_of_their_replies(keepgate, tmp_path):
     found = surface.of_routes(keepgate, tmp_path, model_path("fashion-relu"))
     for release, old in SURFACES.items():

@@ -29,6 +29,7 @@ def test_text_from_the_records_cannot_steer_the_terminal(records):
     assert r"\x1b[2Jb" in shown
 
 
+@pytest.mark.slow
 def test_the_page_draws_its_plots_alone_and_shows_text_as_text(records):
     succeed("report", records, "--html", page_file := records.with_name("report.html"))
     with chromium() as browser, visit(browser, page_file.as_uri(), PHONE) as page:
@@ -46,6 +47,7 @@ def test_the_page_draws_its_plots_alone_and_shows_text_as_text(records):
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+@pytest.mark.slow
 def test_a_long_name_is_clipped_and_cannot_turn_the_page_backwards(tmp_path):
     rng = np.random.default_rng(0)
     names = np.array(["x" * 5000 + "1", "\u202eevil"])[which := rng.integers(2, size=600)]

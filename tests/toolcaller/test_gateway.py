@@ -90,6 +90,7 @@ def test_a_request_with_its_own_messages_and_tools(gateway, cloud):
     assert refused.status_code == 400 and "points outside" in refused.json()["error"]
 
 
+@pytest.mark.slow
 def test_both_levels_and_five_results_in_the_live_figures(tmp_path):
     in_kitchen = call("control_vacuum", action="start", room="kitchen")
     reordered = {"name": "control_vacuum", "arguments": '{"room": "kitchen", "action": "start"}'}
@@ -115,6 +116,7 @@ def test_both_levels_and_five_results_in_the_live_figures(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_bundled_model_behind_a_gateway(tmp_path):
     edge = {"model": model_path("home-tools"), "task": "tools"}
     policy = {"high": 0.3, "always_escalate": ["takeaway_order"]}

@@ -94,6 +94,7 @@ def test_clean_rows_cannot_vouch_for_drifted_ones(tmp_path, after, feasible):
     assert "got worse" in result["warnings"][0]
 
 
+@pytest.mark.slow
 def test_rows_from_before_an_alarm_are_left_out(tmp_path):
     settings = {"edge": {"version": "v1"}, "policy": {"high": 0.6}, "guard": {"limit": 0.05}}
     with Gateway(tmp_path, settings) as gateway:
