@@ -10,18 +10,21 @@ import pytest
 
 from keepgate.autopilot import account as stored_accounts
 from keepgate.autopilot.account import StoredAccount
+from keepgate.cascade import setup
 from keepgate.core.decision import Scope
-from support.autopilot import BUDGET, autopiloted
+from keepgate.core.errors import Unavailable
+from keepgate.service import Service
+from support.autopilot import BUDGET, autopiloted, count
 from support.clouds import FaultyCloud, hang, reply
 from support.decisions import sqlite_ledger
-from support.gateway import Gateway, eventually, own
+from support.gateway import Gateway, eventually, own, write_config
 from support.postgres import Postgres
 
 CAT, DOG = reply({"prediction": "cat"}), reply({"prediction": "dog"})
 
 
-def send(gateway, count):
-    batches = [gateway.batch([own("cat", 0.99)] * 20) for _ in range(count // 20)]
+def send(gateway, requests):
+    batches = [gateway.batch([own("cat", 0.99)] * 20) for _ in range(requests // 20)]
     return [each["outcome"] for batch in batches for each in batch]
 
 
@@ -56,6 +59,85 @@ async def test_a_new_budget_is_a_new_account(tmp_path):
         account = await rig.account()
         assert (account["requests"], account["differing_bound"]) == (0, None)
         assert account["balance"] < 0
+
+
+async def test_only_the_same_model_goes_on_with_a_flat_configs_account(tmp_path):
+    async with autopiloted(tmp_path) as rig:
+        await rig.send(400)
+    with FaultyCloud(CAT) as cloud:
+        same = {"autopilot": {"budget": BUDGET}, "cloud": {"url": cloud.url}}
+        config = {"cascades": {"other": same | {"edge": {"version": "2"}}, "same": same}}
+        service = Service.from_path(write_config(tmp_path / "keepgate.yaml", config))
+        await service.start()
+        other, same = [(await service.stats(name))["autopilot"] for name in config["cascades"]]
+        await service.aclose()
+    assert (other["requests"], other["differing_bound"]) == (0, None)
+    assert other["balance"] < 0
+    # The flat config can still spend the balance, if it comes back.
+    assert (same["requests"], same["balance"]) == (400, pytest.approx(0))
+
+
+@pytest.fixture
+def as_replicas(monkeypatch):
+    """Gateways on one SQLite file divide the account as they do on PostgreSQL."""
+    monkeypatch.setattr(setup, "StoredAccount", lambda *own, replicas: StoredAccount(*own, True))
+
+
+async def test_a_replicas_bound_covers_a_balance_that_another_has_just_taken(
+    tmp_path, as_replicas, monkeypatch
+):
+    async with autopiloted(tmp_path) as idle:
+        async with autopiloted(tmp_path) as stopped:
+            await stopped.send(500)
+        monkeypatch.setattr(stored_accounts, "SAVE_SECONDS", 0)
+        await idle.send(10)
+        async with autopiloted(tmp_path) as started:
+            await started.send(100, "dog")
+            # Neither knows how many of the other's requests were kept.
+            assert charged(await idle.account()) > charged(await started.account()) - 11 * BUDGET
+
+
+@pytest.mark.slow
+async def test_a_replica_that_is_cut_off_and_loses_its_slot_goes_on(
+    tmp_path, as_replicas, monkeypatch
+):
+    async with autopiloted(tmp_path) as first:
+        await first.send(400)
+        account = first.autopilot.account
+        async with account._lock:
+            # It can no longer save its slot, and another takes it.
+            with monkeypatch.context() as patch:
+                patch.setattr(account, "sync", lambda: asyncio.sleep(0))
+                patch.setattr(stored_accounts, "LEASE_SECONDS", 0)
+                async with autopiloted(tmp_path) as second:
+                    assert (await second.account())["balance"] <= 1e-9
+                    changed = await first.send(100, "dog") + await second.send(100, "dog")
+        monkeypatch.setattr(stored_accounts, "SAVE_SECONDS", 0)
+        assert count((await first.send(400))[-100:], "kept") > 20
+        shown = await first.account()
+        assert shown["requests"] == 1000
+        assert 0 < count(changed, "kept") <= charged(shown)
+
+
+async def test_a_claim_whose_reply_was_lost_gives_no_second_slot(monkeypatch):
+    def saves_and_fails(*arguments):
+        save(*arguments)
+        raise Unavailable("the connection was lost")
+
+    with closing(sqlite_ledger()) as ledger:
+        first, second = (StoredAccount(ledger, Scope(""), BUDGET, True) for _ in range(2))
+        await first.sync()
+        save = ledger.save_state
+        with monkeypatch.context() as patch, pytest.raises(Unavailable):
+            patch.setattr(ledger, "save_state", saves_and_fails)
+            await second.sync()
+        await first.aclose()
+        await second.sync()
+        for _ in range(400):
+            second.controller.account.earn()
+        await second.aclose()
+        await (third := StoredAccount(ledger, Scope(""), BUDGET, True)).sync()
+        assert third.differing(0)[0] == 400
 
 
 @pytest.mark.parametrize("replicas", [False, True])

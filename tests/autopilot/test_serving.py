@@ -1,17 +1,21 @@
 """Autopilot through the request path. All traffic here is synthetic."""
 
+import asyncio
 import json
+import threading
 
 import numpy as np
 import pytest
 
 from keepgate import AsyncCascade
+from keepgate.autopilot.status import upper_percent
+from keepgate.cascade.setup import load
 from keepgate.cloud.protocol import CloudFailure
 from keepgate.config.load import validate_file
-from keepgate.core.errors import ConfigError
-from keepgate.core.messages import FeedbackRequest, reply_to
+from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.messages import FeedbackRequest, PredictRequest, reply_to
 from support.autopilot import BUDGET, autopiloted, count, told
-from support.chat import ChatMock, answering, chat_config, whole
+from support.chat import ChatMock, answering, chat_config, says, waits_for, whole
 from support.clouds import until
 from support.commands import refusal, succeed
 from support.detectors import box
@@ -123,6 +127,78 @@ async def test_an_audit_with_no_answer_falls_back_and_stays_debited(tmp_path):
         assert after["fallbacks"] == after["unanswered_audits"] == len(audits)
         assert after["requests"] == before["requests"] + count(decisions, "kept")
         assert after["differing_bound"] > before["differing_bound"]
+
+
+async def test_it_says_what_unanswered_audits_may_hide_from_kept_error(tmp_path):
+    def answer(request):
+        return "cat" if told(request) == "cat" else CloudFailure("cloud_no_prediction")
+
+    async with autopiloted(tmp_path, answer) as rig:
+        differs = np.random.default_rng(0).random(500) < 0.08
+        decisions = await rig.decide([rig.request("dog" if each else "cat") for each in differs])
+        true = differs[[each.outcome == "kept" for each in decisions]].mean()
+        stats = await rig.service.stats()
+        assert stats["sources"]["cloud"]["kept_error"] == 0 < true
+        assert (most := stats["audit"]["kept_error_high"]) > true
+        assert any(upper_percent(most) in each for each in stats["verdict"]["doubts"])
+
+
+@pytest.mark.parametrize("asked", [False, True])
+async def test_a_cancelled_batch_ends_its_audits_as_differences(tmp_path, monkeypatch, asked):
+    async with autopiloted(tmp_path) as rig:
+        await rig.send(400)
+        before, draw = await rig.account(), rig.autopilot.draw
+        rig.cloud.delay = 600
+        batch = [PredictRequest(**rig.request()) for _ in range(30)]
+        deciding = asyncio.create_task(rig.service.decide(batch))
+
+        def draw_and_cancel(*arguments):
+            asyncio.get_running_loop().call_soon(deciding.cancel)
+            return draw(*arguments)
+
+        if asked:
+            await until(lambda: len(rig.cloud.requests) > before["cloud_calls"])
+            deciding.cancel()
+        else:
+            monkeypatch.setattr(rig.autopilot, "draw", draw_and_cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await deciding
+        after = await rig.account()
+        assert after["unanswered_audits"] > 0
+        assert after["balance"] < before["balance"]
+        assert rig.autopilot.account.controller.account.pending == pytest.approx(0)
+        assert after["cloud_calls"] == len(rig.cloud.requests)
+
+
+async def test_a_batch_with_an_input_that_cannot_be_sent_books_nothing(tmp_path):
+    async with autopiloted(tmp_path) as rig:
+        await rig.send(400)
+        before = await rig.account()
+        with pytest.raises(RequestError, match="cannot be sent as JSON"):
+            await rig.decide([rig.request()] * 9 + [rig.request(confidence=0.1, input=object())])
+        assert await rig.account() == before
+
+
+async def test_rulings_that_come_after_a_change_of_model_are_still_booked(tmp_path):
+    ruled = threading.Event()
+
+    async def judge(call, writer):
+        await waits_for(ruled)(call, writer)
+        await says("same")(call, writer)
+
+    with ChatMock(judge) as mock:
+        llm = {"model": "judge", "url": mock.base_url, "deadline": "60s"}
+        sections = {"edge": {"task": "text"}, "cloud": PLUGIN, "judge": {"kind": "llm", "llm": llm}}
+        async with autopiloted(tmp_path, **sections) as rig:
+            await rig.send(400)
+            await rig.send(30, "a cat")
+            account = rig.autopilot.account.controller.account
+            assert account.pending > 1
+            sections |= {"edge": {"task": "text", "version": "2"}, "autopilot": {"budget": BUDGET}}
+            await rig.service.cascade().switch_to(load(validate_file(sections, tmp_path).choose()))
+            ruled.set()
+            await until(lambda: account.pending < 1e-9)
+            assert account.balance > 20
 
 
 @pytest.mark.parametrize("trouble", ["down", "over its cap"])

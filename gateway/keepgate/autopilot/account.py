@@ -12,7 +12,7 @@ import msgspec
 
 from keepgate.core import clock
 from keepgate.core.decision import Scope
-from keepgate.ledger.protocol import StateStore
+from keepgate.ledger.protocol import Ledger
 from keepgate.ledger.state_store import StateCell
 from keepgate_calibrators.audit_controller import AuditController
 from keepgate_calibrators.error_account import AccountState, ErrorAccount, replica_share
@@ -33,18 +33,22 @@ class _Slot(msgspec.Struct, frozen=True):
     repeats: int = 0
 
 
+def _without_balance(slot: _Slot) -> _Slot:
+    return msgspec.structs.replace(slot, account=ErrorAccount(slot.account).checkpoint())
+
+
 class StoredAccount:
     """Use it from the event loop. Until `sync` has succeeded, it has no controller."""
 
-    def __init__(self, ledger: StateStore, scope: Scope, budget: float, replicas: bool) -> None:
+    def __init__(self, ledger: Ledger, scope: Scope, budget: float, replicas: bool) -> None:
         """`replicas`: other gateways may share the ledger, so δ is split among them."""
         self.budget = budget
         self.controller: AuditController | None = None
         self.repeats = 0
         """Cloud calls that asked a question again, and so belong to no decision."""
-        self._ledger, self._replicas = ledger, replicas
+        self._ledger, self._scope, self._replicas = ledger, scope, replicas
         # A changed budget is a new promise, with an account of its own.
-        self._names = [Scope("", each).state_name(f"autopilot/{budget}") for each in scope.cascades]
+        self._name = f"autopilot/{budget}"
         self._owner = secrets.token_hex(8)
         self._others: list[_Slot] = []
         self._saved_at, self._saved_requests = 0.0, 0
@@ -57,7 +61,8 @@ class StoredAccount:
         `requests` is the ledger's count. Those that no stored account knows of, as after a crash,
         count as if they had spent their whole budget.
         """
-        accounts = [ErrorAccount(slot.account) for slot in self._others]
+        # A gateway may have taken a stopped one's balance since these were read.
+        accounts = [ErrorAccount(_without_balance(slot).account) for slot in self._others]
         if self.controller is not None:
             accounts.append(self.controller.account)
         known = sum(each.requests for each in accounts)
@@ -112,16 +117,32 @@ class StoredAccount:
             self.controller = None
 
     def _load(self) -> tuple[StateCell[list[_Slot]], list[_Slot]]:
-        cells = [StateCell(self._ledger, name, list[_Slot]) for name in self._names]
-        # A cascade with no account yet goes on from the one under its former name.
-        return cells[0], next((found for cell in cells if (found := cell.load_or_discard())), [])
+        cell = StateCell(self._ledger, self._scope.state_name(self._name), list[_Slot])
+        return cell, cell.load_or_discard() or self._former_slots()
+
+    def _former_slots(self) -> list[_Slot]:
+        """Those under the cascade's former name, if its model served there.
+
+        The balance stays behind, since that name may serve again.
+        """
+        if self._scope.inherits is None:
+            return []
+        former = Scope(self._scope.edge_version, self._scope.inherits)
+        slots = StateCell(
+            self._ledger, former.state_name(self._name), list[_Slot]
+        ).load_or_discard()
+        if not slots or self._ledger.first_sequence(former, 0.0) is None:
+            return []
+        return list(map(_without_balance, slots))
 
     def _claim(self) -> _Slot:
         """Blocks. Returns the slot as it was, and leaves a checkpoint of it in the ledger."""
         while True:
             cell, slots = self._load()
             now = clock.now()
-            index = next((n for n, s in enumerate(slots) if self._is_free(s, now)), len(slots))
+            free = [n for n, slot in enumerate(slots) if self._is_free(slot, now)]
+            # An earlier claim may have been stored though it failed. Two slots would be copies.
+            index = min(free, key=lambda n: slots[n].owner != self._owner, default=len(slots))
             if index == len(slots):
                 share = replica_share(index) if self._replicas or index else 1.0
                 slots.append(_Slot("", now, ErrorAccount.new(self.budget, share).close()))

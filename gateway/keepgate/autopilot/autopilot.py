@@ -9,7 +9,9 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -65,10 +67,9 @@ class Autopilot:
         self.random = Random()
         self._repeating: set[asyncio.Task[None]] = set()
         self._repeats = 0
-        self._awaiting_judge: OrderedDict[str, tuple[float, CloudCall, Decision, CloudRequest]]
-        self._awaiting_judge = OrderedDict()
-        if previous and (previous.account, previous.learning) == (account, learning):
-            self._awaiting_judge = previous._awaiting_judge
+        self._awaiting_judge: OrderedDict[str, tuple[float, Decision, Callable[[Decision], None]]]
+        """Each is booked by the autopilot that drew it, also after a reload."""
+        self._awaiting_judge = previous._awaiting_judge if previous else OrderedDict()
 
     @property
     def outlook(self) -> Outlook | None:
@@ -139,14 +140,16 @@ class Autopilot:
         if decision.cached:
             return
         if decision.audit_request is None:
-            self._book(call, decision, question)
+            self._book(call, question, decision)
             self._test_cloud(call, question, link)
             return
-        self._awaiting_judge[decision.id] = time.monotonic(), call, decision, question
+        book = partial(self._book, call, question)
+        self._awaiting_judge[decision.id] = time.monotonic(), decision, book
         if len(self._awaiting_judge) > MAX_AWAITING_JUDGE:
-            self._book(*self._awaiting_judge.popitem(last=False)[1][1:])
+            _, (_, oldest, book_oldest) = self._awaiting_judge.popitem(last=False)
+            book_oldest(oldest)
 
-    def _book(self, call: CloudCall, decision: Decision, question: CloudRequest) -> None:
+    def _book(self, call: CloudCall, question: CloudRequest, decision: Decision) -> None:
         agrees = decision.agreement is not None and decision.agreement.grade.correct
         if call.account is not None:
             call.account.settle(call.debits, agrees)
@@ -174,13 +177,13 @@ class Autopilot:
         for id, found in zip(waiting, stored, strict=True):
             if (entry := self._awaiting_judge.get(id)) is None:
                 continue
-            since, call, decision, question = entry
+            since, decision, book = entry
             if found is not None and found.agreement and found.agreement.judge == MODEL:
                 decision = found
             elif time.monotonic() - since < JUDGE_SECONDS:
                 continue
             del self._awaiting_judge[id]
-            self._book(call, decision, question)
+            book(decision)
 
     def _test_cloud(self, call: CloudCall, question: CloudRequest, link: CloudLink) -> None:
         """Where little can be kept, asks a few questions twice, to see if the cloud is at fault."""

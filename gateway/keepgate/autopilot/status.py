@@ -129,6 +129,12 @@ def _verdict(stats: dict[str, Any]) -> Verdict:
         headline = "Unknown: the figures are not current"
         return Verdict("unknown", headline, "The ledger is being read.", next_step=WAIT)
     doubts = list(_outside_the_promise(own))
+    if (audit := stats["audit"])["unanswered"]:
+        doubts.append(
+            f"{audit['unanswered']:,} audits in this window got no answer. The bound counts them "
+            "as differences, but kept error and ECE against the cloud leave them out. If all "
+            f"differ, that kept error could be {upper_percent(audit['kept_error_high'])}."
+        )
     if own["differing_bound"] is None:
         detail = "Figures appear with the first request that the cloud answers."
         return Verdict(

@@ -47,6 +47,7 @@ _FINGERPRINT_MASK = 0xFFFF
 """So few bits that a fingerprint cannot identify its input."""
 _MAY_FALL_BACK = ("uncertain", "confident")
 """A confident answer waits for the cloud only when autopilot audits it."""
+_SENDABLE = (msgspec.Raw, bytes, np.ndarray)
 
 _Fetched = tuple[CloudAnswer, bool, str | None]
 """An answer, whether it came from the cache, and the decision that put it there."""
@@ -181,6 +182,8 @@ class RequestPath:
         )
         autopilot = setup.autopilot
         can_ask = autopilot is not None and self._link.can_ask()
+        if autopilot is not None:
+            _check_sendable(requests)
         for request, row in zip(requests, rows, strict=True):
             decision = self._new_decision(setup, request, row)
             if row.reason <= Reason.LOW_CONFIDENCE and (veto := coverage.veto(decision)):
@@ -225,9 +228,12 @@ class RequestPath:
             escalations.sort(key=lambda each: each[0].reason in _MAY_FALL_BACK)
             await asyncio.gather(*(self._escalate(setup, *each) for each in escalations))
         finally:
-            for decision, _, _ in escalations:
+            for decision, question, call in escalations:
                 if decision.outcome == "kept":
                     decision.outcome, decision.cloud_failure = "abstained", "cancelled"
+                # Its task was cancelled before it began.
+                if setup.autopilot is not None and call is not None and not decision.cloud_drawn:
+                    setup.autopilot.settle(call, decision, question, self._link)
 
     def _new_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
         now, edge = clock.now(), setup.edge
@@ -328,6 +334,13 @@ class RequestPath:
             decision.outcome, decision.cloud_failure = "abstained", "cloud_cut_off"
         elif relay is not None and relay.transparent:
             decision.outcome = "abstained"
+
+
+def _check_sendable(requests: Sequence[PredictRequest]) -> None:
+    """Raises RequestError before any toss, so that a refused batch neither earns nor is debited."""
+    for request in requests:
+        if not (request.local_only or isinstance(request.input, _SENDABLE)):
+            to_json(request.input)
 
 
 def _cloud_request(

@@ -57,7 +57,8 @@ class AutopilotCounts(msgspec.Struct):
             self.requests += outcome == "escalated"
             self.fallbacks += outcome == "fallback"
             self.abstained += outcome == "abstained"
-            self.cloud_calls += not decision.cached and decision.cloud_failure not in NOT_ASKED
+            asked = decision.cloud_drawn and decision.cloud_failure not in NOT_ASKED
+            self.cloud_calls += asked and not decision.cached
             if decision.cloud_chance < 1:
                 self.audits += 1
                 self.unanswered_audits += outcome != "escalated"
