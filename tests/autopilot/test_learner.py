@@ -54,13 +54,23 @@ def test_it_calibrates_from_the_answers_that_were_asked():
     assert run.fit.outlook.differing == pytest.approx(run.differs.mean(), abs=0.03)
 
 
-@pytest.mark.parametrize(("model_errs", "head_serves"), [(0.3, True), (0.0, False)])
+@pytest.mark.parametrize(("model_errs", "head_serves"), [(0.3, True), (0.04, False)])
 def test_a_head_serves_only_if_it_beats_the_model(model_errs, head_serves):
     cloud, features = clusters(700)
     own = np.where(np.random.default_rng(1).random(700) < model_errs, -1, cloud)
     fit = replay(Traffic(cloud, own, np.full(700, 0.9), features), 0.05, 0).fit
     assert fit.latest_head is not None
     assert (fit.head is not None) == head_serves
+
+
+def test_no_head_is_trained_until_the_model_needs_one():
+    cloud, features = clusters(2500, spread=0.2)
+    own, confidence = cloud.copy(), np.full(len(cloud), 0.9)
+    steady = replay(Traffic(cloud, own, confidence, features), 0.05, 0)
+    assert steady.fit.latest_head is None and steady.kept[-500:].mean() > 0.8
+    cloud[1500:] = (cloud[1500:] + 1) % 10
+    changed = replay(Traffic(cloud, own, confidence, features), 0.05, 0)
+    assert changed.fit.head is not None and changed.differing_share.max() <= 0.05
 
 
 @pytest.mark.slow

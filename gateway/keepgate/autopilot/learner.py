@@ -38,6 +38,8 @@ _QUICK_ROWS = 3000
 """Up to this many rows, training is quick, and so more frequent."""
 _MIN_NEW_SHARE = 0.04
 """Of the rows. This bounds the training time for each answer, however often things change."""
+_SUFFICIENT = 0.25
+"""No head is trained while the model differs from the cloud on under this share of the budget."""
 _DRAFT_GROWTH = 3
 """Its hyperparameters are chosen again when the answers have grown so, or all rows are new."""
 _DRAFT_ROWS = 1000
@@ -150,7 +152,7 @@ class Refit(msgspec.Struct, frozen=True):
         fit = _forget_changed_classes(fit, new)
         if _head_has_drifted(fit):
             fit = changed(fit, changed_at=fit.answers, drafted_at=0)
-        if _training_is_due(fit):
+        if _training_is_due(fit) and not _model_suffices(fit, self.budget):
             fit = self._train(fit)
         return self._calibrate(fit)
 
@@ -212,6 +214,13 @@ def _training_is_due(fit: Fit) -> bool:
     growth = _QUICK_GROWTH if len(fit.rows) <= _QUICK_ROWS else _GROWTH
     interval = max(growth * (fit.trained_at - fit.changed_at), _MIN_NEW_SHARE * len(fit.rows))
     return fit.answers - fit.trained_at >= min(interval, MAX_ANSWERS)
+
+
+def _model_suffices(fit: Fit, budget: float) -> bool:
+    """Whether the model's own answers differ so rarely that a head could keep no more."""
+    rows = fit.rows[-_RECENT:]
+    differs = np.average(~_model_answers(rows)[1], weights=_weights(rows) * _recency(rows))
+    return bool(differs < _SUFFICIENT * budget)
 
 
 def _can_train_on(answer: Answer) -> bool:
