@@ -20,6 +20,7 @@ from keepgate_calibrators import ece
 from keepgate_loadtest.studies.autopilot import peer
 from keepgate_loadtest.studies.autopilot.curves import Panel, plot
 from keepgate_loadtest.studies.autopilot.replay import Outcomes, Traffic, replay
+from keepgate_loadtest.studies.autopilot.served import serve
 from keepgate_loadtest.studies.learning.real_data import embed_once, read_intents
 
 SWAP_AT = 6600
@@ -61,7 +62,7 @@ def run_peer(python: Path, traffic: Traffic, budget: float, seed: int, result: P
 
 
 def _print_row(name: str, runs: Sequence[Outcomes]) -> None:
-    avoided = [run.kept.mean() for run in runs]
+    avoided = [run.calls_avoided for run in runs]
     half = [run.half_local_after for run in runs]
     cells = (
         name,
@@ -91,7 +92,7 @@ def intents(args: argparse.Namespace) -> None:
         runs: dict[str, list[Outcomes]] = {}
         for seed in range(min(args.runs, _SWAP_RUNS) if swap else args.runs):
             stream = shuffled(traffic, seed, swap)
-            runs.setdefault("keepgate", []).append(replay(stream, budget, seed))
+            runs.setdefault("keepgate", []).append(serve(stream, budget, seed))
             if args.peer:
                 result = args.out / f"jevstiller-{budget}-{swap}-{seed}.npz"
                 found = run_peer(args.peer, stream, budget, seed, result)
@@ -113,7 +114,7 @@ def imagenet(args: argparse.Namespace) -> None:
     print(_HEADER)
     errors = []
     for budget in (0.02, 0.05):
-        runs = [replay(shuffled(traffic, seed), budget, seed) for seed in range(args.runs)]
+        runs = [serve(shuffled(traffic, seed), budget, seed) for seed in range(args.runs)]
         _print_row(f"ImageNet, {budget:.0%}", runs)
         errors += [ece(run.confidence[1000:], ~run.differs[1000:]) for run in runs]
     raw = ece(confidence, prediction == cloud)

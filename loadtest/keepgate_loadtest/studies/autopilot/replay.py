@@ -1,4 +1,4 @@
-"""Runs a recorded stream through the account, the controller and the learner that serve."""
+"""Runs a recorded stream through the account, controller and learner alone, which is quick."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -33,6 +33,10 @@ class Outcomes:
     kept: Bools
     differs: Bools
     """Whether the edge's answer differs from the cloud's. Only kept ones count."""
+
+    @property
+    def calls_avoided(self) -> float:
+        return float(self.kept.mean())
 
     @property
     def differing_share(self) -> Floats:
