@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Mapping
 from contextlib import ExitStack
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +102,12 @@ class BenchmarkServers:
         bodies = [to_json({"input": pixels}) for pixels in inputs]
         return Load(f"{url}/v1/predict", bodies, connections, JSON)
 
-    def agreed(self, url: str, connections: int) -> Load:
-        bodies = [to_json({"input": pixels}) for pixels in self.agreeing]
+    def agreed(self, url: str, connections: int, few_escalated: bool = False) -> Load:
+        inputs = list(islice(cycle(self.agreeing), 100))
+        if few_escalated:
+            count = round(len(inputs) * (1 - _WARM_SHARE))
+            inputs[: -1 : len(inputs) // count] = self.escalated[:count]
+        bodies = [to_json({"input": pixels}) for pixels in inputs]
         return Load(f"{url}/v1/predict", bodies, connections, JSON)
 
     def warm_up_autopilot(self, load: Load) -> None:

@@ -40,6 +40,7 @@ CASES = {
     "healthy": ("kept answers, cloud healthy", GATEWAYS),
     "hung": ("kept answers, cloud hung", GATEWAYS),
     "autopilot": ("answers that the cloud agrees with", (KEEPGATE, AUTOPILOT)),
+    "few": ("the same, with 3% escalated", (KEEPGATE,)),
 }
 CLOUD_CASES = ("quarter", "healthy", "hung")
 
@@ -68,6 +69,7 @@ def _comparisons() -> Iterator[tuple[Trial, str, Trial, float | None]]:
             yield ours, figure, (MLSERVER, case), None
     for case in CASES:
         yield (KEEPGATE, case), "throughput", (BASELINE, case), 1.0
+    yield (AUTOPILOT, "autopilot"), "throughput", (KEEPGATE, "few"), None
     yield (KEEPGATE, "lone"), "p99", (BASELINE, "lone"), None
 
 
@@ -85,9 +87,9 @@ def _load(bench: BenchmarkServers, server: str, case: str) -> Load:
         return bench.spread(url, connections)
     if server in MLSERVERS or case == "oip":
         return bench.oip(url, connections)
-    if case == "autopilot":
+    if case in ("autopilot", "few"):
         # So many that callers who wait for an audit do not leave the gateway idle.
-        return bench.agreed(url, 256)
+        return bench.agreed(url, 256, few_escalated=case == "few")
     if case == "binary":
         return bench.binary(url, connections)
     return bench.native(url, 256, True) if case == "quarter" else bench.native(url, connections)
