@@ -8,6 +8,7 @@ from PIL import Image
 
 from keepgate import Cascade
 from keepgate.config.load import load_config
+from keepgate.core.errors import RequestError
 from keepgate.offline.probe.formats import likely_paths
 from support.chat import ChatMock, local_server
 from support.clouds import reply, usual_kind
@@ -102,6 +103,11 @@ def test_init_writes_an_autopilot_config_that_serves(cloud, behaviour, keys):
         ({"predictions": [[0.1, 0.8, 0.1]]}, "predictions[0]"),
         ("dog", "@"),
         ({"status": "queued", "job": "a1"}, None),
+        ([{"name": "cat", "value": 0.1}, {"name": "dog", "value": 0.9}], "max_by(@, &value).name"),
+        ([{"label": "cat", "distance": 4.1}, {"label": "dog", "distance": 0.2}], None),
+        ({"predictions": [1, 2, 0]}, None),
+        ({"second_label": "cat", "label": "dog"}, None),
+        ({"label": "dog", "all": [{"n": "cat", "prob": 0.1}, {"n": "dog", "prob": 0.9}]}, "label"),
     ],
 )
 def test_the_path_is_suggested(body, path):
@@ -137,6 +143,61 @@ def test_classes_that_do_not_match_are_named_with_their_remedy(cloud, model, nam
     assert remedy in succeed("check", "--cloud").out.partition("warning")[2]
 
 
+@pytest.mark.parametrize(
+    ("answer", "labels"),
+    [
+        (lambda at: {"scores": np.eye(3)[2 - at].tolist()}, None),
+        (lambda at: {"id": 2 - at}, PETS),
+        (lambda at: {"label": "ABC"[at]}, {"A": "dog", "B": "cat"}),
+    ],
+)
+def test_the_suggested_table_gives_the_right_classes(cloud, answer, labels):
+    cloud.behave(endpoint(answer))
+    form = {"prediction": next(iter(answer(0))), "labels": labels}
+    config = {
+        "edge": {"model": "model.onnx", "scores": "logits", "labels": PETS},
+        "cloud": {"url": cloud.url, "json": form},
+        "autopilot": {"budget": 0.05},
+    }
+    write_config("keepgate.yaml", json.dumps(config))
+    form["labels"] = json.loads(succeed("check", "--cloud").out.partition("json.labels to ")[2])
+    write_config("keepgate.yaml", json.dumps(config))
+    assert "on 12 of 12" in succeed("check", "--cloud").out
+
+
+def test_two_places_for_the_answer_are_named_and_neither_is_served(cloud):
+    answer = {"default_class": "cat", "predicted_class": "dog"}
+    cloud.behave(endpoint(lambda at: answer, lambda body: body["instances"][0]))
+    said = succeed("init", *NAMED, "--cloud", cloud.url, "--target", "0.05").out
+    assert "could be default_class or predicted_class" in said
+    assert load_config("keepgate.yaml").cloud.json_format.request == {"instances": ["$input"]}
+    assert served() == ("abstained", None)
+    assert "could be default_class or predicted_class" in keepgate("check", "--cloud").err
+
+
+def test_a_guessed_path_whose_answer_never_changes_is_doubted(cloud):
+    cloud.behave(endpoint(lambda at: {"result": 0, "data": {"y": at}}))
+    assert "'0' to every made-up input" in succeed("init", *MODEL, "--cloud", cloud.url).out
+
+
+@pytest.mark.parametrize(
+    ("answer", "path"),
+    [
+        (lambda at: {"prediction": 0.1 + 0.8 * at}, "prediction"),
+        (lambda at: {"probability": 0.1 + 0.8 * at}, "probability"),
+        (lambda at: {"predictions": [[float(at)]]}, "predictions[0][0]"),
+    ],
+)
+def test_a_lone_probability_is_not_taken_for_a_class(cloud, answer, path):
+    linear_model("two.onnx", np.eye(3)[:, :2])
+    cloud.behave(endpoint(lambda at: answer(at == 1)))
+    flags = ("--scores", "logits", "--labels", "ham,spam", "--cloud", cloud.url)
+    warning = succeed("init", "two.onnx", *flags).out.partition("Warning")[2]
+    assert (
+        f"""'{path} > `0.5`' and cloud.json.labels to {{false: "ham", true: "spam"}}""" in warning
+    )
+
+
 def test_a_strange_name_among_the_scores_is_named_from_one_reply(cloud):
     cloud.behave(reply({"scores": {"cat": 0.9, "dog": 0.1, "owl": 0.0}}))
     said = succeed("init", *NAMED, "--cloud", cloud.url, "--input", "[9, 0, 0]").out
@@ -169,6 +230,16 @@ def test_a_photo_finds_an_upload_form_and_a_model_that_cannot_read_it_is_named(c
     said = succeed("init", *NAMED, "--cloud", cloud.url, "--input", "@photo.png").out
     assert load_config("keepgate.yaml").cloud.json_format.request == {"picture": "$file"}
     assert "edge.image" in said.partition("Warning")[2]
+
+
+def test_a_plain_folder_of_photos_is_tried_and_the_missing_preprocessing_is_named(cloud, tmp_path):
+    cloud.behave(reply({"prediction": "dog"}))
+    (tmp_path / "photos").mkdir()
+    Image.new("L", (8, 8)).save("photos/one.png")
+    flags = ("--cloud", cloud.url, "--target", "0.05", "--examples", "photos")
+    assert "edge.image" in succeed("init", *NAMED, *flags).out.partition("Warning")[2]
+    with Cascade("keepgate.yaml") as cascade, pytest.raises(RequestError, match=r"set edge\.image"):
+        cascade.predict(json.loads(cloud.calls[0].body)["input"])
 
 
 def test_a_cloud_that_is_down_is_named_and_the_config_is_written(cloud):

@@ -145,13 +145,17 @@ def _try_cloud(loaded: LoadedConfig, args: argparse.Namespace) -> None:
     trip = round_trip.ask_once(config.cloud, edge.kind, inputs.values[0])
     print("", *round_trip.lines(trip.shown()), sep="\n", flush=True)
     if trip.failure is not None:
-        remedy = "check the cloud section, or send a real example with --input"
-        if found := round_trip.find_format(trip, edge.kind):
-            keys, shown = flow_yaml(round_trip.json_keys(found.settings)), found.shown()
+        found = round_trip.find_format(trip, edge.kind)
+        keys, shown = flow_yaml(round_trip.json_keys(found.settings)), found.shown()
+        if found.failure is None:
             remedy = (
                 f"it answers {shown['prediction']:.200} with this in the cloud section:\n"
                 f"  json: {keys}"
             )
+        else:
+            remedy = round_trip.remedy(found, edge.kind)
+            if found is not trip:
+                remedy = f"with `json: {keys}` it replies {shown.get('reply')}; {remedy}"
         raise ConfigError(f"the cloud gave no usable answer ({trip.failure}); {remedy}")
     compared = round_trip.compare(trip, edge, inputs)
     warning = {"warning": compared.mismatch.problem} if compared.mismatch else {}

@@ -151,13 +151,15 @@ def try_cloud(section: dict[str, Any], config: Config, args: argparse.Namespace)
     except ConfigError as error:
         return CloudCheck(section, [], f"the cloud was not tried ({error})", given.values[0])
     found = round_trip.find_format(trip, edge.kind) if trip.failure else trip
-    keys = round_trip.json_keys(found.settings) if found else {}
-    if found is None or args.cloud_prediction not in (None, keys.get("prediction")):
-        problem = f"the cloud gave no usable answer ({trip.failure})"
-        if found is not None:
-            problem += f"; it does with `json: {flow_yaml(keys)}`"
-        elif trip.failure and trip.failure.reason in round_trip.WRONG_REQUEST:
-            problem += "; set cloud.json.request, or try a real example with --input"
+    keys = round_trip.json_keys(found.settings)
+    if found.failure:
+        remedy = round_trip.remedy(found, edge.kind)
+        problem = f"the cloud gave no usable answer ({found.failure}); {remedy}"
+        section = section | ({"json": keys} if keys else {})
+        return CloudCheck(section, round_trip.lines(found.shown()), problem, trip.example)
+    if args.cloud_prediction not in (None, keys.get("prediction")):
+        remedy = f"it does with `json: {flow_yaml(keys)}`"
+        problem = f"the cloud gave no usable answer ({trip.failure}); {remedy}"
         return CloudCheck(section, round_trip.lines(trip.shown()), problem, trip.example)
 
     compared = round_trip.compare(found, edge, given)

@@ -23,7 +23,7 @@ from keepgate_models import InputError, ModelOutput, ModelSettings
 from keepgate_models.batch_failures import TOO_LONG
 from keepgate_models.heads.model import INNER_OUTPUT
 from keepgate_models.loaded_model import LoadedModel
-from keepgate_models.photo_formats import photo_format
+from keepgate_models.photo_formats import format_in_base64, photo_format
 
 log = logging.getLogger(__name__)
 _fault_logs = Throttle()
@@ -59,7 +59,9 @@ class ModelBackend(BatchedBackend):
         except InputError as error:
             check_nesting(example)
             settings = self.settings
-            is_photo = isinstance(example, bytes) and photo_format(example)
+            is_photo = (isinstance(example, bytes) and photo_format(example)) or (
+                isinstance(example, str) and format_in_base64(example)
+            )
             if is_photo and settings.model and not (settings.image or settings.plugin):
                 raise RequestError(
                     "this is a photo, and the config does not say how one becomes the model's "

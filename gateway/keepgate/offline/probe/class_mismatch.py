@@ -46,8 +46,16 @@ def find_mismatch(
             f"the cloud seems to order its classes differently: it answers {shown}; "
             f"if that is so, {_remedy(settings, renamed)}"
         )
-    if len(pairs) >= _MIN_PAIRS and not made_up:
+    if len(pairs) >= _MIN_PAIRS:
         theirs, ours = ({*side} for side in zip(*pairs, strict=True))
+        if made_up:
+            # A good model may give all noise one class, so only a path of our own is doubted.
+            if len(theirs) == 1 < len(ours) and settings.json_format:
+                return Mismatch(
+                    f"the cloud answers {reprlib.repr(pairs[0][0])} to every made-up input; check "
+                    "that cloud.json.prediction is its answer, with --examples FILE"
+                )
+            return None
         if len(theirs) == 1 < len(ours):
             return Mismatch(
                 f"the cloud answers {reprlib.repr(pairs[0][0])} to every example; "
@@ -115,6 +123,12 @@ def _remedy(settings: CloudSettings, table: dict[str, Any]) -> str:
         return "list its classes in cloud.oip.labels, by the edge's names"
     if settings.kind != "json":
         return "make the cloud use the same names"
+    # The table is of names as `labels` gives them now, and is to replace it.
+    labels = (settings.json_format and settings.json_format.labels) or {}
+    now = labels.items() if isinstance(labels, dict) else enumerate(labels)
+    mapped = {class_name(theirs): table.get(class_name(ours), ours) for theirs, ours in now}
+    given = set(map(class_name, labels.values() if isinstance(labels, dict) else labels))
+    table = mapped | {name: ours for name, ours in table.items() if name not in given}
     shown = [f"{to_json(k).decode()}: {to_json(v).decode()}" for k, v in table.items()]
     rest = ", ..." * (len(shown) > _MAX_SHOWN)
     return f"set cloud.json.labels to {{{', '.join(shown[:_MAX_SHOWN])}{rest}}}"

@@ -1,12 +1,16 @@
 """Guesses at an endpoint's format: the usual request templates, and the paths in its reply."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from jmespath.exceptions import JMESPathError
+
 from keepgate.cloud.backends.json_api import class_scores, is_number
+from keepgate.cloud.json_template import compile_path
 from keepgate.core.class_names import class_name
 from keepgate.core.errors import KeepgateError
 from keepgate.kinds.base import AnswerKind
@@ -54,13 +58,39 @@ class _Guess(NamedTuple):
 
 
 def likely_paths(reply: Any, kind: AnswerKind, example: Any) -> list[dict[str, str]]:
-    """Values for `prediction` and `confidence`, the likeliest first."""
-    guesses = sorted(_Search(kind, example).within(reply, "", "", 0), key=lambda g: -g.rank)
+    """Values for `prediction` and `confidence`, the likeliest first. None if that is in doubt."""
+    search = _Search(kind, example)
     return [
         {"prediction": prediction} | ({"confidence": confidence} if confidence else {})
-        for rank, prediction, confidence in guesses
-        if rank > 0
+        for _, prediction, confidence in ([] if search.rivals(reply) else search.guesses(reply))
     ]
+
+
+def path_advice(reply: Any, kind: AnswerKind, example: Any) -> str:
+    """What to write for a reply whose answer could not be read or guessed."""
+    advice = "set cloud.json.prediction to the path of its answer"
+    if rivals := _Search(kind, example).rivals(reply):
+        return f"{advice}, which could be {' or '.join(rivals[:4])}"
+    fractions = list(_fractions(reply, "", 0))
+    if len(fractions) == 1 and len(classes := kind.classes or ()) == 2:
+        no, yes = map(json.dumps, classes)
+        return (
+            f"if {fractions[0]} is the chance of {yes}, set cloud.json.prediction to "
+            f"'{fractions[0]} > `0.5`' and cloud.json.labels to {{false: {no}, true: {yes}}}"
+        )
+    return f"{advice}, such as predictions[0].label"
+
+
+def _fractions(value: Any, path: str, depth: int) -> Iterator[str]:
+    if isinstance(value, float) and 0 <= value <= 1:
+        yield path or "@"
+    elif isinstance(value, list) and depth < _MAX_DEPTH:
+        for at, each in enumerate(value[:2]):
+            yield from _fractions(each, f"{path}[{at}]", depth + 1)
+    elif isinstance(value, dict) and depth < _MAX_DEPTH:
+        for key, each in value.items():
+            if not _OTHER_KEY.search(key):
+                yield from _fractions(each, _child(path, key), depth + 1)
 
 
 def _child(path: str, key: str) -> str:
@@ -72,11 +102,41 @@ def _score_key(fields: dict[str, Any]) -> str | None:
     return next((k for k, v in fields.items() if _SCORE_KEY.search(k) and is_number(v)), None)
 
 
+def _share_key(items: list[Any]) -> str | None:
+    """The field whose values sum to 1, whatever it is called."""
+    for key in items[0]:
+        shares = [each[key] for each in items if isinstance(each, dict) and key in each]
+        if all(isinstance(share, float) for share in shares) and abs(math.fsum(shares) - 1) < 0.01:
+            return str(key)
+    return None
+
+
 class _Search:
     def __init__(self, kind: AnswerKind, example: Any) -> None:
         self._kind, self._example = kind, example
         self._one_class = kind.chosen_by_scores and not kind.expects_calls
         self._classes = {class_name(each).casefold() for each in kind.classes or kind.known_names}
+
+    def guesses(self, reply: Any) -> list[_Guess]:
+        found = (guess for guess in self.within(reply, "", "", 0) if guess.rank > 0)
+        return sorted(found, key=lambda guess: -guess.rank)
+
+    def rivals(self, reply: Any) -> list[str]:
+        """The likeliest path and those that could as well be meant, if they give other classes."""
+        found: list[tuple[_Guess, Any]] = []
+        for guess in self.guesses(reply) if self._one_class else ():
+            with suppress(JMESPathError, TypeError):
+                found.append((guess, compile_path(guess.prediction).search(reply)))
+        if not found or isinstance(found[0][1], dict | list):
+            return []
+        best, answer = found[0]
+        others = [
+            guess.prediction
+            for guess, value in found
+            if type(value) is type(answer) and value != answer
+            if guess.rank + 1 >= best.rank or class_name(value).casefold() in self._classes
+        ]
+        return others and [best.prediction, *others]
 
     def within(self, value: Any, path: str, key: str, depth: int) -> Iterator[_Guess]:
         """`key` is the nearest key above the value."""
@@ -108,6 +168,10 @@ class _Search:
     def _in_list(self, items: list[Any], path: str, key: str, depth: int) -> Iterator[_Guess]:
         """A batch of one, or a class with its score in each item."""
         score = _score_key(items[0]) if len(items) > 1 else None
+        several_classes = len(items) > 1 and self._one_class
+        if several_classes and (score := score or _share_key(items)) is None:
+            # The first need not be the best.
+            return
         if score is None:
             yield from self.within(items[0], f"{path}[0]", key, depth + 1)
         elif self._one_class:
@@ -127,7 +191,8 @@ class _Search:
         return (names[0], scores) if names else None
 
     def _rank(self, value: Any, key: str) -> int:
-        if isinstance(value, float) and not value.is_integer():
+        # Of two classes, 0.0 or 1.0 may be a probability that happens to be whole.
+        if isinstance(value, float) and (not value.is_integer() or len(self._classes) == 2):
             return -9
         name = class_name(value).casefold()
         # Any small number is a class's id, so only a name says much.
@@ -148,6 +213,9 @@ class _Search:
         if isinstance(value, dict):
             # Otherwise {"label": 3, "score": 0.9} would be two classes.
             return int(hinted and not any(map(_SCORE_KEY.search, value)) and _all_real(value))
+        if all(isinstance(each, int) for each in value) and not _SCORE_KEY.search(key):
+            # These may be the ids of classes, the best first.
+            return 0
         return hinted + (len(scores) == len(self._classes))
 
     def _reads(self, value: Any) -> bool:

@@ -49,7 +49,7 @@ def from_file(path: Path, settings: ModelSettings, edge: Edge) -> Inputs:
     """A random sample of a file that `score` could read. It needs no labels."""
     if edge.model is None:
         raise RequestError("--examples needs an edge model's file; give one example with --input")
-    examples = read_examples(path, {}, settings, edge.model, edge.kind, new_classes=True)
+    examples = read_examples(path, {}, settings, edge.model, edge.kind, inputs_only=True)
     rows = np.random.default_rng(0).permutation(len(examples.table))[:MAX_EXAMPLES]
     values = [msgspec.json.decode(to_json(examples.input(row))) for row in rows.tolist()]
     return Inputs(values, made_up=False)

@@ -14,9 +14,10 @@ from typing import Any
 
 from keepgate.cascade.edge import Edge
 from keepgate.cloud.backend_settings import JsonSettings
-from keepgate.cloud.backends.json_api import ReplyReader
+from keepgate.cloud.backends.json_api import ReplyReader, is_number
 from keepgate.cloud.backends.load import CheckedBackend, open_backend
 from keepgate.cloud.endpoint import parse_json
+from keepgate.cloud.json_template import compile_path
 from keepgate.cloud.photos import require_decoder, scaled_down
 from keepgate.cloud.protocol import CloudAnswer, CloudFailure, CloudRequest
 from keepgate.cloud.settings import CloudSettings
@@ -24,12 +25,12 @@ from keepgate.core.class_names import class_name
 from keepgate.core.parsing import to_json
 from keepgate.kinds.base import AnswerKind
 from keepgate.offline.probe.class_mismatch import Mismatch, find_mismatch
-from keepgate.offline.probe.formats import likely_paths, usual_requests
+from keepgate.offline.probe.formats import likely_paths, path_advice, usual_requests
 from keepgate.offline.probe.inputs import Inputs, edge_answer, edge_refusal, random_inputs
 
 _MAX_REPLY_SHOWN = 600
 _AT_ONCE = 4
-WRONG_REQUEST = ("cloud_rejected", "cloud_error")
+_WRONG_REQUEST = ("cloud_rejected", "cloud_error")
 _WRONG_PATH = ("cloud_bad_reply", "cloud_no_prediction", "cloud_bad_prediction")
 
 
@@ -120,8 +121,11 @@ def json_keys(settings: CloudSettings) -> dict[str, Any]:
     return settings.json_format.model_dump(exclude_unset=True) if settings.json_format else {}
 
 
-def find_format(failed: RoundTrip, kind: AnswerKind) -> RoundTrip | None:
-    """A round trip that works, with another `cloud.json`. A template that is set is kept."""
+def find_format(failed: RoundTrip, kind: AnswerKind) -> RoundTrip:
+    """A round trip that works, with another `cloud.json`, or else the one that got furthest.
+
+    A template that is set is kept.
+    """
 
     def with_right_path(trip: RoundTrip) -> RoundTrip | None:
         if trip.failure is None:
@@ -133,17 +137,30 @@ def find_format(failed: RoundTrip, kind: AnswerKind) -> RoundTrip | None:
         return None
 
     settings, reason = failed.settings, failed.failure and failed.failure.reason
-    if settings.kind != "json" or reason not in (*WRONG_REQUEST, *_WRONG_PATH):
-        return None
+    if settings.kind != "json" or reason not in (*_WRONG_REQUEST, *_WRONG_PATH):
+        return failed
     if (found := with_right_path(failed)) or "request" in json_keys(settings):
-        return found
+        return found or failed
+    accepted = [failed] if reason in _WRONG_PATH else []
     for request in usual_requests(failed.example, _parsed(failed.reply)):
         trip = ask_once(with_json(settings, {"request": request}), kind, failed.example)
         if found := with_right_path(trip):
             return found
-        if trip.failure and trip.failure.reason not in (*WRONG_REQUEST, *_WRONG_PATH):
+        if trip.failure and trip.failure.reason in _WRONG_PATH:
+            accepted.append(trip)
+        elif trip.failure and trip.failure.reason not in _WRONG_REQUEST:
             break
-    return None
+    return accepted[0] if accepted else failed
+
+
+def remedy(failed: RoundTrip, kind: AnswerKind) -> str:
+    reason = failed.failure and failed.failure.reason
+    if failed.settings.kind == "json" and reason in _WRONG_PATH and _parsed(failed.reply):
+        return path_advice(_parsed(failed.reply), kind, failed.example)
+    if reason in _WRONG_REQUEST:
+        own = "set cloud.json.request, or " * (failed.settings.kind == "json")
+        return f"{own}try a real example with --input"
+    return "raise cloud.deadline" if reason == "cloud_timeout" else "check the cloud section"
 
 
 def _parsed(reply: str | None) -> Any:
@@ -181,10 +198,17 @@ def compare(first: RoundTrip, edge: Edge, inputs: Inputs) -> Comparison:
         found.shown["failed"] = f"on {len(failures)} of {len(trips)} inputs, as in {failures[0]}"
     if not inputs.made_up and (refusal := edge_refusal(edge, first.example)):
         found.mismatch = Mismatch(f"the edge model cannot take this input ({refusal})")
+    scores = [theirs for _, theirs in both if _is_score(theirs, kind)]
+    if found.mismatch is None and scores and settings.kind == "json":
+        advice = path_advice(_parsed(first.reply), kind, first.example)
+        found.mismatch = Mismatch(f"the cloud answers {scores[0]}, which is no class; {advice}")
     if found.mismatch or not edge.labels:
         return found
     given = [*(class_name(theirs) for _, theirs in both), *_scored_names(first, kind)]
     pairs = [(class_name(theirs), class_name(ours)) for ours, theirs in answered]
+    if kind.chosen_by_scores and _in_edge_order(first):
+        # A remedy must name these classes by position, as the cloud does.
+        settings = with_json(settings, {"labels": list(edge.labels)})
     found.mismatch = find_mismatch(edge.labels, given, pairs, settings, inputs.made_up)
     if found.mismatch is None and settings.kind != "openai" and (inputs.made_up or not others):
         found.shown["note"] = (
@@ -192,6 +216,19 @@ def compare(first: RoundTrip, edge: Edge, inputs: Inputs) -> Comparison:
             "`keepgate check --cloud --examples FILE` on real inputs; they need no labels"
         )
     return found
+
+
+def _is_score(value: Any, kind: AnswerKind) -> bool:
+    fraction = isinstance(value, float) and 0 < value < 1
+    return fraction and kind.chosen_by_scores and value not in (kind.classes or ())
+
+
+def _in_edge_order(trip: RoundTrip) -> bool:
+    """Whether the reply is read as scores with no names."""
+    if (form := trip.settings.json_format) is None or form.labels:
+        return False
+    value = compile_path(form.prediction).search(_parsed(trip.reply))
+    return isinstance(value, list) and all(map(is_number, value))
 
 
 def _scored_names(trip: RoundTrip, kind: AnswerKind) -> list[str]:

@@ -76,8 +76,9 @@ def _read_file(path: Path) -> Any:
         raise unreadable(path, error) from error
 
 
-def _from_folder(folder: Path) -> ExampleSet:
-    found = sorted(path.relative_to(folder) for path in folder.glob("*/**/*") if path.is_file())
+def _from_folder(folder: Path, inputs_only: bool) -> ExampleSet:
+    files = folder.glob("**/*" if inputs_only else "*/**/*")
+    found = sorted(path.relative_to(folder) for path in files if path.is_file())
     visible = [p for p in found if not any(part.startswith((".", "__")) for part in p.parts)]
     paths = [path for path in visible if path.suffix.lower() in _READERS]
     if not paths:
@@ -294,15 +295,21 @@ def read_examples(
     model: LoadedModel,
     kind: AnswerKind,
     new_classes: bool = False,
+    inputs_only: bool = False,
 ) -> ExampleSet:
-    """With `new_classes`, a label need not be one that the model can predict."""
+    """With `new_classes`, a label need not be one that the model can predict.
+
+    With `inputs_only`, labels are not read, and the model need not be able to take a photo.
+    """
     check_column_names(column_map, COLUMNS)
     if kind.annotates_photos and (found := read_annotated_photos(path, model.labels)):
         examples = _from_annotated(path, found)
     elif path.is_dir():
-        examples = _from_folder(path)
+        examples = _from_folder(path, inputs_only)
     else:
         examples = _from_file(path, column_map, settings, model, kind)
+    if inputs_only:
+        return examples
     if settings.image is None and settings.plugin is None:
         examples = replace(examples, input=partial(_refuse_image, examples.input))
     if "label" not in examples.table:
