@@ -24,6 +24,15 @@ def test_a_good_config_is_described_and_nothing_is_created(tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["keepgate.yaml"]
 
 
+def test_a_ledger_in_a_read_only_folder_is_named(tmp_path, capsys, monkeypatch):
+    check(tmp_path, POLICY)
+    assert "CANNOT write" not in capsys.readouterr().out
+    # Permission bits would not stop root.
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)
+    check(tmp_path, POLICY)
+    assert "CANNOT write; set ledger.url" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("section", "named"),
     [

@@ -1,8 +1,10 @@
 """Opens the ledger that the config names."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from keepgate.core.clock import now
 from keepgate.core.errors import ConfigError, Unavailable
@@ -47,7 +49,10 @@ def open_state_store(settings: LedgerSettings) -> Iterator[StateStore]:
 def check_ledger(settings: LedgerSettings) -> str:
     """Raises what would stop a gateway from connecting, and writes nothing."""
     if settings.sqlite_file is not None:
-        return f"SQLite, {settings.sqlite_file}"
+        file = Path(settings.sqlite_file)
+        if file.is_absolute() and file.parent.exists() and not os.access(file.parent, os.W_OK):
+            return f"SQLite, {file}, in a folder that this user CANNOT write; set ledger.url"
+        return f"SQLite, {file}"
     with closing(open_database(settings, "probe")) as database:
         try:
             database.read("SELECT 1")
