@@ -25,6 +25,7 @@ _BY_SOURCE = (
     ("last_label_time", "last_label_timestamp_seconds", "When the newest label arrived."),
     ("cloud_error", "cloud_error_ratio", "The cloud's own error, where true labels exist."),
 )
+_NOT_TRUTH = " With source=cloud this is by agreement with the cloud, which is not truth."
 _BY_SLICE = ("kept_error", "kept_error_low", "kept_error_high", "ece")
 _WITHIN_SOURCE = (
     ("outcomes", "response_rate", "label_response_ratio", "outcome", "Drawn labels that came."),
@@ -48,7 +49,10 @@ def figure_metrics(stats: dict[str, Any]) -> list[Metric]:
     sources = stats["sources"]
     metrics = [
         _gauge(
-            name, text, ["source"], [([s], each[key]) for s, each in sources.items() if key in each]
+            name,
+            text + _NOT_TRUTH * key.startswith(("ece", "kept_error", "served_error", "edge_error")),
+            ["source"],
+            [([s], each[key]) for s, each in sources.items() if key in each],
         )
         for key, name, text in _BY_SOURCE
     ]

@@ -260,12 +260,13 @@ def cascade_changes(
 ) -> Answer:
     alarms = stats["guard"]["alarms"]
     firing = [text for name, text in _FIRING.items() if alarms[name]["since"] is not None]
-    figures = stats["sources"]["cloud" if stats["autopilot"] else stats["guard"]["source"]]
+    source = "cloud" if stats["autopilot"] else stats["guard"]["source"]
+    figures, against = stats["sources"][source], " against the cloud" * (source == "cloud")
     calm = "Drift in confidence shows only once answers are checked."
     if figures["ece"] is not None:
         calm = (
-            f"Confidence is off by {figures['ece']:.1%} on average (calibration error); chance "
-            f"alone would give {figures['ece_noise_floor']:.1%}."
+            f"Confidence is off by {figures['ece']:.1%} on average (calibration error{against}); "
+            f"chance alone would give {figures['ece_noise_floor']:.1%}."
         )
     return changes_answer(events, problems, now, [*news, *firing], calm)
 

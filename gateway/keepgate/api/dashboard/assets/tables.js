@@ -18,7 +18,7 @@ function responses(figures) {
   return parts.join(", ") || "none picked";
 }
 
-function showSources({ sources, label_age, guard, warnings, feedback_apart }) {
+function showSources({ autopilot, sources, label_age, guard, warnings, feedback_apart }) {
   const { truth, cloud, estimate } = sources;
   const none = () => h("span.muted", "–");
   const named = (name, meaning) => [name, h("small", meaning)];
@@ -29,12 +29,13 @@ function showSources({ sources, label_age, guard, warnings, feedback_apart }) {
     label_age[source] != null && [" ", h("small.nowrap", `newest ${ago(label_age[source])}`)],
   ];
   const { complaints, undrawn } = feedback_apart;
+  const budget = autopilot ? "autopilot's budget is a share of all requests" : "the budget is about this";
   fill(
     "sources",
     table(
       ["", "By true labels", "Against the cloud (disagreement)", "What the model expects"],
       [
-        [named("Kept error", "of answers kept on the device; the budget is about this"), ...rates("kept_error", guard.limit)],
+        [named("Kept error", `of answers kept on the device; ${budget}`), ...rates("kept_error", guard.limit)],
         [named("Kept-and-fallback error", "the same, with those served because the cloud gave none"), ...rates("served_error")],
         [named("Overall error", "of every answer that callers got, the cloud's too"), rate(truth, "overall_error"), none(), none()],
         [named("Edge error", "if the device had answered everything"), ...rates("edge_error")],
