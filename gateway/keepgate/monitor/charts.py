@@ -16,7 +16,6 @@ from keepgate.monitor.totals import (
     BUCKETS,
     EVERY_SLICE,
     Blocks,
-    Floats,
     Level,
     SumColumn,
     TrafficColumn,
@@ -26,6 +25,7 @@ from keepgate.monitor.totals import (
 from keepgate.monitor.totals_update import HISTOGRAM_EDGES
 from keepgate_calibrators.intervals import noise_limit
 from keepgate_calibrators.metrics import width_edges
+from keepgate_calibrators.scores import Floats
 
 LATEST_LABELS = 100
 _HISTORY_TABLES = {"traffic"} | {

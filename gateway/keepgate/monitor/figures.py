@@ -23,13 +23,13 @@ from keepgate.monitor.totals import (
     Blocks,
     DrawColumn,
     ExcludedFeedback,
-    Floats,
     Level,
     PeakColumn,
     SumColumn,
     TrafficColumn,
 )
 from keepgate_calibrators.intervals import noise_floor
+from keepgate_calibrators.scores import Floats
 
 LABEL_SOURCES = ("truth", "cloud")
 SERVED = ("kept", "fallback")

@@ -21,12 +21,12 @@ from keepgate.monitor.totals import (
     EVERY_SLICE,
     OTHER_SLICES,
     Blocks,
-    Floats,
     Level,
     TrafficColumn,
     WindowTotals,
     merge,
 )
+from keepgate_calibrators.scores import Floats
 
 _ROUNDING = 1e-9
 _DAY = 86400.0
