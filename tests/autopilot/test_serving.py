@@ -12,7 +12,7 @@ from keepgate.autopilot.status import upper_percent
 from keepgate.cascade.setup import load
 from keepgate.cloud.protocol import CloudFailure
 from keepgate.config.load import validate_file
-from keepgate.core.errors import ConfigError, RequestError
+from keepgate.core.errors import ConfigError, RequestError, Unavailable
 from keepgate.core.messages import FeedbackRequest, PredictRequest, reply_to
 from support.autopilot import BUDGET, autopiloted, count, told
 from support.chat import ChatMock, answering, chat_config, says, waits_for, whole
@@ -218,6 +218,22 @@ async def test_without_the_cloud_nothing_is_kept_and_confident_answers_fall_back
         verdict = await rig.verdict()
         assert verdict["state"] == "qualified"
         assert "Mend the cloud" in verdict["next_step"]
+
+
+async def test_the_verdict_is_unknown_while_the_ledger_cannot_be_read(tmp_path, monkeypatch):
+    def down():
+        raise Unavailable("the database is down")
+
+    async def state_is(state):
+        return (await rig.verdict())["state"] == state
+
+    async with autopiloted(tmp_path) as rig:
+        await rig.send(50)
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.service.ledger, "log_ends", down)
+            await until(lambda: state_is("unknown"))
+            assert "the database is down" in (await rig.verdict())["detail"]
+        await until(lambda: state_is("holding"))
 
 
 async def test_a_cached_answer_is_no_audit(tmp_path):

@@ -12,6 +12,7 @@ from keepgate.autopilot.autopilot import Autopilot
 from keepgate.core.policy import NEVER
 from keepgate.guard.next_steps import WAIT
 from keepgate.guard.verdict import Verdict
+from keepgate.guard.verdict_caveats import warning_messages
 from keepgate.monitor.savings import AutopilotCounts, Savings
 
 NOT_TRUTH = "Agreement with the cloud is not truth."
@@ -125,9 +126,10 @@ def upper_percent(share: float) -> str:
 
 def _verdict(stats: dict[str, Any]) -> Verdict:
     own = stats["autopilot"]
-    if own["requests"] is None:
-        headline = "Unknown: the figures are not current"
-        return Verdict("unknown", headline, "The ledger is being read.", next_step=WAIT)
+    # Stale counts lack the latest fallbacks, and the other replicas' requests.
+    if (stale := warning_messages(stats, "all", "stale")) or own["requests"] is None:
+        detail = " ".join(stale) or "The ledger is being read."
+        return Verdict("unknown", "Unknown: the figures are not current", detail, next_step=WAIT)
     doubts = list(_outside_the_promise(own))
     if (audit := stats["audit"])["unanswered"]:
         doubts.append(
@@ -199,6 +201,8 @@ def _next_step(
             "Mend the database at `ledger.url`: nothing is kept until the error account is stored "
             "there."
         )
+    if stats["window"]["status"] == "stale":
+        return None
     if advice := _advice(autopilot, wording):
         return advice
     if own["balance"] < 0 and not own["kept"]:
