@@ -34,6 +34,9 @@ async def test_a_hub_shows_each_devices_account(tmp_path):
         link = {"url": hub.url, "device": "door"}
         async with autopiloted(tmp_path / "door", hub=link) as rig:
             await rig.send(300)
+            while await rig.service.hub_sync.report():
+                pass
+            assert "label about 100" in (await hub.get("/v1/stats"))["verdict"]["next_step"]
             await rig.send(20, local_only=True)
             account = await rig.account()
             while await rig.service.hub_sync.report():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from keepgate import AsyncCascade
+from keepgate.autopilot.autopilot import MAX_REPEATS
 from keepgate.autopilot.status import upper_percent
 from keepgate.cascade.setup import load
 from keepgate.cloud.protocol import CloudFailure
@@ -300,6 +301,15 @@ async def test_it_says_why_little_is_kept_and_what_budget_would_do(tmp_path, cau
         assert cause in next_step
         assert 0.12 < float(next_step.rpartition("about ")[2].rstrip(".")) < 0.3
         assert (await rig.account())["cloud_calls"] == len(rig.cloud.requests)
+
+
+async def test_the_edge_alone_is_not_blamed_while_the_cloud_is_untested(tmp_path):
+    random = np.random.default_rng(0)
+    async with autopiloted(tmp_path, told, autopilot={"budget": 0.02}) as rig:
+        rig.autopilot._repeats = MAX_REPEATS
+        answers = np.where(random.random(500) < 0.3, "dog", "cat").tolist()
+        await rig.decide([rig.request(each, "cat", random.uniform(0.8, 1)) for each in answers])
+        assert "or else the cloud's answers vary" in (await rig.verdict())["next_step"]
 
 
 def nearest(request):

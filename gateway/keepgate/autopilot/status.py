@@ -85,6 +85,8 @@ def with_accounts(stats: dict[str, Any], by_device: Mapping[str, dict[str, Any]]
     )
     stats = _with_account(stats, own | {"device": device})
     verdict = stats["verdict"]
+    if verdict["state"] == "holding" and (step := _label_step(stats, GATEWAY_WORDING)):
+        verdict = verdict | {"next_step": step}
     if len(by_device) > 1 and verdict["state"] in ("holding", "qualified"):
         lead = f"Of {len(by_device):,} devices, {device} has used most of its budget."
         verdict = verdict | {"detail": f"{lead} {verdict['detail']}"}
@@ -211,7 +213,11 @@ def _next_step(
             f"{wording.send_requests}: the cloud must answer at least {more:,} more before "
             "any is kept."
         )
-    if own["kept"] and stats["sources"]["truth"]["labels"] < LABELS_WANTED:
+    return _label_step(stats, wording) if own["kept"] else None
+
+
+def _label_step(stats: dict[str, Any], wording: Wording) -> str | None:
+    if (stats["sources"]["truth"]["labels"] or 0) < LABELS_WANTED:
         return (
             f"Label about {LABELS_WANTED} answers, {wording.where_to_label}, to see the true "
             "error: the cloud can be wrong too."
@@ -234,6 +240,9 @@ def _advice(autopilot: Autopilot, wording: Wording) -> str | None:
             "The edge cannot rank its errors, since its confidence says little about which "
             "answers differ from the cloud's (another model may help)"
         )
+        if outlook.cloud_inconsistency is None:
+            # The two look alike until questions have been asked twice.
+            cause += ", or else the cloud's answers vary, which has not been tested"
     if outlook.budget_for_half is None:
         return f"{cause}; as things are, no budget is worth having."
     worth = math.ceil(outlook.budget_for_half * 100) / 100
