@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from keepgate_calibrators.error_account import ErrorAccount, debit
+from keepgate_calibrators.error_account import ErrorAccount, chance_for, debit
 from keepgate_calibrators.scores import Floats
 
 _MAX_RISK = 0.5
@@ -29,8 +29,10 @@ _TARGET = 2.2
 """The balance to hold, in square roots of what has been earned. There, spending equals earning."""
 _MAX_TARGET = 0.75
 """As a share of the cap."""
-_PENDING_AUDITS = 20
+_PENDING_AUDITS = 30
 """When audits in flight hold the whole balance, each is kept small enough for this many to fit."""
+_HEADROOM = 4
+"""The cap is raised by this many times what audits in flight usually hold."""
 _GAIN = 0.7
 """The rate of spending goes with this power of the balance."""
 _REFUNDED = 0.2
@@ -79,10 +81,12 @@ class AuditController:
         # Most pending audits will agree, so the price counts them in. The target grows to match.
         balance = account.balance + account.pending
         self._usual_pending += (account.pending - self._usual_pending) * _UPDATE_EVERY / _MEMORY
+        account.headroom = _HEADROOM * self._usual_pending
         if balance < 1:
             self._first_kept, self.high = _BINS, math.inf
             return
-        self._least_chance = min(_PENDING_AUDITS * self._usual_pending / balance**2, 0.5)
+        largest_debit = balance**2 / (_PENDING_AUDITS * max(self._usual_pending, 1e-9))
+        self._least_chance = min(chance_for(largest_debit, account.lam), 0.5)
         # Rounded to a power of √2, so that few plans are ever computed.
         self._chances, costs = _plan(account.lam, 2 ** (round(2 * math.log2(balance)) / 2))
         earned = account.budget * account.requests

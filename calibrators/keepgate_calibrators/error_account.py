@@ -19,6 +19,8 @@ STAGES = ((0.16, 0.3), (0.07, 0.55), (0.028, 0.1), (0.01, 0.05))
 Stored accounts depend on these values, so a change needs a new version of `AccountState`."""
 _CAP = 4.0
 """A balance is at most this over λ, so good traffic cannot pay for much bad."""
+MAX_HEADROOM = 3600.0
+"""The most that is added to the cap for audits in flight."""
 _NEXT_STAGE_AT = 0.6
 """The next stage takes over when its balance is this share of the current one."""
 
@@ -29,6 +31,11 @@ Debits = Sequence[float]
 def debit(chance: float, lam: float) -> float:
     """The cost of a difference that an audit finds, for the unseen ones that it stands for."""
     return -math.log1p(-(1 - chance) / chance * math.expm1(lam)) / lam
+
+
+def chance_for(amount: float, lam: float) -> float:
+    """The chance at which a difference is debited this amount: the inverse of `debit`."""
+    return 1 / (1 - math.expm1(-lam * amount) / math.expm1(lam))
 
 
 def replica_share(index: int) -> float:
@@ -71,6 +78,9 @@ class ErrorAccount:
         self._spent = list(state.spent)
         self._pending = [0.0] * len(STAGES)
         self._stored_stage: int | None = None
+        self.headroom = 0.0
+        """Added to the cap. Each answer kept while audits are in flight holds about 1 of the
+        balance, so the cap alone would limit how many a busy gateway can keep."""
         self._apply_cap()
 
     @classmethod
@@ -107,7 +117,7 @@ class ErrorAccount:
         balance, lam = self.balance, STAGES[self.stage][0]
         if balance <= 0 or self._stored_stage != self.stage:
             return 1.0
-        return 1 / (1 - math.expm1(-lam * balance) / math.expm1(lam))
+        return chance_for(balance, lam)
 
     @property
     def differing_bound(self) -> float | None:
@@ -184,7 +194,7 @@ class ErrorAccount:
         return self._state(self._spent, self._kept)
 
     def _apply_cap(self) -> None:
-        self._forfeited += max(self.balance - self.cap, 0.0)
+        self._forfeited += max(self.balance - self.cap - min(self.headroom, MAX_HEADROOM), 0.0)
 
     def _next_stage_is_ready(self) -> bool:
         if self.stage + 1 == len(STAGES):

@@ -215,7 +215,10 @@ async def test_without_the_cloud_nothing_is_kept_and_confident_answers_fall_back
             await rig.send(50)
         before = await rig.account()
         assert count(await rig.send(100), "fallback") == 100
-        assert await rig.account() == before | {"fallbacks": before["fallbacks"] + 100}
+        after = await rig.account()
+        # With no audit in flight, the cap falls back.
+        assert after.pop("balance") <= before.pop("balance")
+        assert after == before | {"fallbacks": before["fallbacks"] + 100}
         verdict = await rig.verdict()
         assert verdict["state"] == "qualified"
         assert "Mend the cloud" in verdict["next_step"]

@@ -10,13 +10,14 @@ import pytest
 from keepgate_calibrators.audit_controller import AuditController
 from keepgate_calibrators.error_account import (
     DELTA,
+    MAX_HEADROOM,
     STAGES,
     AccountState,
     ErrorAccount,
     debit,
     replica_share,
 )
-from keepgate_loadtest.studies.autopilot.streams import STREAMS, steady
+from keepgate_loadtest.studies.autopilot.streams import STREAMS, Stream, steady
 
 BUDGET = 0.05
 
@@ -228,6 +229,20 @@ def test_the_controller_comes_near_the_best_threshold(delay, least):
     assert kept[15_000:].mean() > least
     sure, unsure = controller.chance(0.999), controller.chance(controller.high + 0.02)
     assert sure < unsure < 1
+
+
+def test_many_audits_in_flight_raise_the_cap_only_while_they_last():
+    never = np.zeros(60_000, bool)
+    stream = Stream(confidence=np.full(len(never), 0.999), differs=never, fails=never)
+    kept, controller = controlled(stream, delay=1000)
+    account = controller.account
+    assert kept[-10_000:].mean() > 0.9
+    assert account.cap < account.balance <= account.cap + MAX_HEADROOM
+    account.settle([0, 0, 0, account.pending], agrees=True)
+    for _ in range(10_000):
+        controller.chance(None)
+        account.earn()
+    assert account.balance == pytest.approx(account.cap)
 
 
 @pytest.mark.parametrize("confidence", [None, math.nan, 0.49, -1.0])

@@ -36,7 +36,6 @@ from keepgate_models import ModelOutput
 from keepgate_models.loaded_model import LoadedModel
 
 BUDGET = 0.05
-BATCH = 16
 IN_FLIGHT = 64
 REFIT_EVERY = 500
 _SAME, _OTHER = CloudAnswer("same"), CloudAnswer("other")
@@ -55,6 +54,7 @@ class Scenario:
     """Requests between two stops, on average. Three in four are crashes."""
     length: int = 1
     """Times the usual number of requests."""
+    batch: int = 16
 
 
 def steady_but_fails(random: Generator, requests: int) -> Stream:
@@ -67,6 +67,7 @@ SCENARIOS = {
     **{name: Scenario(stream) for name, stream in STREAMS.items()},
     "steady_but_fails": Scenario(steady_but_fails),
     "slow_answers": Scenario(streams.perfect_then_wrong, slow=True, length=2),
+    "large_batches": Scenario(streams.perfect_then_wrong, length=4, batch=256),
     "restarts": Scenario(streams.just_over, restart_every=800),
 }
 
@@ -167,17 +168,17 @@ async def _in_batches(
     start: Callable[[], _Gateway],
     requests: Sequence[PredictRequest],
     outcomes: list[str],
-    restart_every: int | None,
+    scenario: Scenario,
     random: Generator,
 ) -> _Gateway:
-    gateway = start()
-    for first in range(0, len(requests), BATCH):
-        if restart_every and random.random() < BATCH / restart_every:
+    gateway, size = start(), scenario.batch
+    for first in range(0, len(requests), size):
+        if scenario.restart_every and random.random() < size / scenario.restart_every:
             if random.random() < 0.25:
                 await gateway.autopilot.aclose()
             gateway = start()
         await gateway.step()
-        await gateway.answer(requests[first : first + BATCH], outcomes)
+        await gateway.answer(requests[first : first + size], outcomes)
     return gateway
 
 
@@ -219,7 +220,7 @@ async def _run(
     if scenario.slow:
         gateway = await _with_slow_answers(start(), cloud, requests, outcomes)
     else:
-        gateway = await _in_batches(start, requests, outcomes, scenario.restart_every, random)
+        gateway = await _in_batches(start, requests, outcomes, scenario, random)
     outcome = np.array(outcomes)
     kept = outcome == "kept"
     checked = np.cumsum(kept | (outcome == "escalated"))
