@@ -132,13 +132,7 @@ def _verdict(stats: dict[str, Any]) -> Verdict:
     if (stale := warning_messages(stats, "all", "stale")) or own["requests"] is None:
         detail = " ".join(stale) or "The ledger is being read."
         return Verdict("unknown", "Unknown: the figures are not current", detail, next_step=WAIT)
-    doubts = list(_outside_the_promise(own))
-    if (audit := stats["audit"])["unanswered"]:
-        doubts.append(
-            f"{audit['unanswered']:,} audits in this window got no answer. The bound counts them "
-            "as differences, but kept error and ECE against the cloud leave them out. If all "
-            f"differ, that kept error could be {upper_percent(audit['kept_error_high'])}."
-        )
+    doubts = [*_outside_the_promise(own), *warning_messages(stats, "cloud", "failed_audits")]
     if own["differing_bound"] is None:
         detail = "Figures appear with the first request that the cloud answers."
         return Verdict(

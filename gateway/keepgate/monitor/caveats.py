@@ -54,6 +54,13 @@ def caveats(population: Population) -> list[dict[str, str]]:
             "makes them and ECE unknown; send the label instead."
         )
         found.append({"source": "truth", "code": "unjudged_edge", "message": message})
+    if failed := round(population.row("cloud/unjudged", "kept", 2)[0]):
+        message = (
+            f"{failed:,} of autopilot's audits got no answer, and they may be the hard inputs. Its "
+            "bound counts them as differences. They widen the interval of kept error against the "
+            "cloud, or make it unknown; `keepgate check --cloud` tries the cloud."
+        )
+        found.append({"source": "cloud", "code": "failed_audits", "message": message})
     truth = population.samples["truth"]
     for name in population.settings.max_miss:
         maybe = round(truth.maybe_missed(name)[SumColumn.COUNT])

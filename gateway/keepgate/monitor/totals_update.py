@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from keepgate.cloud.protocol import is_outage
 from keepgate.core.decision import Decision, Grade, Judgement
 from keepgate.monitor.bursts import NEIGHBOURS
 from keepgate.monitor.judge_agreement import CELLS, agreement_table_index
@@ -106,6 +107,9 @@ class TotalsDelta:
             rows = self._rows(audits)
             rows.add("cloud/draw", [1, 0, 0])
             rows.add("cloud/drawn", [1, 1 / rows.column("cloud_chance")], by_slice=False)
+            # A cloud may fail on just the inputs on which it would differ.
+            failed = [e for e in audits if e[0].cloud_failure and not is_outage(e[0].cloud_failure)]
+            self._add_unjudged("cloud", failed)
 
     def labels(self, entries: Sequence[Entry]) -> None:
         """Add to every table that a label or a cloud answer affects."""
@@ -154,17 +158,21 @@ class TotalsDelta:
             rows.add_episodes("both", [weight, *(weight * wrong.T)])
             rows.add("both", _label_sums(weight, np.zeros(len(both)), wrong))
             rows.add("both/peak", [weight, rows.time])
-        if unjudged:
-            rows = self._rows(unjudged)
-            columns = [1, 1 / rows.column("review_chance")]
-            by_threshold = rows.threshold_bins(rows.column("confidence"))
-            rows.add("truth/unjudged", columns)
-            rows.add("truth/unjudged/thresholds", columns, by_threshold, len(THRESHOLDS) + 1, False)
+        self._add_unjudged("truth", unjudged)
         if excluded:
             rows = self._rows(excluded)
             complaints = [each.complaint is not None for each in rows.decisions]
             undrawn = [has_feedback(each) and not each.review for each in rows.decisions]
             rows.add("apart", [np.array(complaints), np.array(undrawn), 0])
+
+    def _add_unjudged(self, source: str, entries: Sequence[Entry]) -> None:
+        """Draws whose lack of a judgement is not random, so that no label can stand for them."""
+        if entries:
+            rows = self._rows(entries)
+            columns = [1, 1 / rows.column(PROBABILITY_FIELD[source])]
+            bins = rows.threshold_bins(rows.column("confidence"))
+            rows.add(f"{source}/unjudged", columns)
+            rows.add(f"{source}/unjudged/thresholds", columns, bins, len(THRESHOLDS) + 1, False)
 
     def _add_dependence(self, rows: DecisionColumns) -> None:
         """For the true labels that are in episodes, and the audits that were paired with them."""
