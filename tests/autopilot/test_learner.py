@@ -144,3 +144,12 @@ def test_it_says_when_the_cloud_disagrees_with_itself():
     outlook = taught(answers).outlook
     assert outlook.problem == "cloud_inconsistent"
     assert outlook.cloud_inconsistency == pytest.approx(2 * 0.8 * 0.2, abs=0.06)
+
+
+def test_answers_of_an_earlier_cloud_are_no_repeats():
+    answers = (
+        Answer(chance=1, confidence=0.9, agrees=cloud == "new", input_key=key, cloud_version=cloud)
+        for cloud in ("old", "new", "new")
+        for key in range(200)
+    )
+    assert taught(answers).outlook.cloud_inconsistency == 0

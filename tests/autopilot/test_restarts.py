@@ -150,6 +150,8 @@ async def test_no_balance_is_ever_held_by_two_gateways(replicas, monkeypatch):
         await first.sync()
         for _ in range(400):
             first.controller.account.earn()
+        # Moves on to the stage that the next owner would, whose balance is another.
+        first.controller.account.checkpoint()
         await first.aclose()
         await asyncio.gather(*(each.sync() for each in later))
         monkeypatch.setattr(stored_accounts, "SAVE_SECONDS", 0)

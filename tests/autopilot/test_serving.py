@@ -9,7 +9,6 @@ import pytest
 
 from keepgate import AsyncCascade
 from keepgate.autopilot.autopilot import MAX_REPEATS
-from keepgate.autopilot.status import upper_percent
 from keepgate.cascade.setup import load
 from keepgate.cloud.protocol import CloudFailure
 from keepgate.config.load import validate_file
@@ -130,7 +129,7 @@ async def test_an_audit_with_no_answer_falls_back_and_stays_debited(tmp_path):
         assert after["differing_bound"] > before["differing_bound"]
 
 
-async def test_it_says_what_unanswered_audits_may_hide_from_kept_error(tmp_path):
+async def test_audits_that_fail_on_hard_inputs_leave_kept_error_unknown(tmp_path):
     def answer(request):
         return "cat" if told(request) == "cat" else CloudFailure("cloud_no_prediction")
 
@@ -139,9 +138,9 @@ async def test_it_says_what_unanswered_audits_may_hide_from_kept_error(tmp_path)
         decisions = await rig.decide([rig.request("dog" if each else "cat") for each in differs])
         true = differs[[each.outcome == "kept" for each in decisions]].mean()
         stats = await rig.service.stats()
-        assert stats["sources"]["cloud"]["kept_error"] == 0 < true
-        assert (most := stats["audit"]["kept_error_high"]) > true
-        assert any(upper_percent(most) in each for each in stats["verdict"]["doubts"])
+        assert true > 0.05 and stats["sources"]["cloud"]["outcomes"]["kept"]["labels"] > 20
+        assert stats["sources"]["cloud"]["kept_error"] is None
+        assert any("audits got no answer" in each for each in stats["verdict"]["doubts"])
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -304,6 +303,19 @@ async def test_it_says_why_little_is_kept_and_what_budget_would_do(tmp_path, cau
         assert cause in next_step
         assert 0.12 < float(next_step.rpartition("about ")[2].rstrip(".")) < 0.3
         assert (await rig.account())["cloud_calls"] == len(rig.cloud.requests)
+
+
+async def test_a_cloud_that_is_only_somewhat_random_is_tested_too(tmp_path):
+    random = np.random.default_rng(0)
+
+    def noisy(request):
+        return "dog" if random.random() < 0.2 else "cat"
+
+    async with autopiloted(tmp_path, noisy, autopilot={"budget": 0.08}) as rig:
+        raw = random.uniform(0.8, 1, 1000).tolist()
+        await rig.decide([rig.request("cat", "cat", each) for each in raw])
+        outlook = (await rig.account())["outlook"]
+        assert outlook["budget_for_half"] < 2 * 0.08 and outlook["cloud_inconsistency"] > 0.1
 
 
 async def test_the_edge_alone_is_not_blamed_while_the_cloud_is_untested(tmp_path):

@@ -15,6 +15,8 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from msgspec import structs
+
 from keepgate.autopilot.account import StoredAccount
 from keepgate.autopilot.learning import Learning
 from keepgate.cloud.link import CloudLink
@@ -47,6 +49,7 @@ class CloudCall:
     chance: float
     account: ErrorAccount | None
     debits: Debits
+    cloud_version: str | None
 
 
 class Autopilot:
@@ -103,12 +106,12 @@ class Autopilot:
         if chance == 1:
             self.apply_thresholds(decision, row, may_keep=False)
         if controller is None:
-            return CloudCall(row, chance, None, ())
+            return CloudCall(row, chance, None, (), decision.cloud_version)
         account = controller.account
         if chance < 1 and self.random.random() >= chance:
             account.keep()
             return None
-        return CloudCall(row, chance, account, account.ask(chance))
+        return CloudCall(row, chance, account, account.ask(chance), decision.cloud_version)
 
     def apply_thresholds(self, decision: Decision, row: Assessment, may_keep: bool) -> bool:
         """Whether the answer is kept. The row's reason came from the floor and the vetoes alone.
@@ -156,7 +159,8 @@ class Autopilot:
         self._learn(call, question, decision.cloud_prediction, agrees)
 
     def _learn(self, call: CloudCall, question: CloudRequest, cloud: Any, agrees: bool) -> None:
-        self.learning.add(self.learning.answer_of(call.row, question, cloud, agrees, call.chance))
+        answer = self.learning.answer_of(call.row, question, cloud, agrees, call.chance)
+        self.learning.add(structs.replace(answer, cloud_version=call.cloud_version))
 
     @property
     def next_step_in(self) -> float:
@@ -193,7 +197,9 @@ class Autopilot:
         if outlook is None or outlook.problem is None or outlook.cloud_inconsistency is not None:
             return
         far_off = outlook.budget_for_half is None or outlook.budget_for_half > 2 * self.budget
-        if far_off and self._repeats < MAX_REPEATS and not link.has_judge and link.can_audit():
+        # A cloud that answers at random looks like an edge that cannot rank.
+        suspect = far_off or outlook.problem == "cannot_rank"
+        if suspect and self._repeats < MAX_REPEATS and not link.has_judge and link.can_audit():
             self._repeats += 1
             # Under the same id, a cloud might give its first reply again.
             again = replace(question, id=f"{question.id}-again", relay=None)

@@ -62,6 +62,7 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True, array_like=True, gc=Fals
     """From `pack_features`. None if no head is to be learned."""
     input_key: int | None = None
     """A 64-bit hash of the whole question, to notice a cloud that disagrees with itself."""
+    cloud_version: str | None = None
 
 
 class _Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -329,11 +330,11 @@ def _calibrator(rows: Sequence[_Row], confidence: Floats, agrees: Bools) -> Beta
 
 
 def _repeats(rows: Sequence[_Row]) -> Bools:
-    """For each input that the cloud answered again, whether its answer was another one."""
+    """For each input that the present cloud answered again, whether its answer was another one."""
     last: dict[int, Answer] = {}
     differs = []
     for answer in (row.answer for row in rows):
-        if answer.input_key is not None:
+        if answer.input_key is not None and answer.cloud_version == rows[-1].answer.cloud_version:
             if (before := last.get(answer.input_key)) is not None:
                 differs.append(
                     before.agrees != answer.agrees or before.cloud_class != answer.cloud_class
