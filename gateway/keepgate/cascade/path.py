@@ -340,7 +340,7 @@ def _check_sendable(requests: Sequence[PredictRequest]) -> None:
     """Raises RequestError before any toss, so that a refused batch neither earns nor is debited."""
     for request in requests:
         if not (request.local_only or isinstance(request.input, _SENDABLE)):
-            to_json(request.input)
+            to_body(request.input)
 
 
 def _cloud_request(
