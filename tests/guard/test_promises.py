@@ -20,9 +20,9 @@ def test_clean_traffic_seldom_raises_an_alarm(scored):
     assert (np.mean(fired, axis=0) <= 0.05).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("error", "step", "most"),
-    [pytest.param(0.09, 20, 500, marks=pytest.mark.slow), (0.15, 10, 150), (0.35, 3, 30)],
+    ("error", "step", "most"), [(0.09, 20, 500), (0.15, 10, 150), (0.35, 3, 30)]
 )
 def test_median_labels_until_the_alarm(scored, error, step, most):
     policy, pools = scored
