@@ -237,7 +237,13 @@ def test_each_class_is_named_on_its_own_checkbox(review):
 
 
 def test_buttons_stay_put_through_traffic_warnings_and_other_inputs(review, gateway):
-    with review("class", {}, {"input": "long " * 3000}, {"input": photo(90, 900)}) as (page, _):
+    # The photo comes first, and is tall enough to scroll the page.
+    with review("class", {"input": photo(90, 900)}) as (page, _):
+        others = [
+            FORMS["class"][1] | {"model": "class"} | more
+            for more in ({}, {"input": "long " * 3000})
+        ]
+        others = [gateway.predict(each)["id"] for each in others]
 
         def places():
             ready(page)
@@ -255,6 +261,7 @@ def test_buttons_stay_put_through_traffic_warnings_and_other_inputs(review, gate
             page.get_by_role("button", name="pet").click()
             expect(page.locator("#review-input")).not_to_contain_text(shown)
             assert places() == before
+        gateway.feedback([{"id": each, "correct": True} for each in others])
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ function settle(form) {
 function show(item, otherwise) {
   [current, draft, warned] = [item, new Draft(item?.state), undefined];
   draft.watch(noteEdit);
+  // A page that got shorter would scroll back, and move the buttons.
+  document.documentElement.style.minHeight = `${scrollY + innerHeight}px`;
   byId("review-input").replaceChildren(item ? reviewInput(item) : empty(otherwise));
   byId("review-form").replaceChildren();
   byId("review-doubts").replaceChildren();
