@@ -79,8 +79,8 @@ class ErrorAccount:
         self._pending = [0.0] * len(STAGES)
         self._stored_stage: int | None = None
         self.headroom = 0.0
-        """Added to the cap. Each answer kept while audits are in flight holds about 1 of the
-        balance, so the cap alone would limit how many a busy gateway can keep."""
+        """Added to the cap. Audits in flight are debited about 1 for each answer kept meanwhile,
+        so the cap alone would limit how many answers a busy gateway can keep."""
         self._apply_cap()
 
     @classmethod

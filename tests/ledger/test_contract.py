@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from keepgate.core.decision import Decision, Label, Scope
 from keepgate.core.errors import ConfigError, RequestError, Unavailable, UnknownDecision
-from keepgate.ledger import review_queue
+from keepgate.ledger import codec, review_queue
 from keepgate.ledger.protocol import HEADER, CheckpointChange, ReviewLease
 from support.decisions import add_labels, decision, finish_audits
 
@@ -54,6 +54,8 @@ def test_every_field_comes_back_as_it_went_in(ledger):
     )
     unset = [f for f in Decision.__struct_fields__ if getattr(full, f) is None]
     assert unset == ["audit_request"], "give each new field a value here, and a place in the codec"
+    stored = codec._Record.__struct_fields__
+    assert Decision.__struct_fields__[: len(stored)] == stored, "the codec copies by position"
     ledger.append([full])
     assert ledger.get(full.id) == full == next(ledger.scan())
     assert ledger.decisions_after(0, 10) == [

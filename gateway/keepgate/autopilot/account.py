@@ -121,7 +121,7 @@ class StoredAccount:
         return cell, cell.load_or_discard() or self._former_slots()
 
     def _former_slots(self) -> list[_Slot]:
-        """Those under the cascade's former name, if its model served there.
+        """The slots under the cascade's former name, if the same model served under that name.
 
         The balance stays behind, since that name may serve again.
         """
@@ -141,7 +141,7 @@ class StoredAccount:
             cell, slots = self._load()
             now = clock.now()
             free = [n for n, slot in enumerate(slots) if self._is_free(slot, now)]
-            # An earlier claim may have been stored though it failed. Two slots would be copies.
+            # Its own slot comes first: a claim that raised may still have been stored.
             index = min(free, key=lambda n: slots[n].owner != self._owner, default=len(slots))
             if index == len(slots):
                 share = replica_share(index) if self._replicas or index else 1.0

@@ -15,8 +15,6 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from msgspec import structs
-
 from keepgate.autopilot.account import StoredAccount
 from keepgate.autopilot.learning import Learning
 from keepgate.cloud.link import CloudLink
@@ -71,7 +69,7 @@ class Autopilot:
         self._repeating: set[asyncio.Task[None]] = set()
         self._repeats = 0
         self._awaiting_judge: OrderedDict[str, tuple[float, Decision, Callable[[Decision], None]]]
-        """Each is booked by the autopilot that drew it, also after a reload."""
+        """By decision id. After a reload, each answer is still booked to its own account."""
         self._awaiting_judge = previous._awaiting_judge if previous else OrderedDict()
 
     @property
@@ -159,8 +157,10 @@ class Autopilot:
         self._learn(call, question, decision.cloud_prediction, agrees)
 
     def _learn(self, call: CloudCall, question: CloudRequest, cloud: Any, agrees: bool) -> None:
-        answer = self.learning.answer_of(call.row, question, cloud, agrees, call.chance)
-        self.learning.add(structs.replace(answer, cloud_version=call.cloud_version))
+        answer = self.learning.answer_of(
+            call.row, question, cloud, agrees, call.chance, call.cloud_version
+        )
+        self.learning.add(answer)
 
     @property
     def next_step_in(self) -> float:

@@ -39,7 +39,7 @@ _QUICK_ROWS = 3000
 _MIN_NEW_SHARE = 0.04
 """Of the rows. This bounds the training time for each answer, however often things change."""
 _SUFFICIENT = 0.25
-"""No head is trained while the model differs from the cloud on under this share of the budget."""
+"""No head is trained while the model's own disagreement is under this share of the budget."""
 _DRAFT_GROWTH = 3
 """Its hyperparameters are chosen again when the answers have grown so, or all rows are new."""
 _DRAFT_ROWS = 1000

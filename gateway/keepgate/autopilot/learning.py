@@ -129,7 +129,13 @@ class Learning:
         return evidence, head is not None
 
     def answer_of(
-        self, row: Assessment, question: CloudRequest, cloud: Any, agrees: bool, chance: float
+        self,
+        row: Assessment,
+        question: CloudRequest,
+        cloud: Any,
+        agrees: bool,
+        chance: float,
+        cloud_version: str | None,
     ) -> Answer:
         """What the learner takes from a fresh cloud answer. `agrees` is about the answer served."""
         confidence, cloud_class, features = row.raw_confidence, None, None
@@ -154,6 +160,7 @@ class Learning:
             cloud_class=cloud_class,
             features=features,
             input_key=int.from_bytes(digest.digest()),
+            cloud_version=cloud_version,
         )
 
     def add(self, answer: Answer) -> None:

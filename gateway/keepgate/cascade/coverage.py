@@ -4,7 +4,6 @@ from keepgate.cascade.edge import cloud_lists_classes
 from keepgate.cascade.setup import Setup
 from keepgate.core.class_names import class_name
 from keepgate.core.context import without_cloud_model
-from keepgate.core.decision import Decision
 from keepgate.core.policy import Reason
 
 
@@ -23,10 +22,7 @@ class Coverage:
     def _relevant(self, context: str | None) -> str | None:
         return context if self._by_model else without_cloud_model(context)
 
-    def veto(self, decision: Decision) -> Reason | None:
-        return self.veto_of(decision.context, decision.edge_prediction)
-
-    def veto_of(self, context: str | None, prediction: object) -> Reason | None:
+    def veto(self, context: str | None, prediction: object) -> Reason | None:
         if self._contexts is not None and self._relevant(context) not in self._contexts:
             return Reason.NEW_CONTEXT
         if self._classes and class_name(prediction) not in self._classes:

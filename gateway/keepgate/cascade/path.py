@@ -48,6 +48,7 @@ _FINGERPRINT_MASK = 0xFFFF
 _MAY_FALL_BACK = ("uncertain", "confident")
 """A confident answer waits for the cloud only when autopilot audits it."""
 _SENDABLE = (msgspec.Raw, bytes, np.ndarray)
+"""Inputs of these types are taken to be valid as JSON, with no check."""
 
 _Fetched = tuple[CloudAnswer, bool, str | None]
 """An answer, whether it came from the cache, and the decision that put it there."""
@@ -186,7 +187,8 @@ class RequestPath:
             _check_sendable(requests)
         for request, row in zip(requests, rows, strict=True):
             decision = self._new_decision(setup, request, row)
-            if row.reason <= Reason.LOW_CONFIDENCE and (veto := coverage.veto(decision)):
+            unvetoed = row.reason <= Reason.LOW_CONFIDENCE
+            if unvetoed and (veto := coverage.veto(decision.context, row.prediction)):
                 row.reason, decision.reason = veto, REASON_NAMES[veto]
             decisions.append(decision)
             self._link.note_decision()
@@ -231,14 +233,14 @@ class RequestPath:
             for decision, question, call in escalations:
                 if decision.outcome == "kept":
                     decision.outcome, decision.cloud_failure = "abstained", "cancelled"
-                # Its task was cancelled before it began.
+                # An escalation that was cancelled before it began has not settled its debit.
                 if setup.autopilot is not None and call is not None and not decision.cloud_drawn:
                     setup.autopilot.settle(call, decision, question, self._link)
 
     def _new_decision(self, setup: Setup, request: PredictRequest, row: Assessment) -> Decision:
         now, edge = clock.now(), setup.edge
         early = request.relay.early if isinstance(request, ChatRequest) else None
-        # The rest is set afterwards, since a call with over 15 keywords builds a dict of them.
+        # The other fields are set below, since a call with over 15 keywords is slower.
         decision = Decision(
             id=early.decision_id if early else self._new_id(now),
             time=now,
@@ -337,7 +339,7 @@ class RequestPath:
 
 
 def _check_sendable(requests: Sequence[PredictRequest]) -> None:
-    """Raises RequestError before any toss, so that a refused batch neither earns nor is debited."""
+    """Raises RequestError before any audit is drawn, so that a refused batch books nothing."""
     for request in requests:
         if not (request.local_only or isinstance(request.input, _SENDABLE)):
             to_body(request.input)

@@ -113,7 +113,7 @@ it is not among them."""
 CLOUD_OR_QUESTION = frozenset({"cloud_error", "cloud_backend_error"})
 """The cloud or the input may be at fault: many servers answer 500 to an unreadable input."""
 
-NOT_BILLED = frozenset(
+_UNAVAILABLE = frozenset(
     {
         "cloud_unreachable",
         "cloud_tls_error",
@@ -121,11 +121,11 @@ NOT_BILLED = frozenset(
         "cloud_wrong_url",
         "cloud_quota_exhausted",
         "cloud_rate_limited",
-        "cloud_rejected",
-        "cloud_error",
-        "cloud_loop",
     }
 )
+"""The cloud cannot be reached, or refuses every request."""
+
+NOT_BILLED = _UNAVAILABLE | {"cloud_rejected", "cloud_error", "cloud_loop"}
 """The cloud was not reached, or refused. After any other failure it may have done the work."""
 
 KNOWN = (
@@ -143,15 +143,7 @@ KNOWN = (
     }
 )
 
-_OUTAGES = NOT_ASKED | {
-    "cloud_unreachable",
-    "cloud_tls_error",
-    "cloud_unauthorized",
-    "cloud_wrong_url",
-    "cloud_quota_exhausted",
-    "cloud_rate_limited",
-    "audit_queue_full",
-}
+_OUTAGES = NOT_ASKED | _UNAVAILABLE | {"audit_queue_full"}
 """These strike any input alike, so the answers that are missing are no biased sample."""
 
 

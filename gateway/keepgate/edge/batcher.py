@@ -142,7 +142,8 @@ class Batcher:
     def _gather(self, seen: int, enough: int) -> None:
         """Starts a turn once an iteration of the event loop brings no more requests.
 
-        A request that has been read takes an iteration to get here, and would start a batch alone.
+        A request reaches the batcher one iteration after it is read. Starting sooner would leave
+        the last few requests to a small batch of their own.
         """
         if seen < len(self._waiting) < enough:
             self._loop.call_soon(self._gather, len(self._waiting), enough)

@@ -101,7 +101,7 @@ class ShadowRunner:
     def _answer(self, request: PredictRequest, row: Assessment) -> ShadowAnswer:
         """With the vetoes that the request path would add, were the candidate in force."""
         context, _ = context_and_episode(self.setup.edge, request, row.server_model)
-        reason = self._coverage.veto_of(context, row.prediction) or row.reason
+        reason = self._coverage.veto(context, row.prediction) or row.reason
         kept, servable = reason == Reason.CONFIDENT, bool(reason <= Reason.UNCERTAIN)
         unreachable = self._unreachable / self._offered
         return ShadowAnswer(row.prediction, kept, self._min_probability, unreachable, servable)

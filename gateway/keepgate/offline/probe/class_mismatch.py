@@ -123,7 +123,7 @@ def _remedy(settings: CloudSettings, table: dict[str, Any]) -> str:
         return "list its classes in cloud.oip.labels, by the edge's names"
     if settings.kind != "json":
         return "make the cloud use the same names"
-    # The table is of names as `labels` gives them now, and is to replace it.
+    # `table` maps names after `labels` has applied. Its replacement must map the cloud's own.
     labels = (settings.json_format and settings.json_format.labels) or {}
     now = labels.items() if isinstance(labels, dict) else enumerate(labels)
     mapped = {class_name(theirs): table.get(class_name(ours), ours) for theirs, ours in now}

@@ -58,19 +58,21 @@ class _Guess(NamedTuple):
 
 
 def likely_paths(reply: Any, kind: AnswerKind, example: Any) -> list[dict[str, str]]:
-    """Values for `prediction` and `confidence`, the likeliest first. None if that is in doubt."""
+    """Values for `prediction` and `confidence`, the likeliest first. Empty if ambiguous."""
     search = _Search(kind, example)
+    if search.ambiguous_paths(reply):
+        return []
     return [
         {"prediction": prediction} | ({"confidence": confidence} if confidence else {})
-        for _, prediction, confidence in ([] if search.rivals(reply) else search.guesses(reply))
+        for _, prediction, confidence in search.guesses(reply)
     ]
 
 
 def path_advice(reply: Any, kind: AnswerKind, example: Any) -> str:
     """What to write for a reply whose answer could not be read or guessed."""
     advice = "set cloud.json.prediction to the path of its answer"
-    if rivals := _Search(kind, example).rivals(reply):
-        return f"{advice}, which could be {' or '.join(rivals[:4])}"
+    if paths := _Search(kind, example).ambiguous_paths(reply):
+        return f"{advice}, which could be {' or '.join(paths[:4])}"
     fractions = list(_fractions(reply, "", 0))
     if len(fractions) == 1 and len(classes := kind.classes or ()) == 2:
         no, yes = map(json.dumps, classes)
@@ -121,8 +123,8 @@ class _Search:
         found = (guess for guess in self.within(reply, "", "", 0) if guess.rank > 0)
         return sorted(found, key=lambda guess: -guess.rank)
 
-    def rivals(self, reply: Any) -> list[str]:
-        """The likeliest path and those that could as well be meant, if they give other classes."""
+    def ambiguous_paths(self, reply: Any) -> list[str]:
+        """The likeliest path and the close ones that give another class. Empty if none does."""
         found: list[tuple[_Guess, Any]] = []
         for guess in self.guesses(reply) if self._one_class else ():
             with suppress(JMESPathError, TypeError):
@@ -170,7 +172,7 @@ class _Search:
         score = _score_key(items[0]) if len(items) > 1 else None
         several_classes = len(items) > 1 and self._one_class
         if several_classes and (score := score or _share_key(items)) is None:
-            # The first need not be the best.
+            # With no scores, the first class need not be the best.
             return
         if score is None:
             yield from self.within(items[0], f"{path}[0]", key, depth + 1)
